@@ -1,0 +1,1 @@
+"""Train teams of LLM agents end to end with reinforcement learning."""

@@ -1,0 +1,23 @@
+"""The kinds of failure that the library tells apart."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input or a bad config. The command line prints the message with no traceback."""
+
+
+class ActionError(Exception):
+    """The policy's own mistake, such as a malformed action or code that ran out of time.
+
+    A team may catch it and go on. Uncaught, it ends the episode, which is scored as a failure.
+    """
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest one if any is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return UserError(f"Unknown {kind} {name!r}. {hint}")
