@@ -1,0 +1,1 @@
+"""The transformer, its sharding, and Hugging Face checkpoints in and out."""
