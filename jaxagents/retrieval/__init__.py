@@ -1,0 +1,1 @@
+"""Search over a corpus: BM25, dense vectors, or a server."""

@@ -1,0 +1,135 @@
+"""Builds an index folder, or goes on with one whose build was stopped."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+
+from jaxagents.errors import UserError
+from jaxagents.retrieval import dense, faiss_search
+from jaxagents.retrieval.bm25_building import write_postings
+from jaxagents.retrieval.files import UNFINISHED
+from jaxagents.retrieval.manifest import Manifest, is_index
+from jaxagents.retrieval.store import PassageStore, corpus_digest, write_store
+from jaxagents.tree import Passage
+
+if TYPE_CHECKING:
+    from jaxagents.model.encoder import TextEncoder
+
+_LOCK = ".build.lock"
+
+
+def build_index(
+    passages: Iterable[Passage],
+    folder: Path,
+    *,
+    encoder: "TextEncoder | None" = None,
+    faiss_factory: str = "",
+    faiss_file: Path | None = None,
+) -> Manifest:
+    """Indexes `passages` with BM25, or with `encoder`. It never overwrites another index.
+
+    `faiss_factory` also builds a FAISS index of that description from the vectors. `faiss_file`
+    is a FAISS index of these passages that exists already, and is used where it lies.
+    """
+    wanted = _plan(encoder, faiss_factory, faiss_file)
+    with _claimed(folder):
+        manifest = _copy_or_match(passages, folder, wanted)
+        if manifest.complete:
+            return manifest
+        store, scratch = PassageStore(folder), folder / "scratch"
+        scratch.mkdir(exist_ok=True)
+        if encoder is None:
+            write_postings(store, folder, scratch)
+        elif faiss_file:
+            faiss_search.check_published(faiss_file, store, encoder)
+        else:
+            vectors = dense.write_vectors(store, encoder, folder, scratch)
+            if faiss_factory:
+                faiss_search.write_index(vectors, faiss_factory, folder)
+        manifest = replace(manifest, complete=True)
+        manifest.save(folder)
+        shutil.rmtree(scratch)
+        return manifest
+
+
+def _plan(encoder: "TextEncoder | None", faiss_factory: str, faiss_file: Path | None) -> Manifest:
+    """Checks all that can be checked before the corpus is read."""
+    if encoder is None:
+        if faiss_factory or faiss_file:
+            raise UserError("A FAISS index needs the encoder of its vectors: add --encoder.")
+        return Manifest()
+    if faiss_factory and faiss_file:
+        raise UserError("Either build a FAISS index or bring one, not both.")
+    wanted = Manifest(encoder=encoder.name, encoder_digest=encoder.digest)
+    if faiss_file:
+        faiss_search.read_index(faiss_file, encoder.width)
+        digest = faiss_search.file_digest(faiss_file)
+        return replace(wanted, faiss_file=str(faiss_file.absolute()), faiss_file_digest=digest)
+    if faiss_factory:
+        faiss_search.empty_index(faiss_factory, encoder.width)
+    return replace(wanted, faiss_factory=faiss_factory)
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Holds the folder against other builds, such as those of a job's other hosts."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. An index needs a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    others = [p for p in folder.iterdir() if p.name != _LOCK and p.suffix != UNFINISHED]
+    if others and not is_index(folder):
+        raise UserError(f"{folder} holds other files. Choose a new or empty folder for the index.")
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        print(f"Waiting for another process that is building {folder}", file=sys.stderr)
+        lock.acquire()
+    try:
+        if is_index(folder):
+            for draft in folder.glob(f"*{UNFINISHED}"):
+                draft.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def _copy_or_match(passages: Iterable[Passage], folder: Path, wanted: Manifest) -> Manifest:
+    """Copies the passages, or checks that the work in `folder` was done for this same index."""
+    found = Manifest.load(folder) if is_index(folder) else Manifest()
+    # Until a published index has passed its check, nothing here is worth more than a new try.
+    if not found.corpus_digest or (found.faiss_file and not found.complete):
+        wanted.save(folder)
+        count, digest = write_store(passages, folder)
+        if not count:
+            raise UserError("The corpus has no passages.")
+        manifest = replace(wanted, passages=count, corpus_digest=digest)
+        manifest.save(folder)
+        return manifest
+
+    advice = "Choose another folder, or delete this one."
+    # An unfinished build may take another FAISS description: its vectors serve any.
+    if (
+        found.encoder_digest != wanted.encoder_digest
+        or found.faiss_file_digest != wanted.faiss_file_digest
+        or (found.complete and found.faiss_factory != wanted.faiss_factory)
+    ):
+        raise UserError(
+            f"{folder} holds an index built with {found.describe()}, which differs from "
+            f"{wanted.describe()} as given now. {advice}"
+        )
+    if corpus_digest(passages) != found.corpus_digest:
+        raise UserError(f"{folder} holds an index of another corpus. {advice}")
+    # The encoder or the FAISS file may have moved.
+    manifest = replace(
+        wanted, passages=found.passages, corpus_digest=found.corpus_digest, complete=found.complete
+    )
+    if manifest != found:
+        manifest.save(folder)
+    return manifest

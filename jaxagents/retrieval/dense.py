@@ -1,0 +1,72 @@
+"""Dense retrieval: passages and queries as vectors, ranked by inner product."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from jaxagents.retrieval.base import check_request
+from jaxagents.retrieval.files import map_array, write_json
+from jaxagents.retrieval.progress import progress
+from jaxagents.retrieval.store import hits_at, searchable_text
+from jaxagents.tree import Passage
+
+if TYPE_CHECKING:
+    from jaxagents.model.encoder import TextEncoder
+
+VECTORS = "vectors.npy"
+CHUNK_PASSAGES_PER_DEVICE = 1024
+
+
+class VectorSearch(Protocol):
+    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and rows, each [queries, k], best first. Row -1 stands for no hit."""
+        ...
+
+
+class DenseRetriever:
+    always_answers = True
+
+    def __init__(
+        self, passages: Sequence[Passage], encoder: "TextEncoder", vectors: VectorSearch
+    ) -> None:
+        self._passages = passages
+        self._encoder = encoder
+        self._vectors = vectors
+
+    def search(self, queries: Sequence[str], k: int) -> list[list[Passage]]:
+        check_request(queries, k)
+        # A blank query has nearest neighbours too, which would reward a policy for writing none.
+        asked = [query for query in dict.fromkeys(queries) if query.strip()]
+        hits = {}
+        if asked:
+            embedded = self._encoder.embed_queries(asked)
+            scores, rows = self._vectors.nearest(embedded, min(k, len(self._passages)))
+            for query, its_rows, its_scores in zip(asked, rows, scores, strict=True):
+                hits[query] = hits_at(self._passages, its_rows.tolist(), its_scores.tolist())
+        return [list(hits.get(query, ())) for query in queries]
+
+
+def embed(passages: Sequence[Passage], encoder: "TextEncoder") -> np.ndarray:
+    return encoder.embed_passages([searchable_text(passage) for passage in passages])
+
+
+def write_vectors(
+    passages: Sequence[Passage], encoder: "TextEncoder", folder: Path, scratch: Path
+) -> np.ndarray:
+    """Embeds the passages into `folder`, from where `scratch` says that an earlier try stopped."""
+    path, mark = folder / VECTORS, scratch / "embedded.json"
+    done = json.loads(mark.read_bytes()) if mark.exists() and path.exists() else 0
+    shape = (len(passages), encoder.width)
+    vectors = np.lib.format.open_memmap(path, "r+" if done else "w+", np.float32, shape)
+    chunk = CHUNK_PASSAGES_PER_DEVICE * encoder.device_count
+    with progress("Embedding passages", len(passages), done) as advance:
+        for start in range(done, len(passages), chunk):
+            stop = min(start + chunk, len(passages))
+            vectors[start:stop] = embed(passages[start:stop], encoder)
+            vectors.flush()
+            write_json(mark, stop)
+            advance(stop - start)
+    return map_array(path)

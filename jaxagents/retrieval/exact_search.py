@@ -1,0 +1,72 @@
+"""Exact inner-product search, with the vectors divided among this host's devices."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+# One shape for every batch: it compiles once, and a query scores the same in any company.
+_QUERY_BLOCK = 32
+# The rest is left to the model that is being trained.
+_SHARE_OF_MEMORY = 0.25
+
+
+def fits_on_devices(vectors: np.ndarray) -> bool:
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
+    memory = sum(limits) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return vectors.nbytes <= _SHARE_OF_MEMORY * memory
+
+
+class ExactSearch:
+    """Each device finds its own best rows and the host merges them.
+
+    There is no collective, so a search cannot deadlock with the trainer's, or wait for a host.
+    """
+
+    def __init__(self, vectors: np.ndarray) -> None:
+        self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+        self._count, width = vectors.shape
+        per_device = -(-self._count // self._mesh.size)
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            part = vectors[index]
+            missing = per_device - len(part)
+            return np.pad(part, ((0, missing), (0, 0))) if missing else part
+
+        shape = (per_device * self._mesh.size, width)
+        sharding = NamedSharding(self._mesh, P("rows"))
+        self._vectors = jax.make_array_from_callback(shape, sharding, shard)
+
+    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        padded = np.pad(queries, ((0, -len(queries) % _QUERY_BLOCK), (0, 0)))
+        # Rounded up to a power of two, so that few values of k compile.
+        per_device = min(1 << (k - 1).bit_length(), len(self._vectors) // self._mesh.size)
+        blocks = [
+            _best_of_each_device(self._vectors, block, self._count, self._mesh, per_device)
+            for block in np.split(padded, len(padded) // _QUERY_BLOCK)
+        ]
+        scores, rows = (np.concatenate(part)[: len(queries)] for part in zip(*blocks, strict=True))
+        best = np.lexsort((rows, -scores))[:, :k]
+        return np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "mesh", "k"))
+def _best_of_each_device(
+    vectors: jax.Array, queries: np.ndarray, count: int, mesh: Mesh, k: int
+) -> tuple[jax.Array, jax.Array]:
+    def on_device(shard: jax.Array, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first = jax.lax.axis_index("rows") * len(shard)
+        # Accelerators round products by default, by more than near neighbours differ.
+        scores = jnp.einsum("qd,nd->qn", queries, shard, precision="highest")
+        is_padding = first + jnp.arange(len(shard)) >= count
+        scores, rows = jax.lax.top_k(jnp.where(is_padding, -jnp.inf, scores), k)
+        return scores, first + rows
+
+    specs = (P("rows"), P())
+    search = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(None, "rows"))
+    return search(vectors, queries)

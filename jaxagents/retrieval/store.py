@@ -1,0 +1,91 @@
+"""A corpus's text on disk, read by row number."""
+
+import hashlib
+import json
+import mmap
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxagents.retrieval.files import damaged, map_array, write_array, writing
+from jaxagents.retrieval.progress import progress
+from jaxagents.tree import Passage
+
+_TEXT = "passages.jsonl"
+_OFFSETS = "passage_offsets.npy"
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class PassageStore(Sequence[Passage]):
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / _TEXT
+        self._offsets = map_array(folder / _OFFSETS)
+        if not self._path.is_file() or self._path.stat().st_size != self._offsets[-1]:
+            raise damaged(self._path, "it is missing or its size has changed")
+        with self._path.open("rb") as file:
+            self._text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        if isinstance(rows, int):
+            return self._parse(self._text[self._offsets[rows] : self._offsets[rows + 1]])
+        if rows.step != 1 or not rows:
+            return [self[row] for row in rows]
+        # Read, not mapped: a pass over the corpus would otherwise count as resident memory.
+        with self._path.open("rb") as file:
+            file.seek(int(self._offsets[rows.start]))
+            return [self._parse(file.readline()) for _ in rows]
+
+    def _parse(self, line: bytes) -> Passage:
+        try:
+            passage_id, title, text = json.loads(line)
+        except (ValueError, TypeError) as error:
+            raise damaged(self._path, str(error)) from error
+        return Passage(title, text, passage_id)
+
+
+def write_store(passages: Iterable[Passage], folder: Path) -> tuple[int, str]:
+    """Copies the passages into `folder`; returns their count and digest."""
+    digest, offsets = hashlib.sha256(), array("q", [0])
+    with writing(folder / _TEXT) as file:
+        for line in _lines(passages):
+            digest.update(line)
+            offsets.append(offsets[-1] + file.write(line))
+    write_array(folder / _OFFSETS, np.asarray(offsets))
+    return len(offsets) - 1, digest.hexdigest()
+
+
+def corpus_digest(passages: Iterable[Passage]) -> str:
+    """Names a corpus by its passages and their order, whatever file they came from."""
+    digest = hashlib.sha256()
+    for line in _lines(passages):
+        digest.update(line)
+    return digest.hexdigest()
+
+
+def _lines(passages: Iterable[Passage]) -> Iterator[bytes]:
+    with progress("Reading passages", None) as advance:
+        for count, passage in enumerate(passages, 1):
+            line = _to_json([passage.id, passage.title, passage.text]) + "\n"
+            # Scraped text holds lone surrogates, which this turns into JSON's own escapes.
+            yield line.encode(errors="backslashreplace")
+            if count % 1000 == 0:
+                advance(1000)
+
+
+def searchable_text(passage: Passage) -> str:
+    return f"{passage.title}\n{passage.text}" if passage.title else passage.text
+
+
+def hits_at(
+    passages: Sequence[Passage], rows: Iterable[int], scores: Iterable[float]
+) -> list[Passage]:
+    """The passages at `rows`, with their scores. A negative row stands for no hit."""
+    found = ((passages[row], score) for row, score in zip(rows, scores, strict=True) if row >= 0)
+    return [Passage(hit.title, hit.text, hit.id, score) for hit, score in found]
