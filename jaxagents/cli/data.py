@@ -1,0 +1,84 @@
+"""The commands that show how a data file is read and that score predictions."""
+
+import argparse
+import json
+import math
+
+from jaxagents.errors import UserError
+
+_PREDICTION = ("prediction", "pred", "predicted_answer")
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    data = commands.add_parser("data", help="print each task of a data set as it is read")
+    data.add_argument("file", metavar="FILE", help="a path, hf:OWNER/NAME:SPLIT or tfds:NAME")
+    data.add_argument(
+        "--field",
+        action="append",
+        default=[],
+        metavar="KEY=NAME",
+        help="the field that holds question, answers, id, passages, evidence, choices or info",
+    )
+    data.add_argument("--full", action="store_true", help="also print passages, info and gold")
+    data.set_defaults(run=_print_tasks)
+
+    score = commands.add_parser("score", help="score predictions against gold answers")
+    score.add_argument("file", metavar="FILE", help="records with `prediction` and `gold`")
+    score.add_argument(
+        "--metric",
+        choices=("squad", "hotpotqa"),
+        default="squad",
+        help="whose F1 to use; hotpotqa gives yes and no no partial credit (default: squad)",
+    )
+    score.set_defaults(run=_print_scores)
+
+
+def _print_tasks(args: argparse.Namespace) -> None:
+    from jaxagents.tasks.reading import read_tasks
+
+    fields = {}
+    for pair in args.field:
+        key, equals, name = pair.partition("=")
+        if not equals:
+            raise UserError(f"--field takes KEY=NAME, as in question=Frage, not {pair!r}.")
+        fields[key] = name
+    for task in read_tasks(args.file, fields):
+        shown: dict[str, object] = {
+            "id": task.id,
+            "question": task.question,
+            "answers": task.answers,
+        }
+        if args.full:
+            for key, passages in (("passages", task.passages), ("evidence", task.evidence)):
+                shown[key] = [{"title": p.title, "text": p.text} for p in passages]
+            shown |= {"info": task.info, "gold": task.gold}
+        print(json.dumps(shown, default=repr))
+
+
+def _print_scores(args: argparse.Namespace) -> None:
+    from jaxagents.tasks import scorers
+    from jaxagents.tasks.answers import ANSWERS, read_answers
+    from jaxagents.tasks.sources import read_records
+
+    f1 = scorers.hotpotqa_f1 if args.metric == "hotpotqa" else scorers.squad_f1
+    scores: dict[str, list[float]] = {"em": [], "f1": []}
+    for record in read_records(args.file, _PREDICTION, ANSWERS):
+        # An empty prediction is a wrong answer, but a record without the field is a mistake.
+        if not any(map(record.has, _PREDICTION)):
+            raise record.missing("prediction")
+        prediction = record.text(record.first(_PREDICTION))
+        answers = read_answers(record, record.first(("gold", *ANSWERS)) or "gold")
+        if not answers:
+            raise record.missing("gold")
+        scores["em"].append(scorers.exact_match(prediction, answers))
+        scores["f1"].append(f1(prediction, answers))
+    if not (n := len(scores["em"])):
+        raise UserError(f"{args.file} holds no predictions.")
+
+    result: dict[str, object] = {"n": n}
+    for name, values in scores.items():
+        mean = math.fsum(values) / n
+        squares = math.fsum((value - mean) ** 2 for value in values)
+        result[name] = mean
+        result[f"{name}_se"] = math.sqrt(squares / (n - 1) / n) if n > 1 else None
+    print(json.dumps(result | {"metric": args.metric}))

@@ -1,0 +1,1 @@
+"""Tasks and corpora: reading, mixing and scoring them. Host only."""

@@ -1,0 +1,107 @@
+"""Streams the passages of a corpus."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxagents.errors import UserError
+from jaxagents.tasks import documents
+from jaxagents.tasks.files import open_data, text_chunks
+from jaxagents.tasks.layouts import QUESTION, questions_in
+from jaxagents.tasks.paragraphs import PASSAGES, read_paragraphs, titled
+from jaxagents.tasks.record import Record
+from jaxagents.tasks.sources import read_records
+from jaxagents.tree import Passage, Task
+
+_TEXT = ("text", "contents", "content", "passage", "paragraph_text", "body", "abstract")
+_ID = ("id", "_id", "docid", "passage_id", "pid")
+_TITLE = ("title", "wikipedia_title")
+_NESTED = (*QUESTION, "paragraphs", "qas")
+
+
+def read_corpus(source: str) -> Iterator[Passage]:
+    """The passages of a corpus file, a folder of text, a task file, or an `hf:` or `tfds:` source.
+
+    A corpus file gives one passage for each record and in its order, even an empty or a repeated
+    one, since a published index refers to passages by position.
+    """
+    source = os.fspath(source)
+    passages = _passages(source)
+    first = next(passages, None)
+    if first is None:
+        raise UserError(f"{source} holds no passages. A task file has to come with paragraphs.")
+    yield first
+    yield from passages
+
+
+def pool_passages(tasks: Iterable[Task]) -> list[Passage]:
+    """The distinct paragraphs of `tasks` in first-seen order, numbered where they have no id."""
+    return list(_distinct(passage for task in tasks for passage in task.passages))
+
+
+def _distinct(passages: Iterable[Passage]) -> Iterator[Passage]:
+    seen: set[Passage] = set()
+    for passage in passages:
+        if passage not in seen:
+            yield passage if passage.id else dataclasses.replace(passage, id=str(len(seen)))
+            seen.add(passage)
+
+
+def _passages(source: str) -> Iterator[Passage]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        # A BEIR folder holds its queries beside the corpus.
+        named = sorted(path.glob("corpus.jsonl*"))
+        return _record_passages(str(named[0])) if named else documents.folder_passages(path)
+    if path.is_file() and _is_prose(path):
+        return documents.file_passages(path, path.name)
+    return _record_passages(source)
+
+
+def _is_prose(path: Path) -> bool:
+    if path.suffix.lower() not in documents.SUFFIXES:
+        return False
+    # Spreadsheets save tab-separated tables as .txt, and scripts save JSON Lines so.
+    with open_data(path, str(path)) as stream:
+        head = next(text_chunks(stream, str(path)), "").lstrip()[:1000]
+    is_table = re.match(r"(?i)(\w+[\t,;])*(text|contents)([\t,;]\w+)*\n", head) and re.match(
+        r"\w+[\t,;]", head
+    )
+    return not (is_table or re.match(r'(\[\s*)?\{\s*"', head))
+
+
+def _record_passages(source: str) -> Iterator[Passage]:
+    records = read_records(source, [*_TEXT, *_NESTED], [*_ID, *_TITLE, *PASSAGES])
+    first = next(records, None)
+    if first is None:
+        return
+    records = itertools.chain([first], records)
+    if first.first(_NESTED) and (first.first(PASSAGES) or not first.first(_TEXT)):
+        questions = (question for record in records for question in questions_in(record))
+        yield from _distinct(
+            passage
+            for question in questions
+            for passage in read_paragraphs(question, question.first(PASSAGES), None)[0]
+        )
+    else:
+        yield from itertools.starmap(_passage, enumerate(records))
+
+
+def _passage(position: int, record: Record) -> Passage:
+    field = record.first(_TEXT)
+    # An empty text is a passage, but a null or a row that stops short is a mistake.
+    if field is None and not any(
+        isinstance(value, str) and Record("", {key: value}).has(name)
+        for key, value in record.values.items()
+        for name in _TEXT
+    ):
+        raise record.missing("text")
+    title, text = record.text(record.first(_TITLE)).strip(), record.text(field)
+    if field == "contents":
+        first_line, rest = titled(text)
+        if not title or first_line == title:
+            title, text = first_line, rest
+    return Passage(title, text.strip(), id=record.text(record.first(_ID)).strip() or str(position))
