@@ -18,6 +18,7 @@ _Waiting = dict[str, asyncio.Future[_Hits | Exception]]
 _QUIET_TURNS = 8
 _PARTS = 8
 _PATIENCE_OVER_SLOWEST = 4
+_MOST_PATIENCE_OVER_LEAST = 8
 
 
 class BatchedSearch:
@@ -42,6 +43,8 @@ class BatchedSearch:
         self._batch_size = batch_size
         self._cache_size = cache_size
         self._patience = patience
+        # One answer that waited out a restart must not stretch it past the episodes' deadlines.
+        self._most_patience = _MOST_PATIENCE_OVER_LEAST * patience
         self._cache: OrderedDict[tuple[str, int], _Hits] = OrderedDict()
         self._cache_lock = threading.Lock()  # Loops in several threads may share this tool.
         self._gathering: dict[asyncio.AbstractEventLoop, dict[int, _Waiting]] = {}
@@ -103,7 +106,7 @@ class BatchedSearch:
             whole.cancel()
 
     async def _ask(self, waiting: _Waiting, k: int) -> None:
-        """Settles the queries that it gets answers to. An error settles only a query asked alone."""
+        """Settles the queries. An error settles only a query that was asked alone."""
         started = time.monotonic()
         outcomes: list[_Hits | Exception]
         try:
@@ -125,7 +128,8 @@ class BatchedSearch:
                 answer.set_result(outcome)
 
     def _allow_for(self, seconds: float) -> None:
-        self._patience = max(self._patience, _PATIENCE_OVER_SLOWEST * seconds)
+        wanted = min(_PATIENCE_OVER_SLOWEST * seconds, self._most_patience)
+        self._patience = max(self._patience, wanted)
 
     def _remember(self, queries: list[str], k: int, answers: list[_Hits]) -> None:
         with self._cache_lock:

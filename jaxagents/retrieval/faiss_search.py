@@ -1,4 +1,4 @@
-"""Search with FAISS, on the host: for vectors that the devices cannot hold, or a published index."""
+"""Search with FAISS on the host: for vectors too large for the devices, or a published index."""
 
 import hashlib
 from collections.abc import Sequence
@@ -99,7 +99,7 @@ def read_index(path: Path, width: int) -> Any:
 
 
 def check_published(path: Path, passages: Sequence[Passage], encoder: "TextEncoder") -> None:
-    """A FAISS file names neither its corpus nor its encoder, so some passages look for themselves."""
+    """A FAISS file names no corpus or encoder, so some passages must find themselves in it."""
     index = read_index(path, encoder.width)
     if index.ntotal != len(passages):
         raise UserError(
