@@ -64,12 +64,12 @@ def _print_scores(args: argparse.Namespace) -> None:
     scores: dict[str, list[float]] = {"em": [], "f1": []}
     for record in read_records(args.file, _PREDICTION, ANSWERS):
         # An empty prediction is a wrong answer, but a record without the field is a mistake.
-        if not any(map(record.has, _PREDICTION)):
+        if not (field := record.first_present(_PREDICTION)):
             raise record.missing("prediction")
-        prediction = record.text(record.first(_PREDICTION))
-        answers = read_answers(record, record.first(("gold", *ANSWERS)) or "gold")
-        if not answers:
-            raise record.missing("gold")
+        prediction = record.text(field)
+        gold = record.first_present(("gold", *ANSWERS)) or "gold"
+        if not (answers := read_answers(record, gold)):
+            raise record.missing(gold)
         scores["em"].append(scorers.exact_match(prediction, answers))
         scores["f1"].append(f1(prediction, answers))
     if not (n := len(scores["em"])):

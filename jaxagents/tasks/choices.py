@@ -10,6 +10,7 @@ from jaxagents.tasks.record import Record
 from jaxagents.tree import Task
 
 CHOICES = ("choices", "options")
+ANSWER_INDEX = ("answer_idx", "answer_index")
 
 _STATED = re.compile(r"(?i:\banswer\b(?:\s+is)?|\bchoose\b)[\s:*]*|\\boxed\{(?:\\text\{)?")
 _LABEL = re.compile(
@@ -55,7 +56,7 @@ def _options(record: Record, field: str) -> tuple[list[str], tuple[str, ...]]:
 
 def _right_option(record: Record, field: str, labels: list[str], options: Sequence[str]) -> int:
     meanings = _meanings(record, field, labels, options)
-    if len(meanings) != 1 and (index := record.first(("answer_idx", "answer_index"))):
+    if len(meanings) != 1 and (index := record.first(ANSWER_INDEX)):
         by_index = _meanings(record, index, labels, [])
         meanings = meanings & by_index if meanings else by_index
     if len({options[index] for index in meanings}) == 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ from jaxagents.tasks.paragraphs import PASSAGES, read_paragraphs, titled
 from jaxagents.tasks.record import Record
 from jaxagents.tasks.sources import read_records
 from jaxagents.tree import Passage, Task
+
+_log = logging.getLogger(__name__)
 
 _TEXT = ("text", "contents", "content", "passage", "paragraph_text", "body", "abstract")
 _ID = ("id", "_id", "docid", "passage_id", "pid")
@@ -32,7 +35,9 @@ def read_corpus(source: str) -> Iterator[Passage]:
     passages = _passages(source)
     first = next(passages, None)
     if first is None:
-        raise UserError(f"{source} holds no passages. A task file has to come with paragraphs.")
+        raise UserError(
+            f"{source} holds no passages: it is empty, or its tasks have no paragraphs."
+        )
     yield first
     yield from passages
 
@@ -67,9 +72,8 @@ def _is_prose(path: Path) -> bool:
     # Spreadsheets save tab-separated tables as .txt, and scripts save JSON Lines so.
     with open_data(path, str(path)) as stream:
         head = next(text_chunks(stream, str(path)), "").lstrip()[:1000]
-    is_table = re.match(r"(?i)(\w+[\t,;])*(text|contents)([\t,;]\w+)*\n", head) and re.match(
-        r"\w+[\t,;]", head
-    )
+    columns = re.split(r"[\t,;]", head.partition("\n")[0].lower())
+    is_table = len(columns) > 1 and "text" in columns
     return not (is_table or re.match(r'(\[\s*)?\{\s*"', head))
 
 
@@ -86,19 +90,24 @@ def _record_passages(source: str) -> Iterator[Passage]:
             for question in questions
             for passage in read_paragraphs(question, question.first(PASSAGES), None)[0]
         )
-    else:
-        yield from itertools.starmap(_passage, enumerate(records))
+        return
+    empty, where = 0, ""
+    for position, record in enumerate(records):
+        passage = _passage(position, record)
+        if not passage.text:
+            empty, where = empty + 1, where or record.where
+        yield passage
+    if empty:
+        _log.warning("%s: a passage has no text; the corpus has %d of these.", where, empty)
 
 
 def _passage(position: int, record: Record) -> Passage:
-    field = record.first(_TEXT)
-    # An empty text is a passage, but a null or a row that stops short is a mistake.
-    if field is None and not any(
-        isinstance(value, str) and Record("", {key: value}).has(name)
-        for key, value in record.values.items()
-        for name in _TEXT
-    ):
+    field = record.first(_TEXT) or record.first_present(_TEXT)
+    if field is None:
         raise record.missing("text")
+    # An empty text is a passage, but a null or a row that stops short is a mistake.
+    if record.raw(field) is None:
+        raise record.error(field, "has no value")
     title, text = record.text(record.first(_TITLE)).strip(), record.text(field)
     if field == "contents":
         first_line, rest = titled(text)

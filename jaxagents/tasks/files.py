@@ -42,7 +42,7 @@ _MARKS = {
 def open_data(path: Path, name: str) -> Iterator[io.BufferedReader]:
     """The bytes inside any compression, and inside an archive of one data file."""
     try:
-        file = io.BufferedReader(io.FileIO(path), _CHUNK)
+        file: io.BufferedReader = io.BufferedReader(io.FileIO(path), _CHUNK)
     except OSError as error:
         raise UserError(f"{name}: {error.strerror}.") from error
     try:

@@ -13,7 +13,7 @@ _SOURCE = re.compile(
     r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/:]+))?(?:/(?P<part>[^:]+))?(?::(?P<split>.+))?"
 )
 _DATA_FILE = re.compile(r"\.(parquet|jsonl?|csv|tsv)(\.(gz|bz2|xz|zst|zip))?$")
-_SHARD = re.compile(r"[-_]\d+(-of-\d+.*)?$")
+_SHARD = re.compile(r"-\d{5}(-of-\d+.*)?$")
 
 
 def hub_files(source: str) -> Iterator[tuple[str, Path]]:

@@ -34,7 +34,10 @@ def json_records(chunks: Iterator[str], name: str, expected: Sequence[str]) -> I
             for _ in scanner.members("]"):
                 yield scanner.record()
         elif first and char == "{" and not scanner.at_record(expected):
+            start = scanner.where
             yield from _unwrap(scanner, expected)
+            if scanner.peek():  # So it was no wrapper, but one record among others.
+                raise UserError(f"{start}: field {expected[0]!r} is missing.")
         else:
             yield scanner.record()
         first = False

@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxagents.errors import UserError
 from jaxagents.tasks.answers import ANSWERS, read_answers
-from jaxagents.tasks.choices import CHOICES, with_choices
+from jaxagents.tasks.choices import ANSWER_INDEX, CHOICES, with_choices
 from jaxagents.tasks.paragraphs import EVIDENCE, PASSAGES, read_paragraphs
 from jaxagents.tasks.record import Record, fold
 from jaxagents.tree import Passage, Task
@@ -40,7 +40,7 @@ _WORKED_ANSWER = re.compile(r"(?:^|\s)####\s*(-?[\d.,/]+)\s*$")
 def questions_in(record: Record) -> Iterator[Record]:
     """The record itself, or each question of an article or paragraph in SQuAD's layout."""
     paragraphs = [record.values] if record.has("qas") else record.get("paragraphs")
-    if record.first(QUESTION) or not isinstance(paragraphs, list):
+    if record.first_present(QUESTION) or not isinstance(paragraphs, list):
         yield record
         return
     for index, paragraph in enumerate(paragraphs, 1):
@@ -56,21 +56,13 @@ def questions_in(record: Record) -> Iterator[Record]:
 
 def to_task(record: Record, fields: Mapping[str, str]) -> Task:
     """The task, whose id is empty if the record has none. `fields` overrides the usual names."""
-    names = {
-        role: (fields[role] or None) if role in fields else record.first(usual)
-        for role, usual in USUAL_NAMES.items()
-    }
-    for role, name in names.items():
-        if name and role in fields and record.get(name) is None:
-            if role in ("question", "answers") or not record.has(name):
-                raise record.missing(name)
-            names[role] = None
+    names = {role: _field(record, role, fields.get(role)) for role in USUAL_NAMES}
 
     if record.get("entry_point") and record.get("test"):
         task = _humaneval(record, names["question"])
     elif record.get("test_list"):
         task = _mbpp(record, names["question"] or "text")
-    elif record.get("abstract") and not names["question"] and not record.has("question"):
+    elif record.get("abstract") and not names["question"]:
         task = _abstract(record)
     else:
         task = _question(record, names, fields)
@@ -88,6 +80,13 @@ def to_task(record: Record, fields: Mapping[str, str]) -> Task:
         info={**task.info, **{name: record.get(name) for name in shown}},
         gold={**rest, **task.gold},
     )
+
+
+def _field(record: Record, role: str, mapped: str | None) -> str | None:
+    if mapped and not record.has(mapped):
+        raise record.missing(mapped)
+    names = USUAL_NAMES[role] if mapped is None else [mapped] if mapped else []
+    return record.first_present(names) if role in ("question", "answers") else record.first(names)
 
 
 def _question(record: Record, names: Mapping[str, str | None], fields: Mapping[str, str]) -> Task:
@@ -112,23 +111,22 @@ def _question(record: Record, names: Mapping[str, str | None], fields: Mapping[s
     if fields.get("answers") == "":
         return with_choices(task, record, names["choices"], None) if names["choices"] else task
     if names["choices"]:
-        answer = answer or record.first(("answer_idx", "answer_index"))
-        if answer is None:
-            raise _missing(record, "answer", ANSWERS)
-        return with_choices(task, record, names["choices"], answer)
+        given = record.first([answer or "answer", *ANSWER_INDEX])
+        if given is None:
+            raise _missing(record, answer or "answer")
+        return with_choices(task, record, names["choices"], given)
     answers, is_maths = _answers(record, answer)
     return dataclasses.replace(task, answers=answers, gold={"scorer": "math"} if is_maths else {})
 
 
-def _missing(record: Record, field: str, usual: Sequence[str]) -> UserError:
-    blank = next((name for name in usual if "." not in name and record.has(name)), None)
+def _missing(record: Record, field: str) -> UserError:
     example = "question=NAME" if field == "question" else "answers=NAME, or answers= for none"
-    return record.missing(blank or field, f". A field mapping names another: {example}")
+    return record.missing(field, f". A field mapping names another: {example}")
 
 
 def _question_text(record: Record, field: str | None) -> str:
-    if field is None:
-        raise _missing(record, "question", QUESTION)
+    if field is None or record.get(field) is None:
+        raise _missing(record, field or "question")
     value = record.get(field)
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         asked = [message.get("content") for message in value if message.get("role") == "user"]
@@ -164,7 +162,7 @@ def _answers(record: Record, field: str | None) -> tuple[tuple[str, ...], bool]:
     if field is None:
         if is_maths and (boxed := _last_boxed(record.text("solution"))):
             return (boxed,), True
-        raise _missing(record, "answer", ANSWERS)
+        raise _missing(record, "answer")
     answers = read_answers(record, field, verbatim=is_maths)
     if len(answers) == 1 and (worked := _WORKED_ANSWER.search(answers[0][-200:])):
         return (re.sub(r"(?<=\d),(?=\d{3}\b)", "", worked[1]),), True
@@ -188,8 +186,8 @@ def _last_boxed(solution: str) -> str:
 
 
 def _humaneval(record: Record, field: str | None) -> Task:
-    if field is None:
-        raise record.missing("prompt")
+    if field is None or record.get(field) is None:
+        raise record.missing(field or "prompt")
     name = record.text("entry_point").strip()
     # As published, `test` defines `check` and never calls it, so any code would pass.
     test = f"{record.text('test')}\n\ncheck({name})\n"

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
@@ -64,5 +65,6 @@ def overlap(train: Iterable[Task], evaluation: Iterable[Task]) -> list[Task]:
 
 
 def _wording(task: Task) -> str:
+    text = unicodedata.normalize("NFC", task.question).casefold()
     # Other signs stay, since "2+3" and "2-3" are different questions.
-    return " ".join(re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"]", task.question.casefold()))
+    return " ".join(re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"\u2018-\u201d]", text))

@@ -78,21 +78,33 @@ class Record:
 
     def has(self, name: str) -> bool:
         """Whether the field is there, even if blank."""
-        return names_any(self.values, [name])
+        if fold(name) in _spellings(tuple(self.values)):
+            return True
+        outer, _, last = name.rpartition(".")
+        parent = self.structure(outer) if outer else None
+        return isinstance(parent, Mapping) and fold(last) in _spellings(tuple(parent))
 
     def get(self, name: str) -> Any:
         """The field's value; None if it is absent or blank."""
+        value = self.raw(name)
+        return None if is_blank(value) else value
+
+    def raw(self, name: str) -> Any:
         value = self._child(self.values, name)
         if value is None and "." in name:
             value = self.values
             for part in name.split("."):
                 value = self._parse(name, value)
                 value = self._child(value, part) if isinstance(value, Mapping) else None
-        return None if is_blank(value) else value
+        return value
 
     def first(self, names: Iterable[str]) -> str | None:
         """The first of `names` that has a value."""
         return next((name for name in names if self.get(name) is not None), None)
+
+    def first_present(self, names: Iterable[str]) -> str | None:
+        """Like `first`, but a blank field is not passed over for one that means something else."""
+        return next(filter(self.has, names), None)
 
     def structure(self, name: str) -> Any:
         """Like `get`, but a list or an object that was written into a string is parsed."""

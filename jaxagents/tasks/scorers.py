@@ -3,6 +3,7 @@
 import html
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -21,11 +22,16 @@ _MIN_TRIPLES = 10
 
 def normalize(text: str) -> str:
     """SQuAD's normal form: lower case, without ASCII punctuation, articles or extra space."""
+    text = unicodedata.normalize("NFC", text)  # An accent may be stored apart from its letter.
     return " ".join(_ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
 
 
 def _best(
-    compare: Callable[[list[str], list[str]], float], prediction: str, answers: Sequence[str]
+    compare: Callable[[list[str], list[str]], float],
+    prediction: str,
+    answers: Sequence[str],
+    *,
+    wordless_score: float = 1.0,
 ) -> float:
     predicted = normalize(prediction).split()
     best = 0.0
@@ -34,7 +40,7 @@ def _best(
             best = max(best, compare(predicted, gold))
         # Nothing is left of "A" or "---". Were that compared, an empty reply would be right.
         elif prediction.lower().split() == answer.lower().split():
-            return 1.0
+            best = max(best, wordless_score if answer else 1.0)
     return best
 
 
@@ -57,8 +63,8 @@ def _f1(predicted: list[str], gold: list[str]) -> float:
 
 
 def squad_f1(prediction: str, answers: Sequence[str]) -> float:
-    """The harmonic mean of word precision and recall."""
-    return _best(_f1, prediction, answers)
+    """The harmonic mean of word precision and recall. An answer such as "A" has no words."""
+    return _best(_f1, prediction, answers, wordless_score=0.0)
 
 
 def hotpotqa_f1(prediction: str, answers: Sequence[str]) -> float:
@@ -69,7 +75,7 @@ def hotpotqa_f1(prediction: str, answers: Sequence[str]) -> float:
             return float(predicted == gold)
         return _f1(predicted, gold)
 
-    return _best(compare, prediction, answers)
+    return _best(compare, prediction, answers, wordless_score=0.0)
 
 
 def multiple_choice(prediction: str, task: Task) -> float:

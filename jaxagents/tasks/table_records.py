@@ -14,7 +14,9 @@ _log = logging.getLogger(__name__)
 _DELIMITERS = "\t,;|"
 _HEADER_LINES = 30
 _MAX_HEADER_CHARS = 100_000
-_RULE = re.compile(r"[\s|+:=-]{3,}")
+# The rule under a header and the fence around a table that was copied from Markdown.
+_DECORATION = re.compile(r"[\s|+:=-]{3,}|```\w*\s*")
+_JSON_LINE = re.compile(r'\s*(\[?\s*\{\s*"|[\[{\s]*[\[{]$)')
 
 
 def table_records(chunks: Iterator[str], name: str, known: Sequence[str]) -> Iterator[Record]:
@@ -31,17 +33,24 @@ def table_records(chunks: Iterator[str], name: str, known: Sequence[str]) -> Ite
     rest = itertools.chain(top[above + 1 :], lines)
     # Unnamed columns on the left hold row numbers, as data frames write them.
     margin = header.index(named[0])
+    # A stray delimiter pushes an empty last cell past the header, where it would go unnoticed.
+    last_may_be_empty = not names_any(header[-1:], known)
+    widths = set()
     for where, cells in _rows(rest, name, above + 2, delimiter, len(header)):
         if not any(cells) or cells == header:
             continue
+        advice = f"Put double quotes around a value that contains {delimiter!r}."
         for index, cell in enumerate(cells[margin:], margin):
             if cell and (index >= len(header) or not header[index]):
                 raise UserError(
-                    f"{where}: cell {index + 1}, {cell[:40]!r}, is under no field of the header. "
-                    f"Put double quotes around a value that contains {delimiter!r}."
+                    f"{where}: cell {index + 1}, {cell[:40]!r}, is under no field. {advice}"
                 )
-        if len(cells) > len(header) and not cells[-1]:
-            cells = cells[: len(header)]
+        widths.add(max(len(cells), len(header)))
+        if len(widths) > 1 and last_may_be_empty:
+            raise UserError(
+                f"{where}: the rows up to here have both {min(widths)} and {max(widths)} cells. "
+                + advice
+            )
         pairs = itertools.zip_longest(header, cells)
         yield Record(where, {column: cell for column, cell in pairs if column})
 
@@ -71,6 +80,13 @@ def _clean(cells: list[str]) -> list[str]:
 def _find_header(top: list[str], name: str, known: Sequence[str]) -> tuple[int, str, list[str]]:
     best, found = 0, None
     for index, line in enumerate(top):
+        if _JSON_LINE.match(line[:1000].rstrip()):
+            if found:
+                break
+            raise UserError(
+                f"{name}, line {index + 1}: JSON starts here, under text that is not JSON, such "
+                "as a comment or a code fence. Remove the lines above."
+            )
         for delimiter in _DELIMITERS if len(line) <= _MAX_HEADER_CHARS else "":
             cells = _split(line, delimiter)
             count = sum(names_any([cell], known) for cell in cells if 0 < len(cell) < 200)
@@ -120,7 +136,7 @@ def _rows(
             return
         if len(taken) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in taken):
             raise _quote_error(where)  # Whole rows lie between two stray quotes.
-        if not (len(taken) == 1 and _RULE.fullmatch(taken[0])):
+        if not (len(taken) == 1 and _DECORATION.fullmatch(taken[0])):
             yield where, _clean(cells)
         number += len(taken)
         taken.clear()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -34,11 +35,12 @@ def _prepared(name: str) -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import read_only_builder
 
+    folder = os.environ.get("TFDS_DATA_DIR")  # The library itself looks only when imported.
     try:
         # What is on disk needs neither the builder's code nor the network.
-        builder = read_only_builder.builder_from_files(name)
+        builder = read_only_builder.builder_from_files(name, data_dir=folder)
     except tfds.core.DatasetNotFoundError:
-        builder = tfds.builder(name, file_format="array_record")
+        builder = tfds.builder(name, data_dir=folder, file_format="array_record")
         builder.download_and_prepare()
     if builder.info.file_format not in tfds.core.FileFormat.with_random_access():
         raise UserError(
