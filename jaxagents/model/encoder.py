@@ -226,7 +226,7 @@ def _read_tokenizer(folder: Path, settings: Settings) -> Tokenizer:
 
 def _read_params(folder: Path, settings: Settings) -> dict[str, Any]:
     """Fills every parameter and uses every tensor of the encoder, or fails by name."""
-    stored = {}
+    stored: dict[str, np.ndarray] = {}
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safetensors.safe_open(path, "numpy") as file:

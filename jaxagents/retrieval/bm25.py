@@ -22,7 +22,7 @@ _TERM = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 _ASCII_TERM = re.compile(r"\w+", re.ASCII)
 _ACCENT = re.compile("[\u0300-\u036f]")
 _ARRAYS = ("starts", "rows", "weights")
-_TERMS = "bm25_terms.txt"
+_TERMS = "bm25_terms"  # As .txt it would join the corpus when the index lies among its documents.
 
 
 def split_terms(text: str) -> list[str]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 # One shape for every batch: it compiles once, and a query scores the same in any company.
 _QUERY_BLOCK = 32
@@ -57,9 +58,9 @@ class ExactSearch:
 
 @functools.partial(jax.jit, static_argnames=("count", "mesh", "k"))
 def _best_of_each_device(
-    vectors: jax.Array, queries: np.ndarray, count: int, mesh: Mesh, k: int
+    vectors: jax.Array, queries: ArrayLike, count: int, mesh: Mesh, k: int
 ) -> tuple[jax.Array, jax.Array]:
-    def on_device(shard: jax.Array, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def on_device(shard: jax.Array, queries: ArrayLike) -> tuple[jax.Array, jax.Array]:
         first = jax.lax.axis_index("rows") * len(shard)
         # Accelerators round products by default, by more than near neighbours differ.
         scores = jnp.einsum("qd,nd->qn", queries, shard, precision="highest")

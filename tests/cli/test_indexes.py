@@ -97,3 +97,9 @@ def test_a_client_survives_the_restart_of_its_server(index):
             asked_while_down.result(timeout=0.3)
         with serving(index, httpx.URL(url).port):
             assert asked_while_down.result() == [[Passage("Paris", CITIES["Paris"])]]
+
+
+def test_an_index_may_lie_among_its_documents(run, tmp_path):
+    (tmp_path / "notes.md").write_text("Rome is the capital of Italy.")
+    first = run("index", tmp_path, "--out", tmp_path / "index")
+    assert run("index", tmp_path, "--out", tmp_path / "index") == first

@@ -92,7 +92,7 @@ def test_another_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["index.json", "passages.jsonl", "passage_offsets.npy", "bm25_rows.npy", "bm25_terms.txt"],
+    ["index.json", "passages.jsonl", "passage_offsets.npy", "bm25_rows.npy", "bm25_terms"],
 )
 def test_a_file_that_was_cut_short_is_named(tmp_path, name):
     build_index(PASSAGES, tmp_path)
