@@ -44,3 +44,109 @@ class Task:
 
     def without_gold(self) -> "Task":
         return Task(self.question, id=self.id, passages=self.passages, info=self.info)
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """What a role said. As a part of a later prompt it keeps the ids that were sampled."""
+
+    text: str
+    """The reply without its prefix, thinking, stop string and outer white space."""
+    thinking: str = ""
+    cut: bool = False
+    """Whether it ran out of tokens."""
+    picked: tuple[int, ...] = ()
+    """With `choices`, the indices of the ones chosen, in order."""
+    ids: tuple[int, ...] = field(default=(), repr=False)
+    """Every sampled id, the one that stopped it included."""
+    spoken: tuple[int, int] = field(default=(0, 0), repr=False)
+    """The span of `ids` after the thinking and before the stop id."""
+    prefix: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One sampled reply. Episodes that fork after it share this same object."""
+
+    role: str
+    reply: Reply
+    place: Place = ()
+    parents: tuple["Call", ...] = field(default=(), repr=False)
+    """The calls that it depends on directly."""
+    branch: tuple[tuple[int, int], ...] = ()
+    """(fork, branch) for each fork at or before it. Empty for a lone call before any fork."""
+    trained: bool = True
+    """False if its weights are frozen, or if the branching rule only needs its outcome."""
+    weights: str = "policy"
+    prompt: tuple[int, ...] = field(default=(), repr=False)
+    temperature: float = 1.0
+    log_probs: tuple[float, ...] = field(default=(), repr=False)
+    entropies: tuple[float, ...] = field(default=(), repr=False)
+    allowed: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """With `choices`, the ids that each token was drawn from."""
+    trimmed: bool = False
+    """Whether its prompt lost trimmable text in order to fit."""
+
+
+@dataclass(frozen=True, eq=False)
+class ToolUse:
+    name: str
+    place: Place
+    arguments: str
+    result: Any = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Reward:
+    """What a reward function may return in place of a number."""
+
+    outcome: float
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Measures that are logged and evaluated apart. They do not enter the loss."""
+    local: Mapping[Call | str, Mapping[str, float]] = field(default_factory=dict)
+    """Named rewards for one call, or for each call of a role, such as a format penalty."""
+    metric: str = ""
+    """What the outcome measures. Evaluations print it beside the score."""
+
+    def local_to(self, call: Call) -> dict[str, float]:
+        return {**self.local.get(call.role, {}), **self.local.get(call, {})}
+
+
+Status = Literal["done", "failed", "excluded"]
+"""Failed: the policy's mistake, scored. Excluded: a tool's or the reward's outage, not scored."""
+
+
+@dataclass(eq=False)
+class Episode:
+    """One run of the team's function."""
+
+    result: Any = None
+    calls: list[Call] = field(default_factory=list)
+    tools: list[ToolUse] = field(default_factory=list)
+    reward: Reward = field(default_factory=lambda: Reward(0.0))
+    status: Status = "done"
+    error: str = ""
+
+    def calls_of(self, role: str) -> list[Call]:
+        return [call for call in self.calls if call.role == role]
+
+
+@dataclass(eq=False)
+class Tree:
+    """The episodes that forked from one run of the team on one task."""
+
+    task: Task
+    episodes: list[Episode]
+
+    @property
+    def calls(self) -> list[Call]:
+        """Each call once, after the calls that it depends on."""
+        return list(dict.fromkeys(call for episode in self.episodes for call in episode.calls))
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.status != "excluded"]

@@ -1,0 +1,50 @@
+"""The entry points of the Python API."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Any
+
+from jaxagents.config.functions import refuse_while_importing
+from jaxagents.config.recipes import Recipe, build_config
+from jaxagents.errors import UserError
+from jaxagents.run.folder import RunFolder
+from jaxagents.run.loop import OnStep, Run
+from jaxagents.run.trained import TrainedTeam
+
+
+def train(
+    recipe: Recipe,
+    workdir: str | PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    on_step: OnStep | None = None,
+) -> TrainedTeam:
+    """Trains a team, or resumes if `workdir` holds this run.
+
+    Args:
+        recipe: A name such as "mhgpo:demo", a path to a recipe, or a config of your own.
+        workdir: The run folder.
+        overrides: Config values by dotted key, such as `{"steps": 10, "model.name": "..."}`.
+        on_step: Called with each step's metrics.
+    """
+    refuse_while_importing()
+    config, folder = build_config(recipe, overrides), RunFolder(fspath(workdir))
+    Run(config, folder).train(on_step)
+    return TrainedTeam(config, folder, folder.checkpoints.steps()[-1])
+
+
+def load(
+    workdir: str | PathLike, overrides: Mapping[str, Any] | None = None, *, step: int | None = None
+) -> TrainedTeam:
+    """A run's team at `step`, by default its latest checkpoint. Step 0 is the starting model.
+
+    This imports the team that the run's config names, so load only runs that you trust.
+    """
+    folder = RunFolder(fspath(workdir))
+    # The mesh is that of the machine which trained. This one may have other devices.
+    stored = {key: value for key, value in folder.stored()["config"].items() if key != "mesh"}
+    steps = folder.checkpoints.steps()
+    if not steps or step not in (None, *steps):
+        wanted = "yet" if step is None else f"of step {step}"
+        raise UserError(f"{folder.path} has no checkpoint {wanted}. It has steps {steps}.")
+    return TrainedTeam(build_config(stored, overrides), folder, steps[-1] if step is None else step)

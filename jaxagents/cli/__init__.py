@@ -1,0 +1,51 @@
+"""The command line. Command modules import heavy packages only when they run."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxagents.cli import data, indexes, runs
+from jaxagents.errors import UserError
+
+_OVERRIDE = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="jaxagents", description="Train teams of LLM agents with reinforcement learning."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (runs, data, indexes):
+        module.register(commands)
+
+    words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(words)
+    if overrides and "overrides" not in args:
+        parser.error("this command takes no --config options")
+    args.overrides = overrides
+    try:
+        args.run(args)
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(f"jaxagents: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("jaxagents: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out each `--config.KEY=VALUE` and `--config.KEY VALUE`."""
+    words, overrides = [], {}
+    rest = iter(argv)
+    for word in rest:
+        if word.startswith(_OVERRIDE):
+            key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+            overrides[key] = value if equals else next(rest, "")
+        else:
+            words.append(word)
+    return words, overrides

@@ -1,0 +1,106 @@
+"""`train`, `eval`, `ask` and `export`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxagents.errors import UserError
+
+_OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=summary, description=summary, epilog=_OVERRIDES)
+        parser.set_defaults(run=run, overrides={})
+        return parser
+
+    train = command("train", _train, "Train a team, or resume its run.")
+    train.add_argument("recipe", help="a name such as mhgpo:demo, or a path to a recipe")
+    train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
+
+    evaluate = command("eval", _eval, "Score a run, or an untrained recipe, on task files.")
+    evaluate.add_argument("run_folder", metavar="DIR", help="a run folder or a recipe")
+    evaluate.add_argument("--data", nargs="+", metavar="FILE", help="default: the run's data.eval")
+    evaluate.add_argument("--limit", type=int, metavar="N", help="the first N tasks of each file")
+    evaluate.add_argument("--samples", type=int, metavar="K", help="K runs a task: avg@K, pass@K")
+    evaluate.add_argument("--items", type=Path, metavar="FILE", help="write a line for each task")
+
+    ask = command("ask", _ask, "Run a trained team on one question.")
+    ask.add_argument("run_folder", metavar="DIR")
+    ask.add_argument("question")
+
+    export = command("export", _export, "Write a run's weights as a Hugging Face model folder.")
+    export.add_argument("run_folder", metavar="DIR")
+    export.add_argument("out", metavar="OUT")
+
+    for parser in (evaluate, ask, export):
+        parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    from jaxagents.config.overrides import parse_text
+
+    return {key: parse_text(key, text) for key, text in args.overrides.items()}
+
+
+def _train(args: argparse.Namespace) -> None:
+    from jaxagents.config.recipes import build_config
+
+    # Before the slow import, so that a typo is reported at once.
+    config = build_config(args.recipe, _overrides(args))
+    from jaxagents.api import train
+
+    print(json.dumps({"workdir": args.workdir, "step": train(config, args.workdir).step}))
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from jaxagents.config.recipes import build_config, names_recipe
+
+    if args.limit is not None and args.limit < 1:
+        raise UserError("--limit must be at least 1.")
+    # Files that are named here are scored whole, whatever limit the run had.
+    flags = {"data.eval_limit": args.limit or (0 if args.data else None), "eval.samples": args.samples}
+    overrides = {key: value for key, value in flags.items() if value is not None} | _overrides(args)
+    from jaxagents.api import load
+    from jaxagents.run.evaluation import macro_mean
+    from jaxagents.run.files import write_lines
+    from jaxagents.run.progress import show_scores
+    from jaxagents.run.trained import TrainedTeam
+
+    if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):
+        team = load(args.run_folder, overrides, step=args.step)
+    elif args.step:
+        raise UserError("An untrained recipe has only step 0.")
+    else:
+        team = TrainedTeam(build_config(args.run_folder, overrides), None, 0)
+    summaries, items = [], []
+    for done in team._evaluations(args.data):
+        print(json.dumps(done.summary), flush=True)
+        summaries.append(done.summary)
+        items += done.items
+        if args.items:
+            write_lines(args.items, items)
+    if len(summaries) > 1:
+        show_scores(summaries, macro_mean(summaries))
+
+
+def _ask(args: argparse.Namespace) -> None:
+    from jaxagents.api import load
+
+    if not args.question.strip():
+        raise UserError("The question is empty.")
+    (episode,) = load(args.run_folder, _overrides(args), step=args.step).run([args.question])
+    if episode.status != "done":
+        raise UserError(f"The team did not finish: {episode.error}")
+    calls = [{"role": call.role, "reply": call.reply.text} for call in episode.calls]
+    print(json.dumps({"question": args.question, "answer": str(episode.result), "calls": calls}))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from jaxagents.api import load
+
+    team = load(args.run_folder, _overrides(args), step=args.step)
+    team.export(args.out)
+    print(json.dumps({"out": args.out, "step": team.step}))

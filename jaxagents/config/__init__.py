@@ -1,0 +1,1 @@
+"""Configs: their keys and defaults, recipes, overrides and checks."""

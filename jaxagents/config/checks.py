@@ -1,0 +1,58 @@
+"""Refuses config values that are out of range, before anything slow has started."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxagents.config.overrides import flatten, is_open
+from jaxagents.errors import UserError, unknown
+
+_CHOICES = {
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.remat": ("none", "light", "full"),
+    "role.weights": ("policy", "frozen"),
+    "credit.advantage": ("zscore", "mean", "leave_one_out"),
+    "loss.average": ("token", "call", "episode", "role"),
+    "loss.kl_estimator": ("k1", "k2", "k3"),
+}
+_POSITIVE = (
+    *("role.max_tokens", "role.max_prompt_tokens", "branching.group", "warm_start.batch"),
+    *("rollout.tasks", "rollout.tool_timeout", "rollout.max_calls", "optimizer.eps"),
+    *("learner.minibatches", "learner.epochs", "sampler.pool_tokens", "sampler.steps_per_dispatch"),
+    *("eval.samples", "checkpoint.keep"),
+)
+_BELOW_ONE = ("optimizer.beta1", "optimizer.beta2", "loss.clip_low")
+_SIGNED = ("rollout.failure_reward", "mesh.data", "mesh.fsdp", "mesh.tensor")
+_SIZE_LISTS = ("learner.pack_tokens", "sampler.decode_rows", "sampler.prefill_tokens")
+_NUMBER_LISTS = {
+    "data.weights": int | float,
+    "branching.probabilities": int | float,
+    "branching.factors": int,
+    "log.profile_steps": int,
+}
+
+
+def check_values(config: Mapping[str, Any]) -> None:
+    for key, value in flatten(config):
+        rule = f"role.{key.split('.', 2)[2]}" if key.startswith("roles.") else key
+        if rule in _CHOICES and value not in _CHOICES[rule]:
+            raise unknown(key, value, _CHOICES[rule])
+        if not is_open(key) and (need := _unmet_need(rule, value)):
+            raise UserError(f"{key} must be {need}, not {value!r}.")
+
+
+def _unmet_need(key: str, value: Any) -> str:
+    if key in _SIZE_LISTS and not (value and all(isinstance(n, int) and n > 0 for n in value)):
+        return "a list of positive whole numbers"
+    if key in _NUMBER_LISTS and not all(isinstance(n, _NUMBER_LISTS[key]) for n in value):
+        return "a list of whole numbers" if _NUMBER_LISTS[key] is int else "a list of numbers"
+    if not isinstance(value, int | float):
+        return ""
+    needs = {
+        "finite": math.isfinite(value),
+        "above zero": value > 0 or key not in _POSITIVE,
+        "zero or more": value >= 0 or key in _SIGNED,
+        "below 1": value < 1 or key not in _BELOW_ONE,
+        "above 1, or 0 for off": value > 1 or value == 0 or key != "loss.dual_clip",
+    }
+    return next((need for need, holds in needs.items() if not holds), "")

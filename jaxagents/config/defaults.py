@@ -1,0 +1,95 @@
+"""Every config key and its default. docs/configuration.md explains them."""
+
+from typing import Any
+
+
+def defaults() -> dict[str, Any]:
+    return {
+        "seed": 0,
+        "steps": 100,
+        "model": {
+            "name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "dtype": "auto",
+            "remat": "light",
+        },
+        "team": "",
+        "team_options": {},
+        "reward": "jaxagents.teams.answers:answer_reward",
+        "reward_options": {},
+        # `role` holds what all roles have in common, and `roles` what one of them has of its own.
+        "role": {
+            "system": "",
+            "temperature": 1.0,
+            "max_tokens": 128,
+            "max_prompt_tokens": 1024,
+            "weights": "policy",
+            "chat": True,
+            "template_args": {},
+            "ignore_eos": False,
+        },
+        "roles": {},
+        "data": {
+            "train": "",
+            "weights": [],
+            "eval": "",
+            "eval_limit": 0,
+            "corpus": "",
+            "encoder": "",
+            "fields": {},
+        },
+        "rollout": {
+            "tasks": 8,
+            "tool_timeout": 120.0,
+            "max_calls": 256,
+            "failure_reward": 0.0,
+            "max_excluded": 0.5,
+        },
+        "branching": {"rule": "fof", "group": 4, "roles": [], "probabilities": [], "factors": []},
+        "credit": {"rule": "outcome", "options": {}, "advantage": "zscore", "shuffle": False},
+        "loss": {
+            "average": "role",
+            "clip_low": 0.2,
+            "clip_high": 0.2,
+            "dual_clip": 0.0,
+            "kl": 0.001,
+            "kl_estimator": "k3",
+            "entropy": 0.0,
+            "importance_cap": 0.0,
+            "drop_flat": False,
+        },
+        "optimizer": {
+            "learning_rate": 1e-5,
+            "warmup_steps": 0,
+            "decay_steps": 0,
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "eps": 1e-8,
+            "weight_decay": 0.0,
+            "max_grad_norm": 1.0,
+        },
+        "learner": {"minibatches": 1, "epochs": 1, "pack_tokens": [256, 512, 768, 1024, 1280]},
+        "sampler": {
+            "pool_tokens": 16_384,
+            "decode_rows": [8, 16, 32, 64],
+            "prefill_tokens": [128, 512],
+            "steps_per_dispatch": 16,
+        },
+        "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},
+        "eval": {"every": 0, "samples": 1, "sample": False},
+        "checkpoint": {"every": 25, "keep": 2},
+        "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
+        "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
+    }
+
+
+ROLE_ONLY = {"kl": 0.0, "credit": ""}
+"""Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
+
+OPEN_SECTIONS = ("team_options", "reward_options", "options", "fields", "template_args")
+"""Sections that take any key."""
+
+FUNCTIONS = ("team", "reward", "rule", "credit", "source")
+"""Keys whose value is a function, or `module:name` or `file.py:name` for one."""
+
+SOURCES = ("data.train", "data.eval", "data.corpus")
+"""Keys whose value names data, or holds it."""

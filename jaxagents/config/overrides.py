@@ -1,0 +1,91 @@
+"""Sets config keys by their dotted names, and refuses those that do not exist."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from os import PathLike, fspath
+from typing import Any
+
+from jaxagents.config.defaults import FUNCTIONS, OPEN_SECTIONS, ROLE_ONLY, SOURCES, defaults
+from jaxagents.errors import UserError, unknown
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults, then each layer on top. A layer's keys may be nested or dotted."""
+    config, schema = defaults(), dict(flatten(defaults()))
+    for layer in layers:
+        for key, value in flatten(layer):
+            *path, name = key.split(".")
+            section, checked = config, _checked(key, value, schema)
+            for step in path:
+                section = section.setdefault(step, {})
+            section[name] = checked
+    return config
+
+
+def is_open(key: str) -> bool:
+    return any(step in OPEN_SECTIONS for step in key.split(".")[:-1])
+
+
+def parse_text(key: str, text: str) -> Any:
+    """The value that `--config.KEY=TEXT` stands for."""
+    default = None if is_open(key) else _default_of(key, dict(flatten(defaults())))
+    if isinstance(default, str) and not (key in SOURCES and text.startswith("[")):
+        return text
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        value = _WORDS.get(text.lower(), text)
+    if isinstance(value, str) and (isinstance(default, list) or key in SOURCES):
+        return [item.strip() for item in value.strip("[]").split(",") if item.strip()]
+    return [value] if isinstance(default, list) and isinstance(value, Real) else value
+
+
+def _default_of(key: str, schema: Mapping[str, Any]) -> Any:
+    steps = key.split(".")
+    if steps[-1] in ("top_p", "top_k"):
+        raise UserError(
+            f"{key} is not offered: the trainer would score another distribution than the one "
+            "that was sampled. Use temperature."
+        )
+    if steps[0] == "roles" and len(steps) > 1:
+        own = {**defaults()["role"], **ROLE_ONLY}
+        schema = {f"roles.{steps[1]}.{name}": value for name, value in flatten(own)}
+    if key not in schema:
+        raise unknown("config key", key, schema)
+    return schema[key]
+
+
+def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
+    if isinstance(value, PathLike):
+        value = fspath(value)
+    if isinstance(value, tuple):
+        value = list(value)
+    if is_open(key):
+        return value
+    default = _default_of(key, schema)
+    if key in SOURCES and isinstance(value, list):
+        return [fspath(item) if isinstance(item, PathLike) else item for item in value]
+    if key.rpartition(".")[2] in FUNCTIONS and callable(value):
+        return value
+    if isinstance(default, bool):
+        if value in (True, False):
+            return bool(value)
+    elif isinstance(default, int | float):
+        kind = Integral if isinstance(default, int) else Real
+        if isinstance(value, kind) and not isinstance(value, bool):
+            return type(default)(value)
+    elif isinstance(value, type(default)):
+        return value
+    kinds = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+    raise UserError(f"{key} must be {kinds.get(type(default), 'a list')}, not {value!r}.")

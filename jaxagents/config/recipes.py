@@ -1,0 +1,60 @@
+"""Finds a recipe by name or path, and builds its config."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.checks import check_values
+from jaxagents.config.functions import import_file
+from jaxagents.config.overrides import with_defaults
+from jaxagents.errors import UserError, unknown
+
+Recipe = str | PathLike | ConfigDict | Mapping[str, Any]
+
+_FOLDER = Path(__file__).parent.parent / "configs"
+
+
+def build_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A checked, locked config: the defaults, then the recipe, then `overrides`."""
+    if isinstance(recipe, str | PathLike):
+        recipe = _read_recipe(fspath(recipe))
+    values = with_defaults(_plain(recipe), _plain(overrides or {}))
+    check_values(values)
+    return ConfigDict(values, type_safe=False).lock()
+
+
+def _plain(section: Any) -> Any:
+    if isinstance(section, ConfigDict | Mapping):
+        return {key: _plain(value) for key, value in section.items()}
+    return section
+
+
+def names_recipe(recipe: str) -> bool:
+    return _locate(recipe)[0].is_file()
+
+
+def _locate(recipe: str) -> tuple[Path, str]:
+    """A recipe's file, and the size after its colon."""
+    has_size = ":" in recipe and not recipe.endswith(".py")
+    name, size = recipe.rsplit(":", 1) if has_size else (recipe, "")
+    return Path(name) if name.endswith(".py") else _FOLDER / f"{name}.py", size
+
+
+def _read_recipe(recipe: str) -> Any:
+    path, size = _locate(recipe)
+    if path.parent == _FOLDER and not path.is_file():
+        raise unknown("recipe", path.stem, (file.stem for file in _FOLDER.glob("[!_]*.py")))
+    module = import_file(path)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"The recipe {path} has no get_config function.")
+    return module.get_config(size) if size else module.get_config()
+
+
+def sized(size: str, common: Mapping[str, Any], **sizes: Mapping[str, Any]) -> ConfigDict:
+    """For a recipe's `get_config`: what all sizes share, then the named size."""
+    if size not in sizes:
+        raise unknown("recipe size", size, sizes)
+    return build_config(with_defaults(common, sizes[size]))

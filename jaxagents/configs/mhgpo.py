@@ -1,0 +1,84 @@
+"""MHGPO (arXiv 2506.02718). docs/methods.md says which values are the paper's and which ours."""
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.recipes import sized
+
+_COMMON = {
+    "team": "jaxagents.teams.search:search_team",
+    "reward": "jaxagents.teams.search:search_reward",
+    "credit.rule": "backward",
+    "loss.average": "role",
+    "branching": {
+        "rule": "fof",
+        "group": 4,
+        "roles": ["rewriter", "reranker", "answerer"],
+        "probabilities": [0.7, 0.1, 0.2],
+        "factors": [2, 2],
+    },
+}
+
+_PAPER = {
+    "steps": 177,  # One epoch of HotpotQA's 90,447 questions.
+    "model": {"name": "meta-llama/Llama-3.1-8B-Instruct", "remat": "full"},
+    "data": {
+        "train": "hf:hotpotqa/hotpot_qa/distractor:train",
+        "eval": "hf:hotpotqa/hotpot_qa/distractor:validation",
+        "eval_limit": 1000,
+        "corpus": "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz",
+    },
+    "role": {"max_prompt_tokens": 3968, "max_tokens": 128},
+    "rollout.tasks": 512,
+    "branching.rule": "rr",
+    "loss": {"kl": 0.001, "importance_cap": 2.0},
+    "optimizer.learning_rate": 5e-7,
+    "learner.pack_tokens": [4096, 8192],
+    "sampler": {"pool_tokens": 131_072, "decode_rows": [32, 128], "prefill_tokens": [512, 4096]},
+    "eval.every": 25,
+}
+
+_SMALL = {
+    "steps": 60,
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "team_options": {
+        "prompts": "titled",
+        "queries": 1,
+        "search_question": True,
+        "hits": 3,
+        "candidates": 5,
+        "pick": 2,
+        "passage_tokens": 64,
+    },
+    "role": {"max_prompt_tokens": 320, "max_tokens": 12},
+    "roles.reranker.max_tokens": 96,
+    "rollout.tasks": 4,
+    "branching": {"rule": "fof_os", "group": 3, "factors": [1, 4]},
+    "loss": {"kl": 0.0, "drop_flat": True},
+    "optimizer.learning_rate": 2e-5,
+    "checkpoint.every": 10,
+}
+
+_DEMO = {
+    "steps": 120,
+    "model": {"name": "tiny", "remat": "none"},
+    "data": {"train": "world:train", "eval": "world:test"},
+    "team_options": {"prompts": "terse", "queries": 2, "hits": 3, "pick": 3},
+    "role": {"max_prompt_tokens": 56, "max_tokens": 8},
+    "warm_start": {
+        "source": "jaxagents.teams.search_warm_start:demonstrations",
+        "steps": 1200,
+        "batch": 20,
+        "learning_rate": 3e-3,
+    },
+    "rollout.tasks": 32,
+    "loss": {"kl": 0.001, "entropy": 0.02},
+    "optimizer.learning_rate": 5e-4,
+    "learner.pack_tokens": [2048],
+    "sampler": {"decode_rows": [128], "prefill_tokens": [1024], "steps_per_dispatch": 8},
+    "eval": {"every": 40, "samples": 2},
+    "checkpoint.every": 40,
+}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return sized(size, _COMMON, paper=_PAPER, small=_SMALL, demo=_DEMO)

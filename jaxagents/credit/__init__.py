@@ -1,0 +1,1 @@
+"""Pure functions from scored trees to the loss table."""

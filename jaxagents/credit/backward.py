@@ -1,0 +1,64 @@
+"""MHGPO's credit: backward reward propagation and heterogeneous groups (arXiv 2506.02718)."""
+
+from collections.abc import Callable, Hashable, Sequence
+from statistics import fmean
+
+from jaxagents.credit.rules import Batch, Credit, episodes_with
+from jaxagents.errors import unknown
+from jaxagents.tree import Call, Tree
+
+_AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max": max, "min": min}
+
+
+def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
+    """A call earns the aggregate of the calls that consumed it, plus its own local rewards.
+
+    A role's calls at or after a tree's forks are one group, whatever their prompts. Lone calls
+    before a fork are pooled by role across the batch, shuffled and cut into groups.
+    """
+    if aggregate not in _AGGREGATES:
+        raise unknown("aggregate", aggregate, _AGGREGATES)
+    rewards: dict[Call, float] = {}
+    groups: dict[Hashable, list[Call]] = {}
+    lone: dict[str, list[Call]] = {}
+    for index, tree in enumerate(batch.trees):
+        shared = shared_rewards(tree, _AGGREGATES[aggregate])
+        for call, episodes in episodes_with(tree).items():
+            if not call.trained:
+                continue
+            local = fmean(sum(episode.reward.local_to(call).values()) for episode in episodes)
+            rewards[call] = shared[call] + local
+            if call.branch:
+                groups.setdefault((index, call.role), []).append(call)
+            else:
+                lone.setdefault(call.role, []).append(call)
+
+    for role, calls in sorted(lone.items()):
+        last = max(len(calls) // batch.group_size - 1, 0)  # A remainder joins the last group.
+        for rank, drawn in enumerate(batch.rng.permutation(len(calls))):
+            number = min(rank // batch.group_size, last)
+            groups.setdefault((f"pool {number}", role), []).append(calls[drawn])
+
+    return {
+        call: Credit(advantage, group, rewards[call])
+        for group, calls in groups.items()
+        for call, advantage in zip(calls, batch.compare([rewards[c] for c in calls]), strict=True)
+    }
+
+
+def shared_rewards(
+    tree: Tree, aggregate: Callable[[Sequence[float]], float] = fmean
+) -> dict[Call, float]:
+    """An episode's outcome goes to its calls that nothing consumed, and flows back from there."""
+    received: dict[Call, list[float]] = {call: [] for call in episodes_with(tree)}
+    for episode in tree.scored:
+        consumed = {parent for call in episode.calls for parent in call.parents}
+        for call in episode.calls:
+            if call not in consumed:
+                received[call].append(episode.reward.outcome)
+    shared = {}
+    for call in reversed(received):
+        shared[call] = aggregate(received[call])
+        for parent in call.parents:
+            received[parent].append(shared[call])
+    return shared

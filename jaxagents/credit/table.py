@@ -1,0 +1,99 @@
+"""The loss table: what each sampled token adds to the loss. It knows no method and no role."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxagents.credit.rules import Credit
+from jaxagents.errors import UserError
+from jaxagents.tree import Call, Tree
+
+AVERAGES = ("token", "call", "episode", "role")
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The rows of one call. Weights are per token, with every divisor folded in."""
+
+    call: Call
+    advantage: float | np.ndarray = 0.0
+    """One value, or one for each token of the reply."""
+    policy_weight: float = 0.0
+    kl_weight: float = 0.0
+    entropy_weight: float = 0.0
+    imitation_weight: float = 0.0
+    family: int = 0
+    """Targets of one family share prefixes, and stay in one minibatch."""
+
+
+def decided(call: Call) -> list[int]:
+    """The indices of the reply's tokens that were not forced. Only these carry loss."""
+    if call.allowed:
+        return [index for index, allowed in enumerate(call.allowed) if len(allowed) > 1]
+    return list(range(len(call.reply.ids)))
+
+
+def token_weights(calls: Sequence[Call], trees: Sequence[Tree], average: str) -> list[float]:
+    """For each call, the weight of one of its tokens. Over all tokens the weights sum to 1."""
+    lengths = [len(decided(call)) for call in calls]
+    if average == "token":
+        return [1 / sum(lengths)] * len(calls) if calls else []
+    members: dict[Call, list[Hashable]] = {call: [] for call in calls}
+    if average == "episode":
+        for episode in (episode for tree in trees for episode in tree.scored):
+            for call in episode.calls:
+                members.get(call, []).append(episode)
+    else:
+        members = {call: [call.role if average == "role" else call] for call in calls}
+    sizes = Counter(unit for units in members.values() for unit in units)
+    return [
+        sum(1 / sizes[unit] for unit in members[call]) / len(sizes) / length
+        for call, length in zip(calls, lengths, strict=True)
+    ]
+
+
+def loss_table(
+    trees: Sequence[Tree],
+    credits: Mapping[Call, Credit],
+    *,
+    average: str,
+    kl: Mapping[str, float],
+    entropy: float,
+    drop_flat: bool,
+) -> list[Target]:
+    """The targets of a batch. `kl` is each role's coefficient."""
+    flat = flat_groups(credits) if drop_flat else set()
+    family = {
+        call: index
+        for index, tree in enumerate(trees)
+        for call in tree.calls
+        if call in credits and credits[call].group not in flat and decided(call)
+    }
+    targets = []
+    for call, weight in zip(family, token_weights(list(family), trees, average), strict=True):
+        advantage = np.asarray(credits[call].advantage, np.float64)
+        if advantage.shape not in ((), (len(call.reply.ids),)) or not np.isfinite(advantage).all():
+            raise UserError(
+                f"The credit rule gave a call of {call.role!r} the advantage {advantage}. It must "
+                f"be a finite number, or one for each of the reply's {len(call.reply.ids)} tokens."
+            )
+        # A call that adds nothing still counts in the divisors, but need not be computed.
+        if advantage.any() or kl[call.role] or entropy:
+            weights = (weight, weight * kl[call.role], weight * entropy)
+            targets.append(Target(call, advantage, *weights, family=family[call]))
+    return targets
+
+
+def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
+    """The groups in which no call has an advantage."""
+    groups = {credit.group for credit in credits.values() if credit.group is not None}
+    return groups - {credit.group for credit in credits.values() if np.any(credit.advantage)}
+
+
+def imitation_table(calls: Sequence[Call], average: str) -> list[Target]:
+    """Cross-entropy on demonstrated calls."""
+    calls = [call for call in calls if decided(call)]
+    weights = token_weights(calls, [], "call" if average == "episode" else average)
+    return [Target(call, imitation_weight=w) for call, w in zip(calls, weights, strict=True)]

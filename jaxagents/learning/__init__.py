@@ -1,0 +1,1 @@
+"""Packing, losses and the jitted update."""

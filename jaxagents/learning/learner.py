@@ -1,0 +1,178 @@
+"""One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxagents.credit.table import Target
+from jaxagents.learning import passes
+from jaxagents.learning.optimizer import Optimizer, TrainState
+from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
+from jaxagents.learning.passes import Fixed, PassSettings
+from jaxagents.model.decoder import Params, param_shapes
+from jaxagents.model.sharding import by_row, param_shardings, replicated
+
+
+class Programs(NamedTuple):
+    score: Any
+    accumulate: Any
+    zeros: Any
+    init: Any
+    apply: Any
+    state_layout: TrainState
+    """The shape, type and sharding of every array in the state."""
+
+
+@cache
+def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Programs:
+    """The jitted functions, with the sharding of every result pinned."""
+    params = param_shapes(settings.arch)
+    shapes = TrainState(params, jax.eval_shape(optimizer.init, params))
+    state = param_shardings(shapes, settings.arch, mesh)
+    scalar, rows = replicated(mesh), by_row(mesh)
+    return Programs(
+        score=jax.jit(partial(passes.score, settings), out_shardings=rows),
+        accumulate=jax.jit(
+            partial(passes.accumulate, settings),
+            static_argnums=0,
+            donate_argnums=2,
+            out_shardings=(state.params, scalar, rows),
+        ),
+        zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
+        init=jax.jit(optimizer.init, out_shardings=state.optimizer),
+        apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, scalar)),
+        state_layout=jax.tree.map(
+            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to),
+            shapes,
+            state,
+        ),
+    )
+
+
+@dataclass
+class Report:
+    """What an update did. The lists have an entry for each trained token of the first epoch."""
+
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    updates: int = 0
+    non_finite: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    roles: list[str] = field(default_factory=list)
+    sampled_log_probs: list[float] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    """The trainer's, under the weights that sampled."""
+    anchor_log_probs: list[float] = field(default_factory=list)
+    """NaN where no reference pass ran."""
+
+
+@dataclass
+class Prepared:
+    tries: Sequence[Trie]
+    pack: Pack
+    fixed: Fixed
+    log_probs: Any = None
+
+
+class Learner:
+    def __init__(
+        self, settings: PassSettings, optimizer: Optimizer, mesh: Mesh, buckets: Sequence[int]
+    ) -> None:
+        self.programs = programs(settings, optimizer, mesh)
+        self._mesh = mesh
+        self._buckets = buckets
+
+    def init(self, params: Params) -> TrainState:
+        return TrainState(params, self.programs.init(params))
+
+    def update(
+        self,
+        state: TrainState,
+        targets: Sequence[Target],
+        rate: float,
+        *,
+        anchor: Params | None = None,
+        minibatches: int = 1,
+        epochs: int = 1,
+    ) -> tuple[TrainState, Report]:
+        """Consumes `state`. With no targets it is returned as it is."""
+        parts = _split(targets, minibatches)
+        old = state.params if len(parts) * epochs > 1 else None
+        batches = [self.prepare(part, anchor, old) for part in parts]
+        results = []
+        for batch in batches * epochs:
+            grads, losses = self.gradient(state.params, batch)
+            state, norm = self.programs.apply(state, grads, np.float32(rate))
+            del grads
+            results.append((losses, norm))
+        # Only now does the host wait for the devices.
+        return state, _report(jax.device_get(results), [p for batch in batches for p in batch])
+
+    def prepare(
+        self, targets: Sequence[Target], anchor: Params | None = None, old: Params | None = None
+    ) -> list[Prepared]:
+        """Packs targets, and scores them under the fixed weights that their loss needs."""
+        count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]
+        tries = build_tries(targets, max(self._buckets), count)
+        anchor = anchor if any(target.kl_weight for target in targets) else None
+        prepared = []
+        for start in range(0, len(tries), count):
+            some = tries[start : start + count]
+            pack = jax.device_put(to_pack(some, count, self._buckets), by_row(self._mesh))
+            scores = (None if p is None else self.programs.score(p, pack) for p in (old, anchor))
+            prepared.append(Prepared(some, pack, Fixed(*scores)))
+        return prepared
+
+    def gradient(self, params: Params, batch: Sequence[Prepared]) -> tuple[Params, list[jax.Array]]:
+        """The summed gradient, and the loss of each pack."""
+        grads, losses = self.programs.zeros(), []
+        with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
+        for prepared in batch:
+            grads, loss, prepared.log_probs = self.programs.accumulate(
+                with_entropy, params, grads, prepared.pack, prepared.fixed
+            )
+            losses.append(loss)
+        return grads, losses
+
+
+def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:
+    """Deals whole families out, and scales weights so that each part estimates the whole loss."""
+    families = list(dict.fromkeys(target.family for target in targets))
+    count = min(minibatches, len(families))
+    if count == 1:
+        return [list(targets)]
+    part_of = {family: index % count for index, family in enumerate(families)}
+    parts: list[list[Target]] = [[] for _ in range(count)]
+    names = ("policy_weight", "kl_weight", "entropy_weight", "imitation_weight")
+    for target in targets:
+        scaled = {name: getattr(target, name) * count for name in names}
+        parts[part_of[target.family]].append(replace(target, **scaled))
+    return parts
+
+
+def _report(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Report:
+    finite = [(sum(losses), norm) for losses, norm in results if np.isfinite(norm)]
+    report = Report(updates=len(finite), non_finite=len(results) - len(finite))
+    if finite:
+        report.loss, report.grad_norm = np.mean(finite, axis=0).tolist()
+    for prepared in packs:
+        old, anchor = prepared.fixed
+        log_probs = np.asarray(prepared.log_probs if old is None else old)
+        anchored = np.full(log_probs.shape, np.nan) if anchor is None else np.asarray(anchor)
+        sampled = np.asarray(prepared.pack.rows.sampled_log_prob)
+        report.padded_tokens += log_probs.size
+        for index, trie in enumerate(prepared.tries):
+            rows = len(trie.rows)
+            report.tokens += len(trie.tokens)
+            report.roles += [target.call.role for target, _, _ in trie.rows]
+            report.sampled_log_probs += sampled[index, :rows].tolist()
+            report.log_probs += log_probs[index, :rows].tolist()
+            report.anchor_log_probs += anchored[index, :rows].tolist()
+    return report

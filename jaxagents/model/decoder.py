@@ -1,0 +1,131 @@
+"""The decoder. Its caller supplies attention: over a packed tree, or over the KV pool."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxagents.model.architecture import Architecture
+
+Params = dict[str, Any]
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""Queries [..., heads, size], keys and values [..., kv_heads, size] to [..., heads, size]."""
+
+KEPT = "kept"
+"""Marks the activations that are costly to compute again."""
+
+REMAT_POLICIES = {
+    "none": None,
+    "light": jax.checkpoint_policies.save_only_these_names(KEPT),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+_init_matrix = nn.initializers.normal(0.02)
+
+
+def precision_for(dtype: Any) -> jax.lax.Precision | None:
+    """Accelerators round float32 products unless told not to."""
+    on_accelerator = jax.default_backend() != "cpu"
+    return jax.lax.Precision.HIGHEST if on_accelerator and dtype == jnp.float32 else None
+
+
+def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array:
+    """`x @ weight.T`. Weights are stored as (out, in), as checkpoints have them."""
+    return jnp.einsum(
+        "...i,oi->...o",
+        x,
+        weight.astype(x.dtype),
+        precision=precision_for(x.dtype),
+        preferred_element_type=out_dtype,
+    )
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    normed = wide * jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + eps)
+    return normed.astype(x.dtype) * scale.astype(x.dtype)
+
+
+def rotation(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines of the rotary embedding, [..., 1, head_size / 2] each."""
+    angles = positions[..., None, None] * jnp.asarray(arch.rope_frequencies, jnp.float32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    low, high = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+
+class Layer(nn.Module):
+    arch: Architecture
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, x: jax.Array, turn: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        arch = self.arch
+        normed = self._norm("attention_norm", x)
+        q, k, v = (
+            self._linear(name, normed, heads * arch.head_size).reshape(*x.shape[:-1], heads, -1)
+            for name, heads in (("q", arch.heads), ("k", arch.kv_heads), ("v", arch.kv_heads))
+        )
+        if arch.qk_norm:
+            q, k = self._norm("q_norm", q), self._norm("k_norm", k)
+        attended = self.attend(_rotate(q, *turn), _rotate(k, *turn), v)
+        x = x + self._linear("o", attended.reshape(*x.shape[:-1], -1), arch.width)
+
+        normed = self._norm("mlp_norm", x)
+        gate, up = (self._linear(name, normed, arch.mlp_width) for name in ("gate", "up"))
+        return x + self._linear("down", nn.silu(gate) * up, arch.width), None
+
+    def _linear(self, name: str, x: jax.Array, size: int) -> jax.Array:
+        y = project(x, self.param(name, _init_matrix, (size, x.shape[-1])))
+        if name in self.arch.biased:
+            y += self.param(f"{name}_bias", nn.initializers.zeros, (size,)).astype(y.dtype)
+        return checkpoint_name(y, KEPT)
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        scale = self.param(name, nn.initializers.ones, x.shape[-1:])
+        return rms_norm(x, scale, self.arch.norm_eps)
+
+
+class Decoder(nn.Module):
+    """Token ids to final hidden states. `model.head` turns those into log-probs."""
+
+    arch: Architecture
+    dtype: Any = jnp.float32
+    remat: str = "none"
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+        arch = self.arch
+        embed = self.param("embed", _init_matrix, (arch.vocab, arch.width))
+        if not arch.tied:
+            self.param("head", _init_matrix, (arch.vocab, arch.width))
+        policy = REMAT_POLICIES[self.remat]
+        layers = nn.scan(
+            nn.remat(Layer, policy=policy, prevent_cse=False) if policy else Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=arch.layers,
+        )
+        x = embed[tokens].astype(self.dtype)
+        x, _ = layers(arch, attend, name="layers")(x, rotation(arch, positions))
+        return rms_norm(x, self.param("norm", nn.initializers.ones, (arch.width,)), arch.norm_eps)
+
+
+def head_name(arch: Architecture) -> str:
+    return "embed" if arch.tied else "head"
+
+
+def init_params(arch: Architecture, key: jax.Array) -> Params:
+    one_token = jnp.zeros((1, 1), jnp.int32)
+    return dict(Decoder(arch).init(key, one_token, one_token, lambda q, k, v: q)["params"])
+
+
+def param_shapes(arch: Architecture) -> Params:
+    return jax.eval_shape(lambda: init_params(arch, jax.random.key(0)))

@@ -1,0 +1,76 @@
+"""The device mesh, and the one table that maps weights onto it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxagents.errors import UserError
+from jaxagents.model.architecture import Architecture
+
+AXES = ("data", "fsdp", "tensor")
+
+# The mesh axis of each (out, in) dimension. Vectors are small, and are replicated.
+_MATRIX_AXES = {
+    **dict.fromkeys(("embed", "head", "q", "k", "v", "gate", "up"), ("tensor", "fsdp")),
+    **dict.fromkeys(("o", "down"), ("fsdp", "tensor")),
+}
+
+
+def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
+    """A mesh on the first devices. One size may be -1, which takes all that are left."""
+    devices, sizes = jax.devices(), [data, fsdp, tensor]
+    given = int(np.prod([size for size in sizes if size != -1]))
+    if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise UserError("Mesh sizes must be positive, and at most one of them may be -1.")
+    if given > len(devices):
+        count = len(devices)
+        factors = [n for n in range(1, count + 1) if count % n == 0]
+        valid = [f"{d}x{count // d // t}x{t}" for t in factors for d in factors if d * t in factors]
+        raise UserError(
+            f"The mesh needs {given} devices and there are {count}. "
+            f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
+        )
+    shape = tuple(len(devices) // given if size == -1 else size for size in sizes)
+    automatic = (jax.sharding.AxisType.Auto,) * len(AXES)
+    return jax.make_mesh(shape, AXES, automatic, devices=devices[: np.prod(shape)])
+
+
+def replica_meshes(mesh: Mesh) -> list[Mesh]:
+    """One mesh for each copy of the sampler. It has only the tensor axis, so it gathers nothing."""
+    groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
+    return [Mesh(devices, AXES) for devices in groups]
+
+
+def splits_heads(arch: Architecture, mesh: Mesh) -> bool:
+    return arch.kv_heads % mesh.shape["tensor"] == 0
+
+
+def param_shardings(params: Any, arch: Architecture, mesh: Mesh) -> Any:
+    """Shardings for weights, or for any tree that holds them, such as an optimizer's state.
+
+    A dimension that its axis does not divide is replicated, so every mesh works.
+    """
+
+    def sharding(path: tuple, leaf: Any) -> NamedSharding:
+        name = getattr(path[-1], "key", "")
+        if name not in _MATRIX_AXES:
+            return replicated(mesh)
+        whole_heads = splits_heads(arch, mesh) or name not in ("q", "k", "v", "o")
+        axes = [
+            axis if size % mesh.shape[axis] == 0 and (whole_heads or axis != "tensor") else None
+            for axis, size in zip(_MATRIX_AXES[name], leaf.shape[-2:], strict=True)
+        ]
+        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 2), *axes))
+
+    return jax.tree.map_with_path(sharding, params)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_row(mesh: Mesh) -> NamedSharding:
+    """For a batch: its first dimension is split over the devices that hold different data."""
+    return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))

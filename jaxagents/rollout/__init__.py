@@ -1,0 +1,1 @@
+"""Runs team code: prompts, calls, tools, and forks by replay."""

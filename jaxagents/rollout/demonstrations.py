@@ -1,0 +1,40 @@
+"""Supervised examples, turned into calls so that they go through the same update."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxagents.errors import UserError
+from jaxagents.rollout.setting import Setting
+from jaxagents.tree import Call, Reply
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """What a role should reply to a prompt, which is anything that `team.ask` takes."""
+
+    role: str
+    prompt: Any
+    reply: str | Sequence[int]
+    """The text; or with `choices`, the indices of the ones to pick."""
+    choices: Sequence[str] | None = None
+
+
+def as_call(shown: Demonstration, setting: Setting) -> Call:
+    role, vocabulary = setting.role(shown.role), setting.chat.vocabulary
+    prompt = setting.prompt(shown.role, [shown.prompt])
+    allowed: tuple[tuple[int, ...], ...] = ()
+    if isinstance(shown.reply, str) != (shown.choices is None):
+        raise UserError("A demonstration's reply is text, or indices if it has `choices`.")
+    if isinstance(shown.reply, str):
+        ids = (*vocabulary.encode(shown.reply), vocabulary.stop_ids[0])
+    else:
+        choices = vocabulary.choices(shown.choices or (), len(shown.reply))
+        ids = choices.spell(shown.reply)
+        allowed = choices.along(ids)
+    if len(ids) > role.max_tokens:
+        raise UserError(
+            f"A demonstration for {shown.role!r} has {len(ids)} tokens, "
+            f"and that role's max_tokens is {role.max_tokens}."
+        )
+    return Call(shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed)

@@ -1,0 +1,92 @@
+"""Lets every episode run until it needs the model, and only then samples.
+
+What the sampler sees, and in which order, therefore does not depend on the clock.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from jaxagents.generation import Completion, Generator, Request
+from jaxagents.tree import Call
+
+
+class Pending:
+    """A call that one or more episodes are waiting for, or have been served."""
+
+    def __init__(self, request: Request, finish: Callable[[Completion], Call]) -> None:
+        self.request = request
+        self.finish = finish
+        self.call: asyncio.Future[Call] = asyncio.get_running_loop().create_future()
+        self.waiters = 0
+
+
+class Scheduler:
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+        self._running = 0  # Scopes that wait for neither the sampler nor their children.
+        self._quiet = asyncio.Event()
+        self._crash: BaseException | None = None
+        self._new: list[tuple[Any, Pending]] = []
+        self._tasks: set[asyncio.Task] = set()
+
+    def count_running(self, change: int) -> None:
+        self._running += change
+        if self._running == 0:
+            self._quiet.set()
+
+    def spawn(self, work: Coroutine) -> asyncio.Task:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def start(self, episode: Coroutine) -> None:
+        def finished(task: asyncio.Task) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.crash(error)
+            self.count_running(-1)
+
+        self.count_running(1)
+        self.spawn(episode).add_done_callback(finished)
+
+    def crash(self, error: BaseException) -> BaseException:
+        """Ends the rollout with `error`, even if team code catches it."""
+        self._crash = self._crash or error
+        self._quiet.set()
+        return error
+
+    def request(self, order: Any, pending: Pending) -> None:
+        self._new.append((order, pending))
+
+    async def wait_for(self, pending: Pending) -> Call:
+        if not pending.call.done():
+            pending.waiters += 1
+            self.count_running(-1)
+        return await pending.call
+
+    async def run(self) -> None:
+        """Returns once every episode has ended."""
+        sampling: dict[Request, Pending] = {}
+        try:
+            while True:
+                await asyncio.sleep(0)  # An interrupt arrives as a cancellation, here.
+                while self._running and not self._crash:
+                    self._quiet.clear()
+                    await self._quiet.wait()
+                if self._crash:
+                    raise self._crash
+                for _, pending in sorted(self._new, key=lambda item: item[0]):
+                    sampling[pending.request] = pending
+                    self._generator.submit(pending.request)
+                self._new.clear()
+                if not sampling:
+                    return
+                for request, completion in self._generator.advance():
+                    pending = sampling.pop(request)
+                    self._running += pending.waiters
+                    pending.call.set_result(pending.finish(completion))
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -1,0 +1,112 @@
+"""One episode's position in its program: scopes, places, and what each call depends on."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxagents.errors import ActionError, UserError
+from jaxagents.rollout.replay import Branches, Question, Replay
+from jaxagents.rollout.setting import Setting
+from jaxagents.rollout.tools import ToolOutage
+from jaxagents.tree import Call, Episode, Place, Reply, ToolUse
+
+
+@dataclass
+class Scope:
+    """A sequence of operations: the team's function, or one child of a gather."""
+
+    prefix: Place = ()
+    latest: list[Call] = field(default_factory=list)
+    """The calls so far that no later one in this scope depends on."""
+    count: int = 0
+    task: asyncio.Task | None = field(default_factory=asyncio.current_task)
+
+
+CURRENT: ContextVar[Scope] = ContextVar("scope")
+
+
+class EpisodeState:
+    def __init__(self, setting: Setting, replay: Replay, branches: Branches) -> None:
+        self.setting, self.replay = setting, replay
+        self.episode = Episode()
+        self.outages: list[str] = []
+        self.closers: list[Callable[[], Awaitable[Any]]] = []
+        self._branches = branches
+
+    def next_place(self) -> tuple[Scope, Place]:
+        scope = CURRENT.get(None)
+        if scope is None or scope.task is not asyncio.current_task():
+            message = (
+                "The team was called from a task or tool of its own making, so its order would "
+                "depend on the clock. Use team.gather for parallel work."
+            )
+            raise self.replay.scheduler.crash(UserError(message))
+        # Counted in each scope, as a count over parallel scopes would depend on the clock.
+        if scope.count >= self.setting.max_calls:
+            raise ActionError(f"The episode went past {self.setting.max_calls} calls.")
+        scope.count += 1
+        return scope, (*scope.prefix, scope.count - 1)
+
+    async def ask(self, question: Question, after: Sequence[Reply] | None) -> Reply:
+        scope, place = self.next_place()
+        parents = scope.latest if after is None else self._calls_behind(after)
+        call = await self.replay.call(self._branches, place, parents, question)
+        scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
+        self.episode.calls.append(call)
+        return call.reply
+
+    def _calls_behind(self, replies: Sequence[Reply]) -> list[Call]:
+        call_of = {call.reply: call for call in self.episode.calls}
+        if not all(isinstance(reply, Reply) and reply in call_of for reply in replies):
+            raise UserError("`after` takes replies from earlier in the same episode.")
+        return [call_of[reply] for reply in dict.fromkeys(replies)]
+
+    async def use(
+        self,
+        scope: Scope,
+        place: Place,
+        name: str,
+        arguments: str,
+        run: Callable[[], Awaitable[Any]],
+        unwrap: Callable[[Any], Any] = lambda result: result,
+    ) -> Any:
+        try:
+            result = unwrap(await self.replay.use(place, scope.latest, name, arguments, run))
+        except (ActionError, ToolOutage) as error:
+            self.episode.tools.append(ToolUse(name, place, arguments, error=str(error)))
+            if isinstance(error, ToolOutage):
+                self.outages.append(str(error))
+            raise
+        self.episode.tools.append(ToolUse(name, place, arguments, result))
+        return result
+
+    async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:
+        scope, place = self.next_place()
+        if not children:
+            return []
+        scheduler, left = self.replay.scheduler, len(children)
+        scopes = [Scope((*place, index), scope.latest) for index in range(left)]
+
+        async def run_child(child: Awaitable[Any], own: Scope) -> Any:
+            nonlocal left
+            own.task = asyncio.current_task()
+            CURRENT.set(own)
+            try:
+                return await child
+            finally:
+                left -= 1
+                if left:  # The last child hands its count to the parent, which runs next.
+                    scheduler.count_running(-1)
+
+        scheduler.count_running(len(children) - 1)
+        tasks = [scheduler.spawn(run_child(*pair)) for pair in zip(children, scopes, strict=True)]
+        # Every child runs to its end, so that an error does not cut its siblings off by the clock.
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        consumed = {call for own in scopes for call in scope.latest if call not in own.latest}
+        joined = dict.fromkeys(call for own in scopes for call in own.latest)
+        scope.latest = [call for call in joined if call not in consumed]
+        for task in tasks:
+            task.result()
+        return list(results)

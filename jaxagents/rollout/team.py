@@ -1,0 +1,141 @@
+"""The handle through which a team's function calls models, tools and environments."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, overload
+
+from jaxagents.errors import UserError
+from jaxagents.generation import Completion, Request
+from jaxagents.rollout.environment import Environment
+from jaxagents.rollout.replay import Question
+from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.tree import Passage, Reply
+
+
+class Team:
+    """The first argument of a team's function. The library makes it."""
+
+    def __init__(self, state: EpisodeState) -> None:
+        self._state = state
+
+    @overload
+    async def ask(self, role: str, *prompt: Any, n: int, **options: Any) -> list[Reply]: ...
+
+    @overload
+    async def ask(self, role: str, *prompt: Any, **options: Any) -> Reply: ...
+
+    async def ask(  # type: ignore[misc]
+        self,
+        role: str,
+        *prompt: Any,
+        stop: str | Sequence[str] = (),
+        prefix: str = "",
+        choices: Sequence[str] | None = None,
+        pick: int = 1,
+        max_tokens: int | None = None,
+        n: int | None = None,
+        after: Sequence[Reply] | None = None,
+    ) -> Reply | list[Reply]:
+        """Samples a reply from a role.
+
+        Args:
+            role: Any name. The config's `roles` section may give it settings.
+            *prompt: Text, earlier replies and `trimmable(...)` material, joined as they are into
+                one user message; or chat messages, whose content may be such parts.
+            stop: Strings that end the reply.
+            prefix: Text that the reply goes on from. It carries no loss.
+            choices: If given, the reply is `pick` different ones of these; see `Reply.picked`.
+            max_tokens: A limit below the role's own.
+            n: If given, that many candidates come back as a list.
+            after: The replies that this call depends on. By default it depends on all that came
+                before it in its scope.
+        """
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        question = self._question(role, prompt, stops, prefix, choices, pick, max_tokens)
+        if n is None:
+            return await self._state.ask(question, after)
+        return await self.gather(*(self._state.ask(question, after) for _ in range(n)))
+
+    async def use(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a blocking or async function under a deadline.
+
+        Branches that share this use get its result without running it, so a tool must be pure, or
+        take state and return state. If it raises anything but `ActionError`, the episode is
+        excluded.
+        """
+        run = partial(run_tool, tool, args, kwargs, self._state.setting.tool_timeout)
+        scope, place = self._state.next_place()
+        return await self._state.use(scope, place, name_of(tool), describe([args, kwargs]), run)
+
+    async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
+        """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
+        corpus = self._state.setting.search
+        if corpus is None:
+            raise UserError("The team searches, but its data has no paragraphs. Set data.corpus.")
+
+        async def search(queries: list[str], k: int) -> list[Passage]:
+            found = await corpus(queries, k) if queries else []
+            ranked = (hits[rank] for rank in range(k) for hits in found if rank < len(hits))
+            return list(dict.fromkeys(ranked))
+
+        asked = [queries] if isinstance(queries, str | Reply) else queries
+        return await self.use(search, [str(query) for query in asked], k)
+
+    async def gather(self, *children: Awaitable[Any]) -> list[Any]:
+        """Runs coroutines in parallel, each in a scope of its own, and returns their results."""
+        if not all(map(inspect.iscoroutine, children)):
+            raise UserError("team.gather takes coroutines, as in team.gather(*[f(x) for x in xs]).")
+        return await self._state.gather(children)
+
+    def env(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Opens `factory(*args, **kwargs)` as a stateful environment. Await its method calls.
+
+        It is rebuilt on a fork, and its `close` is called when the episode ends.
+        """
+        return Environment(self._state, partial(factory, *args, **kwargs))
+
+    def _question(
+        self,
+        name: str,
+        parts: Sequence[Any],
+        stop: tuple[str, ...],
+        prefix: str,
+        options: Sequence[str] | None,
+        pick: int,
+        max_tokens: int | None,
+    ) -> Question:
+        setting = self._state.setting
+        role, vocabulary = setting.role(name), setting.chat.vocabulary
+        if "" in stop or isinstance(options, str):
+            raise UserError("A stop string cannot be empty, and `choices` is a list of strings.")
+        prompt = setting.prompt(name, parts, prefix)
+        budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
+        texts = [str(option) for option in options or ()]
+        choices = None if options is None else vocabulary.choices(texts, pick)
+        if choices:
+            needed = sum(sorted(map(len, choices.options))[-pick:]) + pick
+            if needed > budget:
+                raise UserError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
+            budget = needed
+
+        def read(done: Completion) -> Reply:
+            thinks = prompt.thinks and not choices
+            reply = vocabulary.reply(done.ids, cut=done.cut, prefix=prefix, stop=stop, thinks=thinks)
+            if not choices:
+                return reply
+            picked = choices.picked(done.ids)
+            return replace(reply, picked=picked, text=", ".join(texts[i] for i in picked))
+
+        request = Request(
+            prompt.ids,
+            budget,
+            temperature=role.temperature,
+            weights=role.weights,
+            ignore_eos=role.ignore_eos,
+            choices=choices,
+            stop_at=partial(vocabulary.length_through, marks=stop) if stop else None,
+        )
+        return Question(name, request, stop, prompt.trimmed, read)

@@ -1,0 +1,98 @@
+"""Text to ids and back. No text can become a control token here."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from jaxagents.errors import UserError
+from jaxagents.generation import Choices
+from jaxagents.model.hub import read_json
+from jaxagents.tree import Reply
+
+THINK, END_THINK = "<think>", "</think>"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        except Exception as error:
+            raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        # Qwen does not mark `<think>` or `<tool_response>` as special, yet they steer the model.
+        for token in spec["added_tokens"]:
+            token["special"] |= bool(re.fullmatch("<.+>", token["content"]))
+        self.controls = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
+        self.control_ids = frozenset(self.controls.values())
+        self._plain = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
+        self._plain.encode_special_tokens = True
+        self.size: int = len(self.tokenizer)
+        self.stop_ids = self._read_stop_ids(folder)
+
+    def _read_stop_ids(self, folder: Path) -> tuple[int, ...]:
+        """The tokenizer's end id, then every other that a config file names."""
+        found = [self.tokenizer.eos_token_id]
+        for name in ("generation_config.json", "config.json"):
+            ids = read_json(folder / name).get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        if all(stop is None for stop in found):
+            raise UserError(f"The model in {folder} names no end-of-sequence token.")
+        return tuple(dict.fromkeys(stop for stop in found if stop is not None))
+
+    def _encoding(self, text: str) -> Any:
+        # JSON can hold half a surrogate pair, which the tokenizer rejects.
+        return self._plain.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False)
+
+    def encode(self, text: str) -> list[int]:
+        return self._encoding(text).ids
+
+    def token_starts(self, text: str) -> list[int]:
+        """Where in `text` each of its tokens starts."""
+        return [start for start, _ in self._encoding(text).offsets]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._plain.decode(list(ids), skip_special_tokens=False)
+
+    def length_through(self, ids: Sequence[int], marks: Sequence[str]) -> int | None:
+        """How many ids it takes for the text to hold one of `marks`, if it ever does."""
+
+        def holds_mark(length: int) -> bool:
+            text = self.decode(ids[:length])
+            return any(mark in text for mark in marks)
+
+        if not holds_mark(len(ids)):
+            return None
+        return bisect_left(range(len(ids)), True, key=holds_mark)
+
+    def choices(self, options: Sequence[str], count: int) -> Choices:
+        if not 1 <= count <= len(options):
+            raise UserError(f"Cannot pick {count} of {len(options)} choices.")
+        encoded = tuple(tuple(self.encode(option)) for option in options)
+        used = {token for option in encoded for token in option} if count > 1 else set()
+        free = [ids for ids in map(self.encode, ",;\n|") if len(ids) == 1 and ids[0] not in used]
+        if count > 1 and not free:
+            raise UserError("To pick several choices, one of , ; | or a newline must be in none.")
+        return Choices(encoded, count, free[0][0] if free else -1, self.stop_ids[0])
+
+    def reply(
+        self, ids: Sequence[int], *, cut: bool, prefix: str, stop: Sequence[str], thinks: bool
+    ) -> Reply:
+        """The view of sampled ids. `thinks` says that the prompt has opened a thought."""
+        end = len(ids) - (ids[-1] in self.stop_ids and not cut)
+        start, thinking, text = 0, "", self.decode(ids[:end])
+        if thinks or text.lstrip().startswith(THINK):
+            start = self.length_through(ids[:end], [END_THINK]) or end
+            thinking, _, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
+        for mark in stop:
+            text = text.partition(mark)[0]
+        return Reply(
+            text.strip(), thinking.strip(), cut, ids=tuple(ids), spoken=(start, end), prefix=prefix
+        )

@@ -1,0 +1,30 @@
+"""Settings that depend on the hardware."""
+
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxagents.caches import cache_folder
+
+
+@cache
+def tune_backend() -> None:
+    """Keeps compiled programs on disk, unless the user has already chosen where."""
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # Anything compiled before now has already settled that there is no cache.
+        compilation_cache.reset_cache()
+
+
+def compute_dtype(name: str) -> Any:
+    """`auto` is bfloat16 where the hardware has it: not on a CPU, nor on a T4 or older GPU."""
+    if name != "auto":
+        return jnp.dtype(name)
+    device = jax.devices()[0]
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    too_old = device.platform == "gpu" and major.isdigit() and int(major) < 8
+    return jnp.dtype("float32" if device.platform == "cpu" or too_old else "bfloat16")

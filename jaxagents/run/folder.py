@@ -1,0 +1,133 @@
+"""A run folder: its layout, its stored config, and what may change on a resume."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ml_collections import ConfigDict
+
+from jaxagents.config.defaults import SOURCES
+from jaxagents.config.functions import reference_to
+from jaxagents.config.overrides import flatten, is_open, with_defaults
+from jaxagents.errors import UserError
+from jaxagents.model.hub import read_json
+from jaxagents.rollout.tools import describe
+from jaxagents.run.checkpoints import Checkpoints
+from jaxagents.run.datasets import stored_source
+from jaxagents.run.files import read_lines, write_lines, write_text
+
+FORMAT = 1
+
+# These change how long, where or how fast a run goes, but not what it is. Training data may move,
+# as it is compared by content.
+_MAY_CHANGE = (
+    *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
+    *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
+    "sampler",
+)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        if "://" in str(path):
+            raise UserError(f"A run folder must be a local path, not {path}.")
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.json"
+        self.model = self.path / "model"
+        self.metrics = self.path / "metrics.jsonl"
+        self.evals = self.path / "evals.jsonl"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def episodes(self, step: int) -> Path:
+        return self.path / "episodes" / f"{step:06d}.jsonl"
+
+    def eval_items(self, step: int) -> Path:
+        return self.path / "evals" / f"{step:06d}.jsonl"
+
+    def stored(self) -> dict[str, Any]:
+        stored = read_json(self.config_file)
+        if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
+            raise UserError(f"{self.path} is not a run folder: it has no config.json of a run.")
+        if stored["format"] != FORMAT:
+            raise UserError(
+                f"{self.path} has format {stored['format']}, and this release reads format "
+                f"{FORMAT}. Upgrade jaxagents."
+            )
+        return stored
+
+    def check_resumable(self, config: ConfigDict, data_digest: str) -> None:
+        """Refuses a folder that holds anything but this same run."""
+        if not self.config_file.exists():
+            if self.path.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
+                raise UserError(f"{self.path} is not empty and holds no run. Use a new folder.")
+            return
+        stored = self.stored()
+        if not self.checkpoints.steps():
+            return  # It stopped before it had trained anything.
+        before, now = (dict(flatten(c)) for c in (with_defaults(stored["config"]), _plain(config)))
+        changed = [
+            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in sorted(before.keys() | now.keys())
+            if _essence(before.get(key)) != _essence(now.get(key))
+            and not {key, key.partition(".")[0]} & set(_MAY_CHANGE)
+        ]
+        if stored["data_digest"] != data_digest:
+            changed.append(f"data.train holds other tasks than {before['data.train']!r} did")
+        if changed:
+            raise UserError(
+                f"Cannot resume {self.path}: {'; '.join(changed)}. "
+                "Give the same settings again, or use a new folder."
+            )
+
+    def store(self, config: ConfigDict, data_digest: str) -> None:
+        stored = {"format": FORMAT, "config": _plain(config), "data_digest": data_digest}
+        write_text(self.config_file, json.dumps(stored, indent=2) + "\n")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock", timeout=0).acquire()
+        except Timeout:
+            raise UserError(f"Another process is training in {self.path}.") from None
+        with held:
+            yield
+
+    def forget_after(self, step: int) -> None:
+        """Drops what was logged after a checkpoint, as those steps will be taken again."""
+        for log in (self.metrics, self.evals):
+            write_lines(log, [line for line in read_lines(log) if line["step"] <= step])
+        for folder in (self.episodes(0).parent, self.eval_items(0).parent):
+            for file in folder.glob("[0-9]*.jsonl"):
+                if file.stem.isdecimal() and int(file.stem) > step:
+                    file.unlink()
+
+    def best_step(self) -> int:
+        """The earliest step with the highest mean score over the evaluation sets."""
+        scores: dict[int, list[float]] = {}
+        for line in read_lines(self.evals):
+            scores.setdefault(line["step"], []).append(line["score"])
+        return max(scores, key=lambda step: sum(scores[step]) / len(scores[step]), default=0)
+
+
+def _plain(config: ConfigDict) -> Mapping[str, Any]:
+    """The config as JSON holds it: functions and data by name."""
+
+    def plain(key: str, value: Any) -> Any:
+        if is_open(key):
+            return json.loads(describe(value))
+        if key in SOURCES or key == "model.name":
+            return stored_source(value)
+        is_function = callable(value) or (isinstance(value, str) and ".py:" in value)
+        return reference_to(value) if is_function else value
+
+    return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
+
+
+def _essence(value: Any) -> Any:
+    """A function is the same wherever its file has moved to."""
+    is_file = isinstance(value, str) and (".py:" in value or value.startswith("<in memory>:"))
+    return value.rpartition(":")[2] if is_file else value

@@ -1,0 +1,40 @@
+"""Lets a step finish and be saved before Ctrl-C or SIGTERM takes effect."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
+    """Yields the signals received so far, and raises the first again on the way out.
+
+    A second signal takes effect at once.
+    """
+    received: list[int] = []
+    # Only the main thread may handle signals.
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: Any) -> None:
+        received.append(number)
+        restore()
+        os.write(2, b"\nStopping after this step. Interrupt again to stop now.\n")
+
+    for number, handler in before.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[0])

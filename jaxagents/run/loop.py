@@ -1,0 +1,167 @@
+"""The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxagents.errors import UserError
+from jaxagents.learning.optimizer import TrainState
+from jaxagents.run import datasets
+from jaxagents.run.datasets import Corpora, Dataset, read_datasets
+from jaxagents.run.evaluation import evaluate, paired_gain
+from jaxagents.run.files import append_line, read_lines, write_lines
+from jaxagents.run.folder import RunFolder
+from jaxagents.run.interrupts import deferred_interrupts
+from jaxagents.run.method import Method, Players
+from jaxagents.run.models import Model, find_model
+from jaxagents.run.progress import counting, say
+from jaxagents.run.records import tree_record
+from jaxagents.run.trainer import StepResult, Trainer
+from jaxagents.run.warm_start import starting_weights
+from jaxagents.tasks.mixing import TaskStream, overlap
+
+OnStep = Callable[[Mapping[str, Any]], None]
+
+
+class Run:
+    def __init__(self, config: ConfigDict, folder: RunFolder) -> None:
+        """Checks what is quick to check before it loads a model."""
+        self._config, self._folder = config, folder
+        players, method = Players(config), Method(config)
+        training = read_datasets(config.data.train, config)
+        if not training:
+            raise UserError("There is no training data. Set data.train.")
+        self._held_out = read_datasets(config.data.eval, config)
+        _warn_of_overlap(training, self._held_out)
+        sets = [data.tasks for data in training]
+        self._tasks = TaskStream(sets, config.data.weights or None, config.seed)
+        self._data_digest = datasets.digest(training)
+        folder.check_resumable(config, self._data_digest)
+
+        self._corpora = Corpora(config)
+        search = self._corpora.for_sets(training)[1]
+        started = bool(folder.checkpoints.steps())
+        self._model = Model(folder.model if started else find_model(config.model.name), config)
+        self._setting = replace(players.setting(self._model.chat), search=search)
+        self._trainer = Trainer(config, self._model, method, self._setting)
+
+    def train(self, on_step: OnStep | None = None) -> None:
+        config, folder = self._config, self._folder
+        with folder.locked():
+            folder.store(config, self._data_digest)
+            done = self._resume() if folder.checkpoints.steps() else self._begin()
+            folder.forget_after(done)
+            if done == 0 and not folder.eval_items(0).exists():
+                self._evaluate(0)
+            with counting("Step", config.steps, done) as advance, deferred_interrupts() as stops:
+                for step in range(done + 1, config.steps + 1):
+                    metrics = self._take_step(step)
+                    advance(_status(metrics))
+                    last = step == config.steps
+                    if last or _due(step, config.eval.every):
+                        self._evaluate(step)
+                    is_best = folder.eval_items(step).exists() and folder.best_step() == step
+                    stopping = bool(stops)
+                    if last or stopping or is_best or _due(step, config.checkpoint.every):
+                        self._save(step)
+                    if on_step:
+                        on_step(metrics)
+                    if stopping:
+                        say(f"Saved step {step}. The same command resumes the run.")
+                        break
+
+    def _begin(self) -> int:
+        folder, trainer = self._folder, self._trainer
+        params = starting_weights(self._model, self._setting, self._config)
+        trainer.anchor_to(params)
+        trainer.adopt(trainer.learner.init(params))
+        folder.model.mkdir(exist_ok=True)
+        self._model.describe_in(folder.model)
+        folder.checkpoints.save(0, trainer.state)
+        return 0
+
+    def _resume(self) -> int:
+        checkpoints, trainer = self._folder.checkpoints, self._trainer
+        step, layout = checkpoints.steps()[-1], trainer.learner.programs.state_layout
+        say(f"Resuming from step {step}.")
+        params = checkpoints.weights(0, layout.params)
+        trainer.anchor_to(params)
+        if step:
+            params = checkpoints.weights(step, layout.params)
+            trainer.adopt(TrainState(params, checkpoints.optimizer(step, layout.optimizer)))
+        else:
+            trainer.adopt(trainer.learner.init(params))
+        return step
+
+    def _take_step(self, step: int) -> dict[str, float]:
+        config, start = self._config, time.perf_counter()
+        with self._profiling(step):
+            result = self._trainer.step(step, self._tasks.batch(step - 1, config.rollout.tasks))
+        metrics = {**result.metrics, "time/step": time.perf_counter() - start}
+        append_line(self._folder.metrics, metrics)
+        if metrics["non_finite_updates"]:
+            say(f"Step {step}: the gradient was not finite, and was not applied.")
+        if step == 1:
+            self._warn_of_absent_roles(result)
+        if config.log.episodes_every and (step == 1 or _due(step, config.log.episodes_every)):
+            vocabulary, trees = self._model.chat.vocabulary, result.trees[: config.log.trees]
+            records = [tree_record(tree, result.credits, vocabulary) for tree in trees]
+            write_lines(self._folder.episodes(step), records)
+        return metrics
+
+    def _profiling(self, step: int) -> AbstractContextManager:
+        if step in self._config.log.profile_steps:
+            return jax.profiler.trace(self._folder.path / "profile")
+        return nullcontext()
+
+    def _warn_of_absent_roles(self, result: StepResult) -> None:
+        called = {call.role for tree in result.trees for call in tree.calls}
+        if absent := {*self._config.roles, *self._config.branching.roles} - called:
+            say(f"The config names {sorted(absent)}, but the team called only {sorted(called)}.")
+
+    def _evaluate(self, step: int) -> None:
+        if not self._held_out:
+            return
+        folder, items = self._folder, []
+        before = read_lines(folder.eval_items(0)) if step else []
+        lines = [line for line in read_lines(folder.evals) if line["step"] != step]
+        for data in self._held_out:
+            done = evaluate(self._setting, self._trainer.sampler, data, self._corpora, self._config)
+            lines.append({"step": step, **done.summary, **paired_gain(done.items, before)})
+            items += done.items
+            say(_scores(lines[-1]))
+        write_lines(folder.evals, lines)
+        write_lines(folder.eval_items(step), items)
+
+    def _save(self, step: int) -> None:
+        checkpoints = self._folder.checkpoints
+        checkpoints.save(step, self._trainer.state)
+        latest = checkpoints.steps()[-self._config.checkpoint.keep :]
+        checkpoints.prune(keep={0, self._folder.best_step(), *latest})
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _status(metrics: Mapping[str, float]) -> str:
+    seconds = metrics["time/step"]
+    speed = (metrics.get("tokens/prompt", 0) + metrics.get("tokens/decoded", 0)) / seconds
+    return f"reward {metrics['reward']:.3f}  {seconds:.1f} s/step  {speed:,.0f} tokens/s"
+
+
+def _scores(line: Mapping[str, Any]) -> str:
+    text = f"Step {line['step']}, {line['dataset']}: {line['score']:.3f} ± {line['score_se']:.3f}"
+    return text + (f" ({line['gain']:+.3f} ± {line['gain_se']:.3f})" if "gain" in line else "")
+
+
+def _warn_of_overlap(training: Sequence[Dataset], held_out: Sequence[Dataset]) -> None:
+    seen = [task for data in training for task in data.tasks]
+    for data in held_out:
+        if leaked := overlap(seen, data.tasks):
+            say(f"Warning: {len(leaked)} questions of {data.name} also occur in the training data.")

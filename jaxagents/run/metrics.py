@@ -1,0 +1,98 @@
+"""What one step logs, for the team and for each role."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from jaxagents.credit.rules import Credit, episodes_with
+from jaxagents.credit.table import decided, flat_groups
+from jaxagents.errors import UserError
+from jaxagents.learning.learner import Report
+from jaxagents.tree import Call, Episode, Tree
+
+
+def refuse_outages(trees: Sequence[Tree], limit: float) -> None:
+    """Stops a run whose tools or reward fail so often that the rest is a biased sample."""
+    episodes = [episode for tree in trees for episode in tree.episodes]
+    causes = [episode.error for episode in episodes if episode.status == "excluded"]
+    if len(causes) == len(episodes) or len(causes) > limit * len(episodes):
+        raise UserError(
+            f"{len(causes)} of {len(episodes)} episodes were lost to a failing tool or reward "
+            f"(rollout.max_excluded is {limit}). The commonest cause: "
+            f"{max(causes, key=causes.count)}"
+        )
+
+
+def part_names(episodes: Iterable[Episode]) -> list[str]:
+    return list(dict.fromkeys(name for episode in episodes for name in episode.reward.parts))
+
+
+def part_values(episodes: Iterable[Episode], name: str) -> list[float]:
+    """A failed episode has no parts, and counts as zero in each."""
+    counted = (e for e in episodes if name in e.reward.parts or e.status == "failed")
+    return [episode.reward.parts.get(name, 0.0) for episode in counted]
+
+
+def rollout_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict[str, float]:
+    episodes = [episode for tree in trees for episode in tree.episodes]
+    scored = [episode for tree in trees for episode in tree.scored]
+    calls = [call for tree in trees for call in tree.calls]
+    return {
+        "reward": fmean(episode.reward.outcome for episode in scored),
+        **{f"reward/{name}": fmean(part_values(scored, name)) for name in part_names(scored)},
+        "episodes": len(episodes),
+        "failed": sum(episode.status == "failed" for episode in episodes),
+        "overflowed": sum(episode.error.startswith("PromptOverflow") for episode in episodes),
+        "excluded": len(episodes) - len(scored),
+        "calls": len(calls),
+        "trimmed": sum(call.trimmed for call in calls),
+        **_role_metrics(trees, credits),
+    }
+
+
+def _role_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict[str, float]:
+    seen: dict[str, list[float]] = defaultdict(list)
+    flat, groups = flat_groups(credits), set()
+    for tree in trees:
+        for call, episodes in episodes_with(tree).items():
+            role, credit = f"roles/{call.role}", credits.get(call)
+            seen[f"{role}/entropy"] += [call.entropies[index] for index in decided(call)]
+            seen[f"{role}/reply_tokens"].append(len(call.reply.ids))
+            seen[f"{role}/cut"].append(call.reply.cut)
+            for episode in episodes:
+                local = episode.reward.local_to(call)
+                to_blame = episode.status == "failed" and call is episode.calls[-1]
+                penalised = any(value < 0 for value in local.values())
+                seen[f"{role}/valid"].append(not (to_blame or penalised))
+                for name, value in local.items():
+                    seen[f"{role}/reward/{name}"].append(value)
+            if credit and credit.reward is not None:
+                seen[f"{role}/reward"].append(credit.reward)
+            if credit and credit.group is not None and (role, credit.group) not in groups:
+                groups.add((role, credit.group))
+                seen[f"{role}/flat_groups"].append(credit.group in flat)
+    return {name: fmean(values) for name, values in sorted(seen.items()) if values}
+
+
+def update_metrics(report: Report) -> dict[str, float]:
+    metrics = {
+        "loss": report.loss,
+        "grad_norm": report.grad_norm,
+        "updates": report.updates,
+        "empty_batch": int(not report.roles),
+        "non_finite_updates": report.non_finite,
+        "tokens/trained": report.tokens,
+        "tokens/padding": report.padded_tokens - report.tokens,
+    }
+    roles, log_probs = np.array(report.roles), np.array(report.log_probs)
+    gap = np.abs(log_probs - report.sampled_log_probs)
+    if len(gap) and np.isfinite(gap).all():
+        metrics |= {"log_prob_gap/mean": float(gap.mean()), "log_prob_gap/max": float(gap.max())}
+    to_anchor = np.clip(np.array(report.anchor_log_probs) - log_probs, -20, 20)
+    for role in sorted(set(report.roles)):
+        metrics[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
+        if len(gaps := to_anchor[(roles == role) & np.isfinite(to_anchor)]):
+            metrics[f"roles/{role}/kl"] = float(np.mean(np.expm1(gaps) - gaps))
+    return metrics

@@ -1,0 +1,65 @@
+"""Progress, on stderr: live bars in a terminal or notebook, and plain lines in a log."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+_LOG_EVERY_SECONDS = 10
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    _console.print(message, soft_wrap=True)
+
+
+@contextmanager
+def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields a function that counts one more, and may take a status to show."""
+    live = _console.is_terminal or _console.is_jupyter
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+    )
+    bar = Progress(*columns, console=_console, transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total, completed=done, status="")
+    times = [time.monotonic()]
+    logged = times[0]
+
+    def advance(status: str = "") -> None:
+        nonlocal done, logged
+        done += 1
+        times.append(time.monotonic())
+        # The first includes compilation, so it is left out of the pace once there is another.
+        paced = times[1:] if len(times) > 2 else times
+        left = timedelta(seconds=round((paced[-1] - paced[0]) / (len(paced) - 1) * (total - done)))
+        status = f"{status}  {left} left".strip()
+        bar.update(task, completed=done, status=status)
+        if not live and (times[-1] - logged > _LOG_EVERY_SECONDS or done == total):
+            logged = times[-1]
+            say(f"{title} {done}/{total}  {status}")
+
+    with bar if live else nullcontext():
+        yield advance
+
+
+def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, float]) -> None:
+    samples = summaries[0]["samples"]
+    headings = {"score": f"avg@{samples}", "em": "EM", "f1": "F1", "pass": f"pass@{samples}"}
+    names = [name for name in headings if name in macro]
+    table = Table("Data", "n", *(headings[name] for name in names), "Corpus", box=None)
+    for column in table.columns:
+        column.overflow = "fold"
+    rows = [*summaries, {"dataset": "Macro mean", "n": "", "corpus": "", **macro}]
+    for row in rows:
+        scores = (f"{row[name]:.3f}±{row[f'{name}_se']:.3f}" for name in names)
+        table.add_row(*map(Text, (row["dataset"], str(row["n"]), *scores, row["corpus"])))
+    _console.print(table, width=None if _console.is_terminal else 160, crop=False)

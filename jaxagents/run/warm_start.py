@@ -1,0 +1,73 @@
+"""The supervised warm start. It goes through the same packed update as reinforcement learning."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxagents.caches import cache_folder
+from jaxagents.config.functions import resolve
+from jaxagents.credit.table import imitation_table
+from jaxagents.errors import ActionError, UserError
+from jaxagents.learning.optimizer import Optimizer, learning_rate
+from jaxagents.model.decoder import Params
+from jaxagents.model.weights import load_weights, save_weights
+from jaxagents.rollout.demonstrations import Demonstration, as_call
+from jaxagents.rollout.setting import Setting
+from jaxagents.run.files import building
+from jaxagents.run.models import TINY, Model
+from jaxagents.run.progress import counting, say
+from jaxagents.tree import Call
+
+Source = Callable[[np.random.Generator], Sequence[Demonstration]]
+
+
+def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Params:
+    """The model's weights, after the warm start if the config has one."""
+    params = load_weights(model.folder, model.arch, model.mesh)
+    section = config.warm_start
+    if not section.steps:
+        return params
+    source: Source = resolve("warm_start.source", section.source)
+
+    def calls_of(step: int) -> list[Call]:
+        rng = np.random.default_rng([section.seed, step])
+        try:
+            return [as_call(one, setting) for _ in range(section.batch) for one in source(rng)]
+        except ActionError as error:
+            raise UserError(f"A demonstration does not fit: {error}") from error
+
+    cached = _cache_entry(model, config, calls_of(1))
+    if cached and cached.exists():
+        say("Using the cached warm start.")
+        return load_weights(cached, model.arch, model.mesh)
+
+    learner = model.learner(Optimizer(beta2=0.99))
+    state, warmup = learner.init(params), section.steps // 20
+    with counting("Warm start", section.steps) as advance:
+        for step in range(1, section.steps + 1):
+            rate = learning_rate(step, section.learning_rate, warmup, section.steps - warmup)
+            targets = imitation_table(calls_of(step), config.loss.average)
+            state, report = learner.update(state, targets, rate)
+            if report.non_finite:
+                raise UserError(f"The warm start's gradient is not finite at step {step}.")
+            advance(f"loss {report.loss:.3f}")
+    if cached:
+        with building(cached) as draft:
+            save_weights(state.params, model.arch, draft)
+    return state.params
+
+
+def _cache_entry(model: Model, config: ConfigDict, first_batch: Sequence[Call]) -> Path | None:
+    """Only the shipped demos are cached. A user's source may change in ways that no key shows."""
+    section = config.warm_start
+    if config.model.name != TINY or not str(section.source).startswith("jaxagents."):
+        return None
+    examples = [(call.prompt, call.reply.ids, call.allowed) for call in first_batch]
+    numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))
+    passes = (config.loss.average, config.model.remat, config.learner.pack_tokens)
+    key = repr((model.folder.name, section.to_dict(), examples, numerics, passes))
+    return cache_folder("warm_starts") / hashlib.sha256(key.encode()).hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""Continuous batching over a pool of keys and values."""

@@ -1,0 +1,68 @@
+"""The host's record of one request while it is being sampled."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxagents.generation import Completion, Request
+
+
+class LiveCall:
+    def __init__(self, request: Request, slots: np.ndarray) -> None:
+        self.request = request
+        self.slots = slots
+        """A slot for each token that it may feed to the model."""
+        self.completion = Completion()
+        self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
+        self.finished = False
+        self._fed = len(request.prompt) - 1
+
+    @property
+    def position(self) -> int:
+        """The position of the last token, which is the next to be fed."""
+        return len(self.request.prompt) + len(self.completion.ids) - 1
+
+    @property
+    def last_token(self) -> int:
+        return (self.completion.ids or self.request.prompt)[-1]
+
+    @property
+    def allowed(self) -> tuple[int, ...]:
+        choices = self.request.choices
+        return choices.allowed(self.completion.ids) if choices else ()
+
+    @property
+    def cached_tokens(self) -> Sequence[int]:
+        """The tokens whose keys and values are in its slots."""
+        return (*self.request.prompt, *self.completion.ids)[: self._fed]
+
+    def extend(
+        self, ids: list[int], log_probs: list[float], entropies: list[float], stops: Sequence[int]
+    ) -> None:
+        request, done = self.request, self.completion
+        done.ids += ids
+        done.log_probs += log_probs
+        done.entropies += entropies
+        self._fed = self.position
+        if request.choices:
+            self._finish_if_forced()
+        elif request.stop_at and (length := request.stop_at(done.ids)) is not None:
+            del done.ids[length:], done.log_probs[length:], done.entropies[length:]
+            self.finished = True
+        elif done.ids[-1] in stops and not request.ignore_eos:
+            self.finished = True
+        elif len(done.ids) == request.max_tokens:
+            self.finished = done.cut = True
+
+    def _finish_if_forced(self) -> None:
+        """Once no decision is left, the rest of a choice needs no model."""
+        choices, done = self.request.choices, self.completion
+        assert choices is not None
+        forced: list[int] = []
+        while len(allowed := choices.allowed(done.ids + forced)) == 1:
+            forced += allowed
+        if not allowed:
+            done.ids += forced
+            done.log_probs += [0.0] * len(forced)
+            done.entropies += [0.0] * len(forced)
+            self.finished = True

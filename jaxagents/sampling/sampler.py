@@ -1,0 +1,59 @@
+"""The sampler: a replica for each group of devices, all decoding at once."""
+
+from collections import Counter
+
+import jax
+from jax.sharding import Mesh
+
+from jaxagents.errors import UserError
+from jaxagents.generation import Completion, Request
+from jaxagents.model.decoder import Params
+from jaxagents.model.sharding import param_shardings, replica_meshes
+from jaxagents.sampling import kernels
+from jaxagents.sampling.replica import Replica, SamplerSettings
+
+
+class Sampler:
+    def __init__(self, settings: SamplerSettings, mesh: Mesh) -> None:
+        if settings.max_length > settings.pool_tokens:
+            raise UserError(
+                f"sampler.pool_tokens is {settings.pool_tokens}, but one call may need "
+                f"{settings.max_length} tokens. Raise it, or lower the roles' token limits."
+            )
+        self.counts: Counter[str] = Counter()
+        """Tokens of each kind since the last reset."""
+        self._settings = settings
+        self._replicas = [Replica(settings, part, self.counts) for part in replica_meshes(mesh)]
+
+    def publish(self, name: str, params: Params) -> None:
+        """Casts and reshards weights, device to device. What the old ones cached is dropped."""
+        self.reset()
+        weights = kernels.unstack(params, self._settings.dtype)
+        for replica in self._replicas:
+            layout = param_shardings(weights, self._settings.arch, replica.mesh)
+            replica.weights[name] = jax.device_put(weights, layout)
+
+    def withdraw(self, name: str) -> None:
+        """Frees these weights and the pool, so that an update can use their memory."""
+        for replica in self._replicas:
+            replica.weights.pop(name, None)
+            replica.free_pool()
+
+    def submit(self, request: Request) -> None:
+        length = len(request.prompt) + request.max_tokens
+        if not request.prompt or request.max_tokens < 1 or length > self._settings.max_length:
+            raise UserError(
+                f"A call needs a prompt and room for a reply within {self._settings.max_length} "
+                f"tokens, but has {len(request.prompt)} + {request.max_tokens}."
+            )
+        self._replicas[request.family % len(self._replicas)].waiting.append(request)
+
+    def advance(self) -> list[tuple[Request, Completion]]:
+        for replica in self._replicas:
+            replica.launch()
+        return [finished for replica in self._replicas for finished in replica.collect()]
+
+    def reset(self) -> None:
+        self.counts.clear()
+        for replica in self._replicas:
+            replica.reset()

@@ -1,0 +1,104 @@
+"""MHGPO's team: a Rewriter writes queries, a Reranker picks passages, and an Answerer answers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jaxagents.rollout.team import Team
+from jaxagents.tasks.scorers import evidence_precision, evidence_recall
+from jaxagents.teams.answers import answer_reward
+from jaxagents.teams.search_prompts import prompts_named
+from jaxagents.tree import Episode, Passage, Reward, Task
+
+
+@dataclass(frozen=True)
+class Findings:
+    answer: str
+    queries: Sequence[str]
+    retrieved: Sequence[Passage]
+    picked: Sequence[Passage]
+    picks_well_formed: bool
+
+    def __str__(self) -> str:
+        return self.answer
+
+
+async def search_team(
+    team: Team,
+    task: Task,
+    *,
+    prompts: str = "numbered",
+    queries: int = 4,
+    search_question: bool = False,
+    hits: int = 5,
+    candidates: int = 20,
+    pick: int = 0,
+    snippet_tokens: int | None = None,
+    passage_tokens: int | None = None,
+) -> Findings:
+    """One round of search.
+
+    Args:
+        prompts: The style of the prompts: numbered, titled or terse.
+        queries: How many of the Rewriter's lines are searched.
+        search_question: Also search for the question as it is.
+        hits: Passages for each query.
+        candidates: Passages that the Reranker sees at most.
+        pick: The Reranker chooses exactly this many. With 0 it writes any list of numbers.
+        snippet_tokens: How much of each passage the Reranker sees.
+        passage_tokens: How much of each passage the Answerer sees.
+    """
+    style = prompts_named(prompts)
+    rewritten = await team.ask("rewriter", style.rewriter(task.question, queries))
+    written = [line.strip() for line in rewritten.text.splitlines() if line.strip()]
+
+    searched = [task.question] * search_question + written[:queries]
+    retrieved = (await team.search(searched, hits))[:candidates]
+
+    picked, well_formed = [], True
+    if retrieved:
+        prompt = style.reranker(task.question, retrieved, snippet_tokens)
+        if pick:
+            labels, count = style.labels(retrieved), min(pick, len(retrieved))
+            chosen = (await team.ask("reranker", prompt, choices=labels, pick=count)).picked
+        else:
+            chosen, well_formed = parse_picks((await team.ask("reranker", prompt)).text, retrieved)
+        picked = [retrieved[index] for index in chosen]
+
+    answer = await team.ask("answerer", style.answerer(task.question, picked, passage_tokens))
+    return Findings(answer.text, written, retrieved, picked, well_formed)
+
+
+def parse_picks(text: str, passages: Sequence[Passage]) -> tuple[tuple[int, ...], bool]:
+    """The indices that a list such as "2, 5" names, and whether it names nothing else."""
+    items = re.findall(r"[^\s,\[\]]+", text.removesuffix("."))
+    index_of = {str(index + 1): index for index in range(len(passages))}
+    chosen = tuple(dict.fromkeys(index_of[item] for item in items if item in index_of))
+    return chosen, 0 < len(chosen) == len(items)
+
+
+def search_reward(
+    episode: Episode,
+    task: Task,
+    *,
+    metric: str = "hotpotqa_f1",
+    max_queries: int = 4,
+    max_answer_words: int = 30,
+    query_penalty: float = 0.5,
+    pick_penalty: float = 0.5,
+    answer_penalty: float = 1.0,
+) -> Reward:
+    """The answer's score, with a format penalty that stays with the role that earned it."""
+    found: Findings = episode.result
+    reward = answer_reward(episode, task, metric=metric)
+    parts = dict(reward.parts)
+    if task.evidence:
+        parts["recall"] = evidence_recall(found.retrieved, task.evidence)
+        parts["precision"] = evidence_precision(found.picked, task.evidence)
+    penalties = {
+        "rewriter": query_penalty if len(found.queries) > max_queries else 0,
+        "reranker": 0 if found.picks_well_formed else pick_penalty,
+        "answerer": answer_penalty if len(found.answer.split()) > max_answer_words else 0,
+    }
+    local: dict = {role: {"format": float(-penalty)} for role, penalty in penalties.items()}
+    return replace(reward, parts=parts, local=local)
