@@ -17,6 +17,7 @@ from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.model.decoder import Params, param_shapes
 from jaxagents.model.sharding import by_row, param_shardings, replicated
+from jaxagents.stopwatch import dispatch
 
 
 class Programs(NamedTuple):
@@ -109,7 +110,7 @@ class Learner:
         results = []
         for batch in batches * epochs:
             grads, losses = self.gradient(state.params, batch)
-            state, norm = self.programs.apply(state, grads, np.float32(rate))
+            state, norm = dispatch("optimizer", self.programs.apply, state, grads, np.float32(rate))
             del grads
             results.append((losses, norm))
         # Only now does the host wait for the devices.
@@ -126,18 +127,20 @@ class Learner:
         for start in range(0, len(tries), count):
             some = tries[start : start + count]
             pack = jax.device_put(to_pack(some, count, self._buckets), by_row(self._mesh))
-            scores = (None if p is None else self.programs.score(p, pack) for p in (old, anchor))
+            scores = [
+                None if params is None else dispatch("reference", self.programs.score, params, pack)
+                for params in (old, anchor)
+            ]
             prepared.append(Prepared(some, pack, Fixed(*scores)))
         return prepared
 
     def gradient(self, params: Params, batch: Sequence[Prepared]) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
-        grads, losses = self.programs.zeros(), []
+        grads, losses = dispatch("gradient", self.programs.zeros), []
         with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
         for prepared in batch:
-            grads, loss, prepared.log_probs = self.programs.accumulate(
-                with_entropy, params, grads, prepared.pack, prepared.fixed
-            )
+            args = (with_entropy, params, grads, prepared.pack, prepared.fixed)
+            grads, loss, prepared.log_probs = dispatch("gradient", self.programs.accumulate, *args)
             losses.append(loss)
         return grads, losses
 

@@ -12,7 +12,7 @@ from jaxagents.model.architecture import Architecture
 
 Params = dict[str, Any]
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Queries [..., heads, size], keys and values [..., kv_heads, size] to [..., heads, size]."""
+"""Queries [tokens, heads, size], keys and values [tokens, kv_heads, size] to the queries' shape."""
 
 KEPT = "kept"
 """Marks the activations that are costly to compute again."""
@@ -113,9 +113,11 @@ class Decoder(nn.Module):
             in_axes=nn.broadcast,
             length=arch.layers,
         )
-        x = embed[tokens].astype(self.dtype)
-        x, _ = layers(arch, attend, name="layers")(x, rotation(arch, positions))
-        return rms_norm(x, self.param("norm", nn.initializers.ones, (arch.width,)), arch.norm_eps)
+        # With a batch axis, XLA transposes each activation's gradient before its product.
+        x = embed[tokens.ravel()].astype(self.dtype)
+        x, _ = layers(arch, attend, name="layers")(x, rotation(arch, positions.ravel()))
+        x = rms_norm(x, self.param("norm", nn.initializers.ones, (arch.width,)), arch.norm_eps)
+        return x.reshape(*tokens.shape, -1)
 
 
 def head_name(arch: Architecture) -> str:

@@ -83,17 +83,18 @@ class _Blocks(NamedTuple):
 def tree_attention(ends: jax.Array, block: int) -> Attend:
     """Attention for a batch of packed tries. `ends` is [batch, tokens]; `block` divides tokens."""
     batch, tokens = ends.shape
+    ends = ends.ravel()
     index = jnp.arange(tokens // block)
 
     def in_blocks(x: jax.Array) -> jax.Array:
-        return jnp.swapaxes(x.reshape(batch, -1, block, *x.shape[2:]), 0, 1)
+        return jnp.swapaxes(x.reshape(batch, -1, block, *x.shape[1:]), 0, 1)
 
     reach = in_blocks(ends).max((1, 2))
     needed = (index <= index[:, None]) & (reach > index[:, None] * block)
     blocks = _Blocks(in_blocks(ends), jnp.argsort(~needed, axis=1), needed.sum(1))
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        folded = (fold_heads(in_blocks(x), k.shape[2]) for x in (q, k, v))
+        folded = (fold_heads(in_blocks(x), k.shape[1]) for x in (q, k, v))
         out = unfold_heads(_attend(*folded, blocks), block)
         return jnp.swapaxes(out, 0, 1).reshape(q.shape)
 

@@ -18,6 +18,7 @@ from jaxagents.sampling import kernels
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import CHUNK, plan_reads
 from jaxagents.sampling.prefix_cache import SCRATCH, PrefixCache
+from jaxagents.stopwatch import dispatch
 
 _PREFILL_TILE = 32
 _DECODE_TILE = 8
@@ -128,9 +129,8 @@ class Replica:
                 self._counts["prefilled"] += filled.shape[1]
             paths = [[(c.slots[:stop], stop - start) for c, start, stop in tile] for tile in batch]
             reads = plan_reads(paths, count, _PREFILL_TILE, capacity)
-            self._pool = kernels.prefill(
-                settings.arch, self.weights[weights], self._pool, inputs.reshape(3, -1), reads
-            )
+            state = (settings.arch, self.weights[weights], self._pool)
+            self._pool = dispatch("prefill", kernels.prefill, *state, inputs.reshape(3, -1), reads)
 
     def _decode(self, weights: str, calls: list[LiveCall]) -> None:
         settings = self._settings
@@ -165,8 +165,8 @@ class Replica:
         tiles = [paths[start : start + tile] for start in range(0, len(paths), tile)]
         capacity = round_up(min(tile * settings.max_length, settings.pool_tokens), CHUNK)
         reads = plan_reads(tiles, size // tile, tile, capacity)
-        fixed = (settings.arch, settings.vocab, settings.stop_ids)
-        self._pool, result = kernels.decode(*fixed, self.weights[weights], self._pool, rows, reads)
+        state = (settings.arch, settings.vocab, settings.stop_ids, self.weights[weights], self._pool)
+        self._pool, result = dispatch("decode", kernels.decode, *state, rows, reads)
         self._in_flight = (calls, result)
 
 

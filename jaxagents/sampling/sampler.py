@@ -11,6 +11,7 @@ from jaxagents.model.decoder import Params
 from jaxagents.model.sharding import param_shardings, replica_meshes
 from jaxagents.sampling import kernels
 from jaxagents.sampling.replica import Replica, SamplerSettings
+from jaxagents.stopwatch import dispatch
 
 
 class Sampler:
@@ -28,7 +29,7 @@ class Sampler:
     def publish(self, name: str, params: Params) -> None:
         """Casts and reshards weights, device to device. What the old ones cached is dropped."""
         self.reset()
-        weights = kernels.unstack(params, self._settings.dtype)
+        weights = dispatch("publish", kernels.unstack, params, self._settings.dtype)
         for replica in self._replicas:
             layout = param_shardings(weights, self._settings.arch, replica.mesh)
             replica.weights[name] = jax.device_put(weights, layout)
