@@ -16,3 +16,44 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no benchmark files: set JAXAGENTS_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache():
+    from jaxagents.run.backend import tune_backend
+
+    tune_backend()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from jaxagents.hub import model_folder
+
+    return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A small random Llama, saved by transformers, with a byte-level tokenizer."""
+    from tests.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory):
+    from jaxagents.rollout.chat import Chat
+    from jaxagents.rollout.vocabulary import Vocabulary
+    from tests.checkpoints import write_tokenizer
+
+    return Chat(Vocabulary(write_tokenizer(tmp_path_factory.mktemp("tokenizer"))))
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """A run folder of four steps. Copy it before you change it."""
+    from tests.run.quick import train
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    train(folder)
+    return folder

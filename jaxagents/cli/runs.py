@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxagents.config.overrides import parse_flags
 from jaxagents.errors import UserError
 
 _OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
@@ -39,17 +40,11 @@ def register(commands: argparse._SubParsersAction) -> None:
         parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
 
 
-def _overrides(args: argparse.Namespace) -> dict[str, Any]:
-    from jaxagents.config.overrides import parse_text
-
-    return {key: parse_text(key, text) for key, text in args.overrides.items()}
-
-
 def _train(args: argparse.Namespace) -> None:
     from jaxagents.config.recipes import build_config
 
     # Before the slow import, so that a typo is reported at once.
-    config = build_config(args.recipe, _overrides(args))
+    config = build_config(args.recipe, parse_flags(args.overrides))
     from jaxagents.api import train
 
     print(json.dumps({"workdir": args.workdir, "step": train(config, args.workdir).step}))
@@ -61,8 +56,13 @@ def _eval(args: argparse.Namespace) -> None:
     if args.limit is not None and args.limit < 1:
         raise UserError("--limit must be at least 1.")
     # Files that are named here are scored whole, whatever limit the run had.
-    flags = {"data.eval_limit": args.limit or (0 if args.data else None), "eval.samples": args.samples}
-    overrides = {key: value for key, value in flags.items() if value is not None} | _overrides(args)
+    flags = {
+        "data.eval_limit": args.limit or (0 if args.data else None),
+        "eval.samples": args.samples,
+    }
+    overrides = {key: value for key, value in flags.items() if value is not None} | parse_flags(
+        args.overrides
+    )
     from jaxagents.api import load
     from jaxagents.run.evaluation import macro_mean
     from jaxagents.run.files import write_lines
@@ -91,7 +91,9 @@ def _ask(args: argparse.Namespace) -> None:
 
     if not args.question.strip():
         raise UserError("The question is empty.")
-    (episode,) = load(args.run_folder, _overrides(args), step=args.step).run([args.question])
+    (episode,) = load(args.run_folder, parse_flags(args.overrides), step=args.step).run(
+        [args.question]
+    )
     if episode.status != "done":
         raise UserError(f"The team did not finish: {episode.error}")
     calls = [{"role": call.role, "reply": call.reply.text} for call in episode.calls]
@@ -101,6 +103,6 @@ def _ask(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from jaxagents.api import load
 
-    team = load(args.run_folder, _overrides(args), step=args.step)
+    team = load(args.run_folder, parse_flags(args.overrides), step=args.step)
     team.export(args.out)
     print(json.dumps({"out": args.out, "step": team.step}))

@@ -11,6 +11,7 @@ def defaults() -> dict[str, Any]:
             "name": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "dtype": "auto",
             "remat": "light",
+            "fused_attention": True,
         },
         "team": "",
         "team_options": {},

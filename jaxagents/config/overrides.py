@@ -37,8 +37,12 @@ def is_open(key: str) -> bool:
     return any(step in OPEN_SECTIONS for step in key.split(".")[:-1])
 
 
-def parse_text(key: str, text: str) -> Any:
-    """The value that `--config.KEY=TEXT` stands for."""
+def parse_flags(texts: Mapping[str, str]) -> dict[str, Any]:
+    """The value that each `--config.KEY=TEXT` stands for."""
+    return {key: _parse(key, text) for key, text in texts.items()}
+
+
+def _parse(key: str, text: str) -> Any:
     default = None if is_open(key) else _default_of(key, dict(flatten(defaults())))
     if isinstance(default, str) and not (key in SOURCES and text.startswith("[")):
         return text
@@ -84,7 +88,7 @@ def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
     elif isinstance(default, int | float):
         kind = Integral if isinstance(default, int) else Real
         if isinstance(value, kind) and not isinstance(value, bool):
-            return type(default)(value)
+            return type(default)(value)  # type: ignore[call-overload]
     elif isinstance(value, type(default)):
         return value
     kinds = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -12,7 +12,7 @@ from jaxagents.config.functions import import_file
 from jaxagents.config.overrides import with_defaults
 from jaxagents.errors import UserError, unknown
 
-Recipe = str | PathLike | ConfigDict | Mapping[str, Any]
+Recipe: TypeAlias = str | PathLike | ConfigDict | Mapping[str, Any]
 
 _FOLDER = Path(__file__).parent.parent / "configs"
 

@@ -1,6 +1,6 @@
 """One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -120,19 +120,23 @@ class Learner:
         self, targets: Sequence[Target], anchor: Params | None = None, old: Params | None = None
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
-        count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]
-        tries = build_tries(targets, max(self._buckets), count)
         anchor = anchor if any(target.kl_weight for target in targets) else None
         prepared = []
-        for start in range(0, len(tries), count):
-            some = tries[start : start + count]
-            pack = jax.device_put(to_pack(some, count, self._buckets), by_row(self._mesh))
+        for some, on_host in self._packs(targets):
+            pack = jax.device_put(on_host, by_row(self._mesh))
             scores = [
                 None if params is None else dispatch("reference", self.programs.score, params, pack)
                 for params in (old, anchor)
             ]
             prepared.append(Prepared(some, pack, Fixed(*scores)))
         return prepared
+
+    def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
+        count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]
+        tries = build_tries(targets, max(self._buckets), count)
+        for start in range(0, len(tries), count):
+            some = tries[start : start + count]
+            yield some, to_pack(some, count, self._buckets)
 
     def gradient(self, params: Params, batch: Sequence[Prepared]) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""

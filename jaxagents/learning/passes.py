@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxagents.learning.losses import LossSettings, token_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Decoder, Params, head_name
+from jaxagents.model.fused_attention import Kernel, fused_attention, serves
 from jaxagents.model.head import log_prob_and_entropy, policy_logits
 from jaxagents.model.tree_attention import tree_attention
 
@@ -22,6 +24,7 @@ class PassSettings:
     dtype: Any = jnp.float32
     remat: str = "light"
     attention_block: int = 64
+    fused_attention: tuple[Kernel, Mesh] | None = None
     logit_rows: int = 256
     loss: LossSettings = field(default_factory=LossSettings)
 
@@ -34,7 +37,12 @@ class Fixed(NamedTuple):
 
 
 def _hidden_rows(settings: PassSettings, params: Params, pack: Pack) -> jax.Array:
-    attend = tree_attention(pack.ends, math.gcd(settings.attention_block, pack.ends.shape[1]))
+    length = pack.ends.shape[1]
+    if settings.fused_attention and serves(length):
+        kernel, mesh = settings.fused_attention
+        attend = fused_attention(kernel, pack.ends, settings.arch, mesh)
+    else:
+        attend = tree_attention(pack.ends, math.gcd(settings.attention_block, length))
     decoder = Decoder(settings.arch, settings.dtype, settings.remat)
     hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, attend)
     return jax.vmap(lambda states, source: states[source])(hidden, pack.rows.source)

@@ -23,7 +23,10 @@ REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
-_init_matrix = nn.initializers.normal(0.02)
+_FEW_ROWS = 64
+
+# Only tiny models start from random weights. They learn to match far sooner than from 0.02.
+_init_matrix = nn.initializers.normal(0.08)
 
 
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
@@ -34,13 +37,17 @@ def precision_for(dtype: Any) -> jax.lax.Precision | None:
 
 def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array:
     """`x @ weight.T`. Weights are stored as (out, in), as checkpoints have them."""
-    return jnp.einsum(
-        "...i,oi->...o",
-        x,
-        weight.astype(x.dtype),
-        precision=precision_for(x.dtype),
-        preferred_element_type=out_dtype,
-    )
+    weight = weight.astype(x.dtype)
+    options: dict[str, Any] = {
+        "precision": precision_for(x.dtype),
+        "preferred_element_type": out_dtype,
+    }
+    if len(x) <= _FEW_ROWS and jax.default_backend() == "cpu":
+        # A CPU repacks the right operand for every product, so that must be the small one.
+        # The barriers keep XLA from undoing the transposes.
+        keep = jax.lax.optimization_barrier
+        return keep(jnp.dot(weight, keep(x.T), **options)).T
+    return jnp.einsum("ti,oi->to", x, weight, **options)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 from tokenizers import Tokenizer
 
 from jaxagents.errors import UserError
-from jaxagents.model.hub import model_folder, read_json
+from jaxagents.hub import model_folder, read_json
 
 _LENGTHS = (16, 32, 64, 96, 128, 160, 192, 256, 384, 512)
 # Tokens that a device takes at once. On a CPU, small batches stay in the cache and waste little.

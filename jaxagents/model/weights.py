@@ -14,9 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxagents.errors import UserError
+from jaxagents.hub import read_json
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Params, param_shapes
-from jaxagents.model.hub import read_json
 from jaxagents.model.sharding import param_shardings
 
 _INDEX = "model.safetensors.index.json"
@@ -62,7 +62,7 @@ def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
     file_of = read_json(folder / _INDEX).get("weight_map", {})
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in sorted(set(file_of.values())) or ["model.safetensors"]:
         try:
             file = files.enter_context(safe_open(folder / name, "numpy"))
@@ -100,7 +100,7 @@ def _check_tensors(stored: dict, shapes: Params, arch: Architecture, folder: Pat
 def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: int = 2**32) -> None:
     """Writes files of about `file_bytes` each, and an index if there are several."""
     total = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, tensors in enumerate(_in_files(params, arch, file_bytes), 1):
         name = f"model-{number:05d}.safetensors" if total > file_bytes else "model.safetensors"
         save_file(tensors, folder / name, metadata={"format": "pt"})

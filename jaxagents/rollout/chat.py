@@ -48,7 +48,7 @@ class Chat:
         prefix: str = "",
         template: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """At most `limit` ids. `template` holds the template's arguments; None means no template."""
+        """At most `limit` ids. `template` is the template's arguments, or None for raw text."""
         lengths = [
             min(len(self._token_starts(part.text)), _cap_of(part, limit + 1))
             for _, parts in messages

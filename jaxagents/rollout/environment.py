@@ -65,7 +65,9 @@ class Environment:
             return stepped.result
 
         name = f"{name_of(self._factory)}.{method}"
-        return await self._state.use(scope, place, name, describe([args, kwargs]), take_step, unwrap)
+        return await self._state.use(
+            scope, place, name, describe([args, kwargs]), take_step, unwrap
+        )
 
     async def _catch_up(self) -> None:
         if self._object is None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 
 import numpy as np
@@ -28,7 +28,7 @@ class Seed:
     task: Task
     key: tuple
     """Its random draws derive from this, and from nothing else about the batch."""
-    plan: Plan = Plan()
+    plan: Plan = field(default_factory=Plan)
 
 
 def grow(

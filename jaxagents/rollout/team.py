@@ -123,7 +123,9 @@ class Team:
 
         def read(done: Completion) -> Reply:
             thinks = prompt.thinks and not choices
-            reply = vocabulary.reply(done.ids, cut=done.cut, prefix=prefix, stop=stop, thinks=thinks)
+            reply = vocabulary.reply(
+                done.ids, cut=done.cut, prefix=prefix, stop=stop, thinks=thinks
+            )
             if not choices:
                 return reply
             picked = choices.picked(done.ids)

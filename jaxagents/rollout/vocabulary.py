@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from jaxagents.errors import UserError
 from jaxagents.generation import Choices
-from jaxagents.model.hub import read_json
+from jaxagents.hub import read_json
 from jaxagents.tree import Reply
 
 THINK, END_THINK = "<think>", "</think>"

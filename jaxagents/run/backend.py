@@ -6,14 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 from jaxagents.caches import cache_folder
+from jaxagents.learning.passes import PassSettings
+from jaxagents.model.architecture import Architecture
+from jaxagents.model.fused_attention import choose_kernel
 
 
 @cache
 def tune_backend() -> None:
     """Keeps compiled programs on disk, unless the user has already chosen where."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # Anything compiled before now has already settled that there is no cache.
@@ -28,3 +32,18 @@ def compute_dtype(name: str) -> Any:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     too_old = device.platform == "gpu" and major.isdigit() and int(major) < 8
     return jnp.dtype("float32" if device.platform == "cpu" or too_old else "bfloat16")
+
+
+def pass_settings(arch: Architecture, dtype: Any, mesh: Mesh, fused: bool = True) -> PassSettings:
+    """Small blocks suit a CPU's caches. An accelerator needs large ones to keep it busy."""
+    if jax.default_backend() == "cpu":
+        return PassSettings(arch, arch.vocab, dtype)
+    kernel = choose_kernel(arch, dtype, mesh) if fused else None
+    return PassSettings(
+        arch,
+        arch.vocab,
+        dtype,
+        attention_block=512,
+        fused_attention=None if kernel is None else (kernel, mesh),
+        logit_rows=1024,
+    )

@@ -28,7 +28,9 @@ class Evaluation:
 
 def greedy(setting: Setting) -> Setting:
     roles = {name: replace(role, temperature=0.0) for name, role in setting.roles.items()}
-    return replace(setting, roles=roles, default_role=replace(setting.default_role, temperature=0.0))
+    return replace(
+        setting, roles=roles, default_role=replace(setting.default_role, temperature=0.0)
+    )
 
 
 def evaluate(
@@ -42,7 +44,9 @@ def evaluate(
     setting = replace(setting, search=search)
     setting = setting if samples > 1 or config.eval.sample else greedy(setting)
     tasks = data.tasks[: config.data.eval_limit or None]
-    seeds = [Seed(t, (config.seed, "eval", i, n)) for i, t in enumerate(tasks) for n in range(samples)]
+    seeds = [
+        Seed(t, (config.seed, "eval", i, n)) for i, t in enumerate(tasks) for n in range(samples)
+    ]
     trees = []
     with counting(f"Evaluating {data.name}", len(seeds)) as advance:
         for start in range(0, len(seeds), _EPISODES_AT_ONCE):

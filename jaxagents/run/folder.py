@@ -13,7 +13,7 @@ from jaxagents.config.defaults import SOURCES
 from jaxagents.config.functions import reference_to
 from jaxagents.config.overrides import flatten, is_open, with_defaults
 from jaxagents.errors import UserError
-from jaxagents.model.hub import read_json
+from jaxagents.hub import read_json
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
@@ -26,7 +26,7 @@ FORMAT = 1
 _MAY_CHANGE = (
     *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
     *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
-    "sampler",
+    *("sampler", "model.fused_attention"),
 )
 
 

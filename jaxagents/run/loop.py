@@ -77,9 +77,7 @@ class Run:
 
     def _begin(self) -> int:
         folder, trainer = self._folder, self._trainer
-        params = starting_weights(self._model, self._setting, self._config)
-        trainer.anchor_to(params)
-        trainer.adopt(trainer.learner.init(params))
+        trainer.begin(starting_weights(self._model, self._setting, self._config))
         folder.model.mkdir(exist_ok=True)
         self._model.describe_in(folder.model)
         folder.checkpoints.save(0, trainer.state)
@@ -89,13 +87,12 @@ class Run:
         checkpoints, trainer = self._folder.checkpoints, self._trainer
         step, layout = checkpoints.steps()[-1], trainer.learner.programs.state_layout
         say(f"Resuming from step {step}.")
-        params = checkpoints.weights(0, layout.params)
-        trainer.anchor_to(params)
         if step:
+            trainer.anchor_to(checkpoints.weights(0, layout.params))
             params = checkpoints.weights(step, layout.params)
             trainer.adopt(TrainState(params, checkpoints.optimizer(step, layout.optimizer)))
         else:
-            trainer.adopt(trainer.learner.init(params))
+            trainer.begin(checkpoints.weights(0, layout.params))
         return step
 
     def _take_step(self, step: int) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,20 @@ from ml_collections import ConfigDict
 from jaxagents.buckets import round_up
 from jaxagents.caches import cache_folder
 from jaxagents.errors import UserError
+from jaxagents.hub import model_folder, read_json
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.optimizer import Optimizer
-from jaxagents.learning.passes import PassSettings
 from jaxagents.model import tiny
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Params
-from jaxagents.model.hub import model_folder, read_json
 from jaxagents.model.sharding import make_mesh
 from jaxagents.model.weights import save_weights
 from jaxagents.rollout.chat import Chat
 from jaxagents.rollout.vocabulary import Vocabulary
-from jaxagents.run.backend import compute_dtype, tune_backend
+from jaxagents.run.backend import compute_dtype, pass_settings, tune_backend
 from jaxagents.run.files import building
-from jaxagents.sampling.replica import SamplerSettings
+from jaxagents.sampling.replica import Replica, SamplerSettings
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.tasks import world
 
@@ -72,7 +71,7 @@ class Model:
         if self.chat.vocabulary.size > self.arch.vocab:
             raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
 
-    def sampler(self) -> Sampler:
+    def sampler(self, replica: type[Replica] = Replica) -> Sampler:
         vocabulary = self.chat.vocabulary
         sizes: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
@@ -81,23 +80,21 @@ class Model:
         settings = SamplerSettings(
             self.arch, vocabulary.size, vocabulary.stop_ids, self.max_length, self.dtype, **sizes
         )
-        return Sampler(settings, self.mesh)
+        return Sampler(settings, self.mesh, replica)
 
-    def learner(self, optimizer: Optimizer | None = None) -> Learner:
+    def learner(self, optimizer: Optimizer | None = None, kind: type[Learner] = Learner) -> Learner:
         config = self._config
-        settings = PassSettings(
-            self.arch,
-            self.chat.vocabulary.size,
-            self.dtype,
-            config.model.remat,
-            attention_block=64 if jax.default_backend() == "cpu" else 512,
+        settings = replace(
+            pass_settings(self.arch, self.dtype, self.mesh, fused=config.model.fused_attention),
+            vocab=self.chat.vocabulary.size,
+            remat=config.model.remat,
             loss=from_section(LossSettings, config.loss),
         )
         buckets = list(config.learner.pack_tokens)
         if max(buckets) < self.max_length:
             buckets.append(round_up(self.max_length, 256))
         optimizer = optimizer or from_section(Optimizer, config.optimizer)
-        return Learner(settings, optimizer, self.mesh, buckets)
+        return kind(settings, optimizer, self.mesh, buckets)
 
     def frozen(self, params: Params) -> Params:
         """A copy in the compute type, which an update's donation does not touch."""

@@ -45,7 +45,9 @@ class TrainedTeam:
         if isinstance(questions, str):
             raise UserError("`run` takes a list of questions. For one, use `ask`.")
         tasks = [Task(q) if isinstance(q, str) else q for q in questions]
-        setting = replace(self._players.setting(self._model.chat, scored=False), search=self._search)
+        setting = replace(
+            self._players.setting(self._model.chat, scored=False), search=self._search
+        )
         setting = setting if self.config.eval.sample else greedy(setting)
         seeds = [Seed(task, (self.config.seed, "ask", n)) for n, task in enumerate(tasks)]
         return [tree.episodes[0] for tree in grow(setting, self._sampler, seeds)]

@@ -42,6 +42,10 @@ class Trainer:
         if uses_frozen_weights(self._config):
             self.sampler.publish(FROZEN, start)
 
+    def begin(self, params: Params) -> None:
+        self.anchor_to(params)
+        self.adopt(self.learner.init(params))
+
     def adopt(self, state: TrainState) -> None:
         self.state = state
         self.sampler.publish(POLICY, state.params)

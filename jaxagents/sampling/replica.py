@@ -120,7 +120,7 @@ class Replica:
             batch, tiles = tiles[:count], tiles[count:]
             inputs = np.zeros((3, count, _PREFILL_TILE), np.int32)
             for index, tile in enumerate(batch):
-                runs = [
+                runs: list[Any] = [
                     (call.request.prompt[start:stop], range(start, stop), call.slots[start:stop])
                     for call, start, stop in tile
                 ]
@@ -142,7 +142,9 @@ class Replica:
         smaller = max((rows for rows in settings.decode_rows if rows < size), default=0)
         keep_above = max(smaller, len(calls) * 3 // 4) if self.waiting else smaller
         rows = kernels.DecodeRows(
-            *np.zeros((3, size), np.int32),
+            tokens=np.zeros(size, np.int32),
+            positions=np.zeros(size, np.int32),
+            budgets=np.zeros(size, np.int32),
             temperatures=np.ones(size, np.float32),
             ignore_eos=np.zeros(size, bool),
             allowed=pad_sets([call.allowed for call in calls], size),
@@ -165,7 +167,13 @@ class Replica:
         tiles = [paths[start : start + tile] for start in range(0, len(paths), tile)]
         capacity = round_up(min(tile * settings.max_length, settings.pool_tokens), CHUNK)
         reads = plan_reads(tiles, size // tile, tile, capacity)
-        state = (settings.arch, settings.vocab, settings.stop_ids, self.weights[weights], self._pool)
+        state = (
+            settings.arch,
+            settings.vocab,
+            settings.stop_ids,
+            self.weights[weights],
+            self._pool,
+        )
         self._pool, result = dispatch("decode", kernels.decode, *state, rows, reads)
         self._in_flight = (calls, result)
 

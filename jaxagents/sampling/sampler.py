@@ -15,7 +15,9 @@ from jaxagents.stopwatch import dispatch
 
 
 class Sampler:
-    def __init__(self, settings: SamplerSettings, mesh: Mesh) -> None:
+    def __init__(
+        self, settings: SamplerSettings, mesh: Mesh, replica: type[Replica] = Replica
+    ) -> None:
         if settings.max_length > settings.pool_tokens:
             raise UserError(
                 f"sampler.pool_tokens is {settings.pool_tokens}, but one call may need "
@@ -24,7 +26,7 @@ class Sampler:
         self.counts: Counter[str] = Counter()
         """Tokens of each kind since the last reset."""
         self._settings = settings
-        self._replicas = [Replica(settings, part, self.counts) for part in replica_meshes(mesh)]
+        self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
 
     def publish(self, name: str, params: Params) -> None:
         """Casts and reshards weights, device to device. What the old ones cached is dropped."""

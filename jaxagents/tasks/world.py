@@ -16,10 +16,13 @@ PREFIX = "world:"
 CONFIRMED, RUMOURED = "confirmed", "rumoured"
 MASTER = "master"
 
-NAMES = [(a + b).title() for a, b in product(["bi", "do", "fe", "ku"], ["la", "mo", "ri", "zu"])]
+PUPILS = [(a + b).title() for a, b in product(["bi", "do", "fe", "ku"], ["la", "mo", "ri", "zu"])]
+MASTERS = [(a + b).title() for a, b in product(["hal", "jor", "ned", "wim"], ["ak", "us"])]
 HOUSES = [
     "".join(syllables).title()
-    for syllables in product(["ar", "el", "ost", "um"], "aeiu", ["ber", "dan", "gor", "vik"])
+    for syllables in product(
+        ["ar", "el", "ost", "um", "in", "ob", "yr", "ax"], "aeiu", ["ber", "dan", "gor", "vik"]
+    )
 ]
 VALUES = {
     topic: [start + ending for start in ("bra", "cle", "dri", "flo", "gru", "pla", "sno", "tre")]
@@ -32,19 +35,21 @@ QUESTIONS = {
     "pet": "whom feeds the teacher of {} {} ?",
 }
 WORDS = [
-    *NAMES,
+    *PUPILS,
+    *MASTERS,
     *HOUSES,
     *VALUES,
     *(value for values in VALUES.values() for value in values),
     *dict.fromkeys(" ".join(QUESTIONS.values()).replace("{}", "").split()),
     *(MASTER, CONFIRMED, RUMOURED),
+    *("search", "pick", "answer"),
 ]
 
-_SPLITS = {"train": (0, 0, 32), "test": (0, 32, 64), "tune": (1, 32, 64)}
+_SPLITS = {"train": (0, 0, 96), "test": (0, 96, 128), "tune": (1, 96, 128)}
 
 
 def world_tasks(split: str) -> list[Task]:
-    """`train` and `test` are halves of one world. `tune` gives the test houses other facts."""
+    """`train` and `test` are parts of one world. `tune` gives the test houses other facts."""
     if split not in _SPLITS:
         raise unknown("split of the generated world", split, _SPLITS)
     world, start, stop = _SPLITS[split]
@@ -60,10 +65,9 @@ def draw_house(house: str, rng: np.random.Generator) -> list[Task]:
         return [words[index] for index in rng.permutation(len(words))[:count]]
 
     def passage(name: str, topic: str, value: str, status: str) -> Passage:
-        return Passage("", f"{name} {house} {topic} {value} {status}")
+        return Passage("", f"{house} {topic} {name} {value} {status}")
 
-    names = some(NAMES, 5)
-    pupils, masters, stranger = names[:2], names[2:4], names[4]
+    pupils, (*masters, stranger) = some(PUPILS, 2), some(MASTERS, 3)
     passages, links, facts = [], {}, {}
     for pupil, master, other in zip(pupils, masters, masters[::-1], strict=True):
         links[pupil] = passage(pupil, MASTER, master, CONFIRMED)

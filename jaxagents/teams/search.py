@@ -29,7 +29,7 @@ async def search_team(
     *,
     prompts: str = "numbered",
     queries: int = 4,
-    search_question: bool = False,
+    expand: bool = False,
     hits: int = 5,
     candidates: int = 20,
     pick: int = 0,
@@ -41,7 +41,7 @@ async def search_team(
     Args:
         prompts: The style of the prompts: numbered, titled or terse.
         queries: How many of the Rewriter's lines are searched.
-        search_question: Also search for the question as it is.
+        expand: Each query adds to the words of the question, in place of replacing them.
         hits: Passages for each query.
         candidates: Passages that the Reranker sees at most.
         pick: The Reranker chooses exactly this many. With 0 it writes any list of numbers.
@@ -49,10 +49,13 @@ async def search_team(
         passage_tokens: How much of each passage the Answerer sees.
     """
     style = prompts_named(prompts)
-    rewritten = await team.ask("rewriter", style.rewriter(task.question, queries))
+    prompt = style.rewriter(task.question, queries)
+    rewritten = await team.ask("rewriter", prompt, prefix=style.query_prefix, stop=style.query_stop)
     written = [line.strip() for line in rewritten.text.splitlines() if line.strip()]
 
-    searched = [task.question] * search_question + written[:queries]
+    searched = written[:queries]
+    if expand:
+        searched = [f"{task.question} {query}" for query in searched or [""]]
     retrieved = (await team.search(searched, hits))[:candidates]
 
     picked, well_formed = [], True

@@ -11,6 +11,9 @@ from jaxagents.tree import Passage
 class Numbered:
     """For a capable model, which can refer to a passage by its number."""
 
+    query_prefix = ""
+    query_stop: tuple[str, ...] = ()
+
     def labels(self, passages: Sequence[Passage]) -> list[str]:
         return [str(number + 1) for number in range(len(passages))]
 
@@ -42,6 +45,10 @@ class Numbered:
 class Titled(Numbered):
     """For a small pretrained model, which can copy a title but not count passages."""
 
+    # Left to open its own reply, it chats about the task and never gets to a query.
+    query_prefix = 'Search query: "'
+    query_stop = ('"', "\n")
+
     def labels(self, passages: Sequence[Passage]) -> list[str]:
         return [" ".join((p.title or p.text).split()[:5]) for p in passages]
 
@@ -56,17 +63,22 @@ class Titled(Numbered):
 
 
 class Terse(Numbered):
-    """For the generated world's tiny model, which reads a number best just after its passage."""
+    """For the generated world's tiny model.
+
+    It reads a number best just after its passage. A prompt ends in the role's verb, or what one
+    role learns would spill into the others' replies.
+    """
 
     def rewriter(self, question: str, queries: int) -> list[Any]:
-        return [question]
+        return [question, " search"]
 
     def reranker(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
         pairs = zip(passages, self.labels(passages), strict=True)
-        return [question, [[" ", trimmable(p, tokens), f" {label}"] for p, label in pairs]]
+        listing = [[trimmable(passage, tokens), f" {label} "] for passage, label in pairs]
+        return [listing, question, " pick"]
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
-        return [question, "\n", trimmable(passages, tokens)]
+        return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
 _STYLES = {"numbered": Numbered(), "titled": Titled(), "terse": Terse()}

@@ -1,7 +1,7 @@
 """The search team's warm start in the generated world.
 
 It shows formats, copying and matching on freshly drawn facts. Both decisions, which topic to
-search for and which kind of passage to trust, are made at random, so only a reward can teach them.
+search for and which passages to trust, are made at random, so only a reward can teach them.
 """
 
 from collections.abc import Sequence
@@ -13,43 +13,52 @@ from jaxagents.tasks import world
 from jaxagents.teams.search_prompts import Terse
 from jaxagents.tree import Passage
 
+_PICKS = 3
+_DRILL_SHARE = 0.75
+
 
 def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
-    """One episode in a new house."""
+    """One call of each role, in a new house."""
 
     def one_of(options: Sequence[str]) -> str:
-        return options[rng.integers(len(options))]
+        return options[int(rng.integers(len(options)))]
 
-    house, prompts = one_of(world.HOUSES), Terse()
+    house, topic, prompts = one_of(world.HOUSES), one_of(list(world.VALUES)), Terse()
     tasks = world.draw_house(house, rng)
     task = tasks[rng.integers(len(tasks))]
-    pupil = _words(task.evidence[0])[0]
-    topic, trusted = one_of(list(world.VALUES)), one_of([world.CONFIRMED, world.RUMOURED])
+    pupil = _words(task.evidence[0])[2]
+    asked, queries = task.question, f"{pupil} {house}\n{house} {topic}"
+    if rng.random() < _DRILL_SHARE:
+        # A drill in copying: the topic is given outright, where a question would hint at it.
+        asked = " ".join([topic, topic, *asked.split()[2:]])
 
-    links = [p for p in task.passages if _words(p)[0] == pupil]
-    facts = [p for p in task.passages if _words(p)[2] == topic]
+    links = [passage for passage in task.passages if _words(passage)[2] == pupil]
+    facts = [passage for passage in task.passages if _words(passage)[1] == topic]
     retrieved = [passage for pair in zip(links, facts, strict=True) for passage in pair]
-    chosen = [int(i) for i in rng.permutation(6) if _words(retrieved[i])[4] == trusted]
-    picked = [retrieved[index] for index in chosen]
+    request, chosen = task.question, rng.permutation(len(retrieved)).tolist()
+    if rng.random() < _DRILL_SHARE:
+        # A drill in matching: pick the passages of a named kind. Both kinds are named as often.
+        kind = one_of([world.CONFIRMED, world.RUMOURED])
+        request, chosen = f"{kind} ?", [i for i in chosen if _words(retrieved[i])[4] == kind]
+    picked = [retrieved[index] for index in chosen[:_PICKS]]
 
-    shown = [_words(passage) for passage in picked]
-    masters = [value for _, _, about, value, _ in shown if about == world.MASTER]
-    values = {name: value for name, _, about, value, _ in shown if about == topic}
-    answer = next((values[name] for name in masters if name in values), next(iter(values.values())))
+    listing = prompts.reranker(request, retrieved, None)
+    reading = prompts.answerer(task.question, picked, None)
     return [
-        Demonstration(
-            "rewriter", prompts.rewriter(task.question, 2), f"{pupil} {house}\n{house} {topic}"
-        ),
-        Demonstration(
-            "reranker",
-            prompts.reranker(task.question, retrieved, None),
-            chosen,
-            prompts.labels(retrieved),
-        ),
-        Demonstration("answerer", prompts.answerer(task.question, picked, None), answer),
+        Demonstration("rewriter", prompts.rewriter(asked, 2), queries),
+        Demonstration("reranker", listing, chosen[:_PICKS], prompts.labels(retrieved)),
+        Demonstration("answerer", reading, _read_off(picked) or one_of(world.VALUES[topic])),
     ]
 
 
+def _read_off(passages: Sequence[Passage]) -> str:
+    """The fact about a master whom the passages name, or else any fact that they hold."""
+    shown = [_words(passage) for passage in passages]
+    masters = [value for _, topic, _, value, _ in shown if topic == world.MASTER]
+    facts = {name: value for _, topic, name, value, _ in shown if topic != world.MASTER}
+    return next((facts[name] for name in (*masters, *facts) if name in facts), "")
+
+
 def _words(passage: Passage) -> list[str]:
-    """Name, house, topic, value and status."""
+    """House, topic, name, value and status."""
     return passage.text.split()

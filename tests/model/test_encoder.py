@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jaxagents.errors import UserError
+from jaxagents.hub import model_folder
 from jaxagents.model.encoder import TextEncoder
-from jaxagents.model.hub import model_folder
 from tests.retrieval.bert_checkpoints import VOCABULARY, reference_vectors, write_bert
 
 TEXTS = ["Who wrote it", "", "Zoë [PAD] 1990", "a text of medium length", "far too long " * 30]

@@ -1,0 +1,53 @@
+"""TRL's GRPO on the workload in a JSON file. Prints the seconds of each step."""
+
+import itertools
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import trl
+
+
+class StepClock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def tick(self, *args: object, **kwargs: object) -> None:
+        self.ticks.append(time.perf_counter())
+
+    on_train_begin = on_step_end = tick
+
+
+def lengths(completions: list[str], **unused: object) -> list[float]:
+    return [float(len(text)) for text in completions]
+
+
+def main(job: dict, scratch: str) -> None:
+    sampling = {
+        "num_generations": job["group"],
+        "max_completion_length": job["new_tokens"],
+        "generation_kwargs": {"min_new_tokens": job["new_tokens"]},
+    }
+    batching = {
+        "per_device_train_batch_size": job["micro_batch"],
+        "gradient_accumulation_steps": job["questions"] * job["group"] // job["micro_batch"],
+        "gradient_checkpointing": False,
+    }
+    in_float32 = {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": torch.float32}}
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    learning = {"beta": job["kl"], "learning_rate": job["learning_rate"], "max_steps": job["steps"]}
+    config = trl.GRPOConfig(scratch, **sampling, **batching, **in_float32, **quiet, **learning)
+    prompts, clock = datasets.Dataset.from_dict({"prompt": job["prompts"]}), StepClock()
+    trl.GRPOTrainer(job["model"], lengths, config, prompts, callbacks=[clock]).train()
+    seconds = [end - start for start, end in itertools.pairwise(clock.ticks)]
+    print(json.dumps({"all_steps_s": seconds}))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(json.loads(Path(sys.argv[1]).read_text()), folder)

@@ -1,0 +1,141 @@
+"""Times the trainer's ordinary step, and sets it against what the machine can do."""
+
+import resource
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from ml_collections import ConfigDict
+
+from jaxagents import stopwatch
+from jaxagents.bench import workloads
+from jaxagents.bench.compilations import counting_compilations
+from jaxagents.bench.plain import PATHS
+from jaxagents.config.recipes import build_config
+from jaxagents.errors import UserError
+from jaxagents.model.architecture import Architecture
+from jaxagents.model.decoder import project
+from jaxagents.model.weights import load_weights
+from jaxagents.rollout.setting import Search
+from jaxagents.run.datasets import Corpora, read_datasets
+from jaxagents.run.method import Method, Players
+from jaxagents.run.models import Model, find_model
+from jaxagents.run.progress import say
+from jaxagents.run.trainer import Trainer
+from jaxagents.tree import Task
+
+Step = dict[str, Any]
+
+
+def bench_single_role(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    workload = workloads.SINGLE_ROLE[name]
+    config = build_config(workload.config(), overrides)
+    model, trainer = _start(config)
+    size = config.rollout.tasks
+    tasks = [Task(prompt) for prompt in workload.prompts(size * config.steps)]
+    steps = [_time(trainer, n + 1, tasks[n * size : (n + 1) * size]) for n in range(config.steps)]
+    return {"workload": name, **_summary(steps, model)}
+
+
+def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    config = build_config(workloads.TEAM, overrides)
+    sets = read_datasets(config.data.train, config)
+    model, trainer = _start(config, Corpora(config).for_sets(sets)[1])
+    tasks, paths = sets[0].tasks[: config.rollout.tasks], {}
+    for path, (replica, learner) in reversed(PATHS.items()):
+        say(f"Path: {path}")
+        trainer.sampler, trainer.learner = model.sampler(replica), model.learner(kind=learner)
+        trainer.adopt(trainer.state)
+        paths[path] = _summary([_time(trainer, 1, tasks) for _ in range(config.steps)], model)
+    tuned = paths["tree_packing"]
+    shown = ("step_s", "rollout_s", "update_s", "padding_share")
+    return {
+        "workload": "team",
+        **tuned,
+        "speedup": paths["plain"]["step_s"] / tuned["step_s"],
+        "paths": {path: {key: paths[path][key] for key in shown} for path in PATHS},
+    }
+
+
+def _start(config: ConfigDict, search: Search | None = None) -> tuple[Model, Trainer]:
+    if config.steps < 2:
+        raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
+    model = Model(find_model(config.model.name), config)
+    setting = replace(Players(config).setting(model.chat), search=search)
+    trainer = Trainer(config, model, Method(config), setting)
+    trainer.begin(load_weights(model.folder, model.arch, model.mesh))
+    return model, trainer
+
+
+def _time(trainer: Trainer, number: int, tasks: Sequence[Task]) -> Step:
+    start = time.perf_counter()
+    with counting_compilations() as compiled, stopwatch.recording() as phases:
+        metrics = trainer.step(number, tasks).metrics
+    seconds = time.perf_counter() - start
+    say(f"Step {number}: {seconds:.1f} s")
+    age = time.time() - psutil.Process().create_time()
+    return {**metrics, "s": seconds, "phases": phases, "compiled": compiled.count, "age": age}
+
+
+def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:
+    """The first half of the steps absorbs compilation, and the second half is the measure."""
+    warm = steps[len(steps) // 2 :]
+
+    def mean(key: str) -> float:
+        return fmean(step[key] for step in warm)
+
+    phases = {name: fmean(step["phases"][name] for step in warm) for name in warm[0]["phases"]}
+    rows = sum(mean(key) for key in warm[0] if key.endswith("/trained_tokens"))
+    passes = 3 + ("reference" in phases)  # A backward pass is worth two forward ones.
+    needed = passes * forward_flops(model.arch, mean("tokens/trained"), rows)
+    update = mean("time/update")
+    peak, rate = peak_gb(), matmul_rate(model.dtype) * model.mesh.size
+    return {
+        "step_s": mean("s"),
+        "peak_gb": peak,
+        "all_steps_s": [step["s"] for step in steps],
+        "rollout_s": mean("time/rollout"),
+        "update_s": update,
+        "phases_s": phases,
+        "host_share": 1 - sum(phases.values()) / mean("s"),
+        "padding_share": mean("tokens/padding") / mean("tokens/trained"),
+        "sampled_tokens_per_s": mean("tokens/decoded") / mean("time/rollout"),
+        "trained_tokens_per_s": mean("tokens/trained") / update,
+        "compilations": [step["compiled"] for step in steps],
+        "launch_to_first_update_s": steps[0]["age"],
+        "matmul_gflops": rate / 1e9,
+        "update_matmul_share": needed / update / rate,
+        "device": f"{model.mesh.size} x {jax.devices()[0].device_kind}",
+    }
+
+
+def forward_flops(arch: Architecture, tokens: float, rows: float) -> float:
+    """The weights' products only. Attention is left out, so a share from this is a lower bound."""
+    attention = 2 * (arch.heads + arch.kv_heads) * arch.head_size
+    layer = arch.width * (attention + 3 * arch.mlp_width)
+    return 2 * (tokens * arch.layers * layer + rows * arch.vocab * arch.width)
+
+
+def matmul_rate(dtype: Any) -> float:
+    """One device's operations a second on a large square product, at its best of several tries."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, product, seconds = jnp.ones((size, size), dtype), jax.jit(project), []
+    for _ in range(8):
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def peak_gb() -> float:
+    """The device's peak, or on a CPU the process's."""
+    if stats := jax.devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30

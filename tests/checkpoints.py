@@ -1,0 +1,107 @@
+"""Small random checkpoints made by transformers, the tests' independent reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from jaxagents.hub import read_json
+from jaxagents.model.architecture import Architecture
+from jaxagents.model.decoder import Decoder, head_name, project
+from jaxagents.model.sharding import make_mesh
+from jaxagents.model.tree_attention import tree_attention
+from jaxagents.model.weights import load_weights
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROLS = ["<|im_start|>", "<|im_end|>", "<|begin|>"]
+MERGES = [("a", "b"), ("Ċ", "Ċ")]
+VOCAB = 256 + len(MERGES) + len(CONTROLS) + 2
+END = 256 + len(MERGES) + 1
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "smollm2": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+}
+
+
+def write_tokenizer(folder, template=CHATML):
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
+    bpe = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, MERGES))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.add_special_tokens(CONTROLS)
+    bpe.add_tokens(["<think>", "</think>"])  # As in Qwen3, these are not marked special.
+    PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token="<|im_end|>", bos_token="<|begin|>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+def write_checkpoint(folder, family, **save_options):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, own = FAMILIES[family]
+    shape = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": VOCAB + 4,  # Like Qwen's, the head has rows that no token has.
+        "max_position_embeddings": 16_384,
+        "bos_token_id": END + 1,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | own))
+    with torch.no_grad():
+        # Zero biases and unit scales would hide a tensor that is dropped.
+        for name, tensor in model.named_parameters():
+            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, **save_options)
+    return write_tokenizer(folder)
+
+
+def reference_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def load(folder, mesh=None):
+    arch = Architecture.from_config(read_json(folder / "config.json"))
+    return arch, load_weights(folder, arch, mesh or make_mesh(fsdp=1))
+
+
+def our_logits(arch, params, ids):
+    def forward(params, tokens):
+        attend = tree_attention(jnp.full_like(tokens, len(ids)), int(np.gcd(len(ids), 8)))
+        hidden = Decoder(arch).apply({"params": params}, tokens, jnp.arange(len(ids)), attend)
+        return project(hidden[0], params[head_name(arch)])
+
+    return np.asarray(jax.jit(forward)(params, jnp.array([ids])))

@@ -1,0 +1,119 @@
+import asyncio
+import threading
+
+import pytest
+
+from jaxagents.errors import ActionError, UserError
+from jaxagents.rollout.branching import Fork
+from jaxagents.rollout.setting import Role
+from jaxagents.rollout.tools import tool
+from jaxagents.run.metrics import refuse_outages, rollout_metrics
+from jaxagents.tree import Task
+from tests.scripted import roll, tree_of_outcomes
+
+EIGHT = [Task(str(number)) for number in range(8)]
+
+
+def statuses(trees):
+    return [episode.status for tree in trees for episode in tree.episodes]
+
+
+def using(function):
+    async def team_function(team, task):
+        await team.use(function, task.question)
+        return await team.ask("role", task.question)
+
+    return team_function
+
+
+def fails_on_0(error):
+    def function(question):
+        if question == "0":
+            raise error
+
+    return function
+
+
+@pytest.fixture
+def hangs_on_0():
+    release = threading.Event()
+    yield lambda question: question == "0" and release.wait()
+    release.set()
+
+
+def test_a_tool_that_never_answers_costs_only_its_episode(chat, hangs_on_0):
+    trees, _ = roll(chat, using(tool(timeout=1)(hangs_on_0)), tasks=EIGHT)
+    assert statuses(trees) == ["excluded"] + ["done"] * 7
+    assert "took over 1 s" in trees[0].episodes[0].error
+
+
+def test_a_timeout_that_the_policy_caused_is_scored(chat, hangs_on_0):
+    slow = tool(timeout=1, score_timeout=True)(hangs_on_0)
+    trees, _ = roll(chat, using(slow), tasks=EIGHT[:2], failure_reward=-1.0)
+    assert statuses(trees) == ["failed", "done"]
+    assert [tree.scored[0].reward.outcome for tree in trees] == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(OSError("down"), "excluded"), (StopIteration(), "excluded"), (ActionError("bad"), "failed")],
+)
+def test_an_outage_and_a_malformed_action_differ(chat, error, status):
+    trees, _ = roll(chat, using(fails_on_0(error)), Fork(2), tasks=EIGHT[:2])
+    assert statuses(trees) == [status, "done", "done"]
+
+
+def test_an_outage_that_the_team_catches_still_excludes(chat):
+    async def team_function(team, task):
+        try:
+            return await team.use(fails_on_0(OSError()), "0")
+        except Exception:
+            return "a guess"
+
+    assert statuses(roll(chat, team_function)[0]) == ["excluded"]
+
+
+def test_a_reward_may_be_async_and_its_failure_excludes(chat):
+    async def reward(episode, task):
+        await asyncio.sleep(0.01)
+        return {"0": 1, "1": float("nan")}[task.question]
+
+    trees, _ = roll(chat, using(str), tasks=EIGHT[:3], reward=reward)
+    assert statuses(trees) == ["done", "excluded", "excluded"]
+
+
+def test_a_reward_that_returns_nothing_is_refused(chat):
+    with pytest.raises(UserError, match="number or a Reward, not None"):
+        roll(chat, using(str), reward=lambda episode, task: None)
+
+
+def test_frequent_outages_stop_the_run_with_their_cause(chat):
+    refuse_outages([tree_of_outcomes([1, None, 0])], 0.5)
+    trees, _ = roll(
+        chat, using(fails_on_0(OSError("disk gone"))), tasks=[EIGHT[0]] * 2 + EIGHT[1:2]
+    )
+    with pytest.raises(UserError, match=r"2 of 3 episodes.*OSError: disk gone"):
+        refuse_outages(trees, 0.5)
+
+
+def test_a_prompt_that_cannot_fit_fails_its_episode_alone_and_is_counted(chat):
+    tasks, role = [Task("x" * 100), Task("x")], Role(max_prompt_tokens=50)
+    trees, _ = roll(chat, using(str), tasks=tasks, default_role=role)
+    metrics = rollout_metrics(trees, {})
+    assert statuses(trees) == ["failed", "done"]
+    assert (metrics["overflowed"], metrics["reward"]) == (1, 0.5)
+
+
+def test_an_endless_loop_is_a_failure(chat):
+    async def team_function(team, task):
+        while True:
+            await team.ask("role", "again")
+
+    (tree,), sampler = roll(chat, team_function, max_calls=5)
+    assert (statuses([tree]), sampler.sampled) == (["failed"], 5)
+
+
+def test_blocking_tools_run_side_by_side(chat):
+    everyone = threading.Barrier(64, timeout=30)
+    trees, _ = roll(chat, using(lambda question: everyone.wait()), tasks=EIGHT * 8)
+    assert statuses(trees) == ["done"] * 64

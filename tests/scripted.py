@@ -1,0 +1,70 @@
+"""A stand-in for the sampler, for tests of what happens around it."""
+
+import random
+
+from jaxagents.generation import Completion
+from jaxagents.rollout.branching import Plan
+from jaxagents.rollout.growing import Seed, grow
+from jaxagents.rollout.setting import Setting
+from jaxagents.tree import Call, Episode, Reply, Reward, Task, Tree
+
+
+class Scripted:
+    """Replies with `script(prompt text, rng)`. The default is a number that the seed decides."""
+
+    def __init__(self, vocabulary, script=None):
+        self.vocabulary = vocabulary
+        self.script = script or (lambda prompt, rng: str(rng.randrange(10**9)))
+        self.batches = []
+        self.reset()
+
+    def reset(self):
+        self.waiting = []
+
+    def submit(self, request):
+        self.waiting.append(request)
+
+    def advance(self):
+        batch, self.waiting = self.waiting, []
+        self.batches.append(batch)
+        return [(request, self.complete(request)) for request in batch]
+
+    def complete(self, request):
+        rng, ids = random.Random(request.seed), []
+        if request.choices:
+            while allowed := request.choices.allowed(ids):
+                ids.append(rng.choice(allowed))
+        else:
+            text = self.script(self.vocabulary.decode(request.prompt), rng)
+            ids = [*self.vocabulary.encode(text), self.vocabulary.stop_ids[0]]
+        return Completion(ids, [-1.0] * len(ids), [1.0] * len(ids))
+
+    @property
+    def sampled(self):
+        return sum(map(len, self.batches))
+
+
+def roll(chat, team, *forks, tasks=None, script=None, plans=None, reward=None, **settings):
+    """Grows a tree for each task and plan. Returns the trees and the stand-in sampler."""
+    sampler = Scripted(chat.vocabulary, script)
+    seeds = [
+        Seed(task, (index, number), plan)
+        for index, task in enumerate(tasks or [Task("q", ("gold",))])
+        for number, plan in enumerate(plans or [Plan(forks)])
+    ]
+    setting = Setting(team, reward or (lambda episode, task: 1.0), chat, **settings)
+    return grow(setting, sampler, seeds), sampler
+
+
+def call(role="role", *parents, prompt=(1,), ids=(2,), **fields):
+    fields.setdefault("branch", ((0, 0),))
+    return Call(role, Reply("", ids=tuple(ids)), parents=parents, prompt=tuple(prompt), **fields)
+
+
+def tree_of_outcomes(outcomes, role="role"):
+    """An episode of one call for each outcome. None stands for an outage."""
+    episodes = [
+        Episode(None, [call(role)], [], Reward(value or 0), "excluded" if value is None else "done")
+        for value in outcomes
+    ]
+    return Tree(Task("same text"), episodes)

@@ -1,0 +1,40 @@
+"""The package as a user gets it: installed outside the checkout, with no torch or TensorFlow."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.run.quick import flags
+
+ROOT = Path(__file__).parents[1]
+
+# A None in sys.modules makes a package both unfindable and unimportable.
+WITHOUT_TORCH = """
+import sys
+sys.modules.update(torch=None, tensorflow=None)
+import jaxagents.cli
+assert jaxagents.cli.__file__.startswith(sys.argv[1]), jaxagents.cli.__file__
+sys.exit(jaxagents.cli.main(sys.argv[2:]))
+"""
+
+
+def test_the_demo_trains_from_a_built_wheel(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT / "jaxagents", source / "jaxagents")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", target, source]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    train = ["train", "mhgpo:demo", "--workdir", "run", *flags(steps=1)]
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, target, *train],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(target), "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {"workdir": "run", "step": 1}
