@@ -6,6 +6,8 @@ import pytest
 # Read when jax is first imported, here and in subprocesses.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The reference models are too small to gain from torch's threads, which spin against XLA's.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

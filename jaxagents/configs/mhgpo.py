@@ -39,7 +39,7 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 45,
+    "steps": 50,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "team_options": {
         "prompts": "titled",
@@ -55,7 +55,9 @@ _SMALL = {
     "rollout.tasks": 8,
     "branching": {"rule": "rr", "group": 12, "probabilities": [0.05, 0.1, 0.85]},
     "loss": {"kl": 0.0, "drop_flat": True, "average": "call"},
-    "optimizer.learning_rate": 2e-5,
+    # A z-score would make a group that differs only in its penalties count like a right answer.
+    "credit.advantage": "mean",
+    "optimizer": {"learning_rate": 2e-5, "warmup_steps": 4, "decay_steps": 70},
     "checkpoint.every": 5,
 }
 

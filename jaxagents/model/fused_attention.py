@@ -20,7 +20,7 @@ from jaxagents.model.sharding import splits_heads
 from jaxagents.model.tree_attention import tree_attention
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-"""One trie's queries, keys and values, each [tokens, heads, size], and its [tokens, tokens] mask."""
+"""One trie's queries, keys and values as [tokens, heads, size], and its [tokens, tokens] mask."""
 
 MAX_TOKENS = 4096
 _LANES = 128

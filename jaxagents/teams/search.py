@@ -98,10 +98,12 @@ def search_reward(
     if task.evidence:
         parts["recall"] = evidence_recall(found.retrieved, task.evidence)
         parts["precision"] = evidence_precision(found.picked, task.evidence)
+    short = len(found.answer.split()) <= max_answer_words
     penalties = {
         "rewriter": query_penalty if len(found.queries) > max_queries else 0,
         "reranker": 0 if found.picks_well_formed else pick_penalty,
-        "answerer": answer_penalty if len(found.answer.split()) > max_answer_words else 0,
+        # Were an empty answer free, silence would be the easiest way to avoid this penalty.
+        "answerer": 0 if short and re.search(r"\w", found.answer) else answer_penalty,
     }
     local: dict = {role: {"format": float(-penalty)} for role, penalty in penalties.items()}
     return replace(reward, parts=parts, local=local)

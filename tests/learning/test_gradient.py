@@ -105,7 +105,8 @@ def test_one_whole_trie_gives_the_plain_gradient(tmp_path, family, remat):
 @pytest.mark.parametrize(("rows", "mesh"), [(5, (1, 4, 1)), (1, (8, 1, 1))])
 def test_fewer_rows_than_fill_the_devices(checkpoint, tmp_path, rows, mesh):
     targets = [
-        Target(call(prompt=[n] * 50, ids=[n, 9]), 1.0, 0.1, 0.1, 0.1, 0.1) for n in range(rows)
+        Target(call(prompt=range(n, n + 50), ids=[n, 9]), 1.0, 0.1, 0.1, 0.1, 0.1)
+        for n in range(rows)
     ]
     assert len(assert_matches_plain(checkpoint, tmp_path, targets, mesh, [64])) == rows
 

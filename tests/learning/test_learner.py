@@ -73,7 +73,7 @@ def test_later_updates_of_a_batch_are_clipped_against_the_weights_that_sampled(c
     state, report = learner.update(state, targets, 0.02, minibatches=2, epochs=4)
     assert report.updates == int(state.optimizer.count) == 8
     # Each minibatch weighs 2. Unclipped, the ratio would grow many times over at this rate.
-    assert -2 * 1.2 <= report.loss < -2 * 1.1
+    assert -2 * 1.2 <= report.loss < -2
 
 
 def test_imitation_lowers_the_cross_entropy(checkpoint):

@@ -56,6 +56,8 @@ def test_only_the_answerers_own_reply_is_scored(chat, answer):
         ({"rewriter": "France\n" * 5}, [-0.5, 0, 0]),
         ({"reranker": "1, 1"}, [0, -0.5, 0]),
         ({"answerer": "word " * 31}, [0, 0, -1]),
+        ({"answerer": ""}, [0, 0, -1]),
+        ({"answerer": "..."}, [0, 0, -1]),
     ],
 )
 def test_format_penalties_stay_with_their_role_and_are_logged(chat, replies, penalties):

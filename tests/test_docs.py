@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxagents
+from jaxagents.config.defaults import defaults
+from jaxagents.config.overrides import flatten
+from tests.run.quick import lines
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_docs_name_every_config_key_and_public_name():
+    keys, names = ((DOCS / page).read_text() for page in ("configuration.md", "api.md"))
+    assert [key for key, _ in flatten(defaults()) if f"`{key}`" not in keys] == []
+    assert [name for name in jaxagents.__all__ if not re.search(f"`{name}[`(]", names)] == []
+    assert all(getattr(jaxagents, name).__name__ == name for name in jaxagents.__all__)
+
+
+@pytest.mark.parametrize(
+    ("functions", "calls"),
+    [
+        ({"team": "research", "reward": "reward", "warm_start.source": "demonstrations"}, 8),
+        ({"team": "debate", "credit.rule": "last_call_only"}, 20),
+        ({"team": "count_up", "branching.rule": "fork_at_turn_3"}, 6),
+    ],
+)
+def test_the_examples_of_writing_a_team_train(functions, calls, tmp_path):
+    examples = {}
+    for code in re.findall(r"```python\n(.*?)```", (DOCS / "teams.md").read_text(), re.S):
+        exec(code, examples)
+    config = {
+        "model.name": "tiny",
+        "data.train": "world:train",
+        "role": {"max_prompt_tokens": 56, "max_tokens": 8},
+        "sampler": {"decode_rows": [32], "prefill_tokens": [64]},
+        "learner.pack_tokens": [64],
+        "rollout.tasks": 1,
+        "steps": 1,
+        "warm_start.steps": int("warm_start.source" in functions),
+        "mesh.fsdp": 1,
+    }
+    jaxagents.train(config, tmp_path, {key: examples[name] for key, name in functions.items()})
+    (metrics,) = lines(tmp_path / "metrics.jsonl")
+    assert (metrics["calls"], metrics["updates"], metrics["failed"]) == (calls, 1, 0)
