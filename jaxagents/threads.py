@@ -4,59 +4,88 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from jaxagents.errors import UserError
 
 T = TypeVar("T")
 
 
-def _start(function: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+class Worker:
+    """One thread for a series of blocking calls, which objects such as database connections need.
 
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except StopIteration as error:  # An asyncio future cannot carry it, and would hang.
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
+    Unlike a pool's thread, it delays neither other calls nor the exit if it hangs.
+    """
 
-    # Unlike a pool's worker, a hung daemon thread delays neither other calls nor the exit.
-    threading.Thread(target=work, daemon=True).start()
-    return future
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future] | None] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    async def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((partial(function, *args, **kwargs), future))
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for function, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(function())
+            except (StopIteration, SystemExit) as error:  # An asyncio future cannot carry these.
+                future.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                future.set_exception(error)
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Runs a blocking function off the event loop."""
-    return await asyncio.wrap_future(_start(lambda: function(*args, **kwargs)))
+    with closing(Worker()) as worker:
+        return await worker.run(function, *args, **kwargs)
+
+
+@cache
+def _shared_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # Their task passes them on.
+                loop.run_forever()
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    return loop, thread
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run` that also works inside a running loop, as in a notebook."""
+    """Runs a coroutine on the library's one event loop, and waits for it.
+
+    The loop has its own thread, so this works inside a notebook's running loop. It lasts, since
+    users' semaphores and HTTP clients stay bound to the loop that first used them.
+    """
+    loop, thread = _shared_loop()
+    if thread is threading.current_thread():
+        coroutine.close()
+        raise UserError("One team can run another only from a blocking tool, not an async one.")
+    ended = threading.Event()
+
+    async def run() -> T:
+        try:
+            return await coroutine
+        finally:
+            ended.set()
+
+    future = asyncio.run_coroutine_threadsafe(run(), loop)
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        in_loop = False
-    else:
-        in_loop = True
-    if not in_loop:
-        return asyncio.run(coroutine)
-
-    started: Future[asyncio.Task[Any]] = Future()
-
-    async def announce() -> T:
-        task = asyncio.current_task()
-        assert task is not None
-        started.set_result(task)
-        return await coroutine
-
-    done = _start(lambda: asyncio.run(announce()))
-    try:
-        return done.result()
+        return future.result()
     except KeyboardInterrupt:
-        # Interrupting a cell must stop the work too, or it would go on using the devices.
-        if not done.done():
-            task = started.result()
-            task.get_loop().call_soon_threadsafe(task.cancel)
-            done.exception()
+        # The work must stop too, or it would go on using the devices.
+        future.cancel()
+        ended.wait(timeout=60)
         raise

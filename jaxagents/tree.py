@@ -1,6 +1,7 @@
 """Plain data: a task, and the tree of model calls that a team made on it."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,7 +44,8 @@ class Task:
         object.__setattr__(self, "answers", tuple(map(str, answers)))
 
     def without_gold(self) -> "Task":
-        return Task(self.question, id=self.id, passages=self.passages, info=self.info)
+        """What a team sees. It may change its `info` without touching other episodes'."""
+        return Task(self.question, id=self.id, passages=self.passages, info=deepcopy(self.info))
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,8 +22,7 @@ from jaxagents.errors import UserError
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import project
 from jaxagents.model.weights import load_weights
-from jaxagents.rollout.setting import Search
-from jaxagents.run.datasets import Corpora, read_datasets
+from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.method import Method, Players
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.progress import say
@@ -46,7 +45,7 @@ def bench_single_role(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]
 def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
     config = build_config(workloads.TEAM, overrides)
     sets = read_datasets(config.data.train, config)
-    model, trainer = _start(config, Corpora(config).for_sets(sets)[1])
+    model, trainer = _start(config, sets)
     tasks, paths = sets[0].tasks[: config.rollout.tasks], {}
     for path, (replica, learner) in reversed(PATHS.items()):
         say(f"Path: {path}")
@@ -63,11 +62,12 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _start(config: ConfigDict, search: Search | None = None) -> tuple[Model, Trainer]:
+def _start(config: ConfigDict, sets: Sequence[Dataset] = ()) -> tuple[Model, Trainer]:
     if config.steps < 2:
         raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
     model = Model(find_model(config.model.name), config)
-    setting = replace(Players(config).setting(model.chat), search=search)
+    corpus = Corpora(config).for_sets(sets)
+    setting = replace(Players(config).setting(model.chat), open_search=corpus.open)
     trainer = Trainer(config, model, Method(config), setting)
     trainer.begin(load_weights(model.folder, model.arch, model.mesh))
     return model, trainer

@@ -86,8 +86,10 @@ def defaults() -> dict[str, Any]:
 ROLE_ONLY = {"kl": 0.0, "credit": ""}
 """Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
 
-OPEN_SECTIONS = ("team_options", "reward_options", "options", "fields", "template_args")
-"""Sections that take any key."""
+OPEN_SECTIONS = (
+    r"team_options|reward_options|credit\.options|data\.fields|(role|roles\.[^.]+)\.template_args"
+)
+"""A pattern for the sections that take any key, with any value."""
 
 FUNCTIONS = ("team", "reward", "rule", "credit", "source")
 """Keys whose value is a function, or `module:name` or `file.py:name` for one."""

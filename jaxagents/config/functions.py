@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxagents.errors import UserError, unknown
 
-_IN_MEMORY = "<in memory>"
+IN_MEMORY = "<in memory>"
 _importing: list[Path] = []
 
 
@@ -26,7 +26,7 @@ def reference_to(function: Any) -> str:
     module = sys.modules.get(getattr(function, "__module__", ""))
     file = getattr(module, "__file__", None)
     if not (module and file and getattr(module, name, None) is function):
-        return f"{_IN_MEMORY}:{name}"
+        return f"{IN_MEMORY}:{name}"
     # A lone script or module can be imported only from its own folder, so its path is kept.
     return f"{module.__name__ if module.__package__ else Path(file).resolve()}:{name}"
 
@@ -40,11 +40,8 @@ def resolve(key: str, value: Any, built_in: Mapping[str, Any] | None = None) -> 
             raise unknown(key, value, built_in)
         return built_in[value]
     where, _, name = value.rpartition(":")
-    if where == _IN_MEMORY:
-        raise UserError(
-            f"The run's {key}, {name}, was not defined at the top level of a file, so it cannot "
-            f"be imported. Pass it again, as in jaxagents.load(folder, {{{key!r}: ...}})."
-        )
+    if where == IN_MEMORY:
+        raise _not_stored(key, "was not defined at the top level of a file")
     if not where:
         raise UserError(f"{key} must be a function, 'module:name' or 'file.py:name'.")
     try:
@@ -52,6 +49,13 @@ def resolve(key: str, value: Any, built_in: Mapping[str, Any] | None = None) -> 
         return reduce(getattr, name.split("."), module)  # type: ignore[return-value]
     except (ImportError, AttributeError) as error:
         raise UserError(f"Cannot import {key} from {value!r}: {error}") from error
+
+
+def _not_stored(key: str, reason: str) -> UserError:
+    return UserError(
+        f"The run's {key} {reason}, so the run folder does not hold it. "
+        f"Pass it again, as in jaxagents.load(folder, {{{key!r}: ...}})."
+    )
 
 
 def import_module(name: str) -> ModuleType:
@@ -97,6 +101,9 @@ def refuse_while_importing() -> None:
 
 def with_options(function: Callable, options: Mapping[str, Any], key: str) -> Callable[..., Any]:
     """Binds a config section to a function's keyword arguments."""
+    for name, value in options.items():
+        if isinstance(value, str) and value.startswith(IN_MEMORY):
+            raise _not_stored(f"{key}.{name}", "is not JSON")
     parameters = inspect.signature(function).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for name in options.keys() - parameters.keys():

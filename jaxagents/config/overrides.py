@@ -1,6 +1,7 @@
 """Sets config keys by their dotted names, and refuses those that do not exist."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from os import PathLike, fspath
@@ -14,7 +15,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not is_open(f"{prefix}{name}"):
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
@@ -34,7 +35,7 @@ def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_open(key: str) -> bool:
-    return any(step in OPEN_SECTIONS for step in key.split(".")[:-1])
+    return bool(re.fullmatch(OPEN_SECTIONS, key.rpartition(".")[0]))
 
 
 def parse_flags(texts: Mapping[str, str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.checks import check_values
 from jaxagents.config.functions import import_file
-from jaxagents.config.overrides import with_defaults
+from jaxagents.config.overrides import is_open, with_defaults
 from jaxagents.errors import UserError, unknown
 
 Recipe: TypeAlias = str | PathLike | ConfigDict | Mapping[str, Any]
@@ -23,7 +23,16 @@ def build_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> 
         recipe = _read_recipe(fspath(recipe))
     values = with_defaults(_plain(recipe), _plain(overrides or {}))
     check_values(values)
-    return ConfigDict(values, type_safe=False).lock()
+    return _as_config(values).lock()
+
+
+def _as_config(section: Mapping[str, Any], prefix: str = "") -> ConfigDict:
+    """Sections become configs. An option's value stays as it is, even if it is a dict."""
+    config = ConfigDict(type_safe=False, convert_dict=False)
+    for name, value in section.items():
+        is_section = isinstance(value, Mapping) and not is_open(prefix + name)
+        config[name] = _as_config(value, f"{prefix}{name}.") if is_section else value
+    return config
 
 
 def _plain(section: Any) -> Any:

@@ -21,7 +21,7 @@ def assign_credit(batch: Batch, rule_of: Callable[[str], CreditRule]) -> dict[Ca
         rule = rule_of(call.role)
         if rule not in given:
             given[rule] = rule(batch)
-            if not isinstance(given[rule], Mapping):
+            if not isinstance(given[rule], Mapping) or {*map(type, given[rule])} - {Call}:
                 raise UserError("A credit rule must return a dict from calls to advantages.")
         if (credit := given[rule].get(call)) is not None:
             credits[call] = credit if isinstance(credit, Credit) else Credit(credit)

@@ -45,6 +45,8 @@ def splash(
         residual_checkpoint_name=KEPT,
         interpret=interpret,
     )
+    # JAX 0.10 turns this flag into an array, and then cannot branch on it under jit.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
     out: Any = kernel(*(jnp.swapaxes(x, 0, 1) for x in (q * q.shape[-1] ** -0.5, k, v)))
     return jnp.swapaxes(out, 0, 1)
 

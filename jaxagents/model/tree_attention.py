@@ -102,7 +102,7 @@ def tree_attention(ends: jax.Array, block: int) -> Attend:
     return attend
 
 
-def _lanes(count: int) -> list[np.ndarray]:
+def _lanes(count: int) -> list[Any]:
     """Query blocks for each of a few loops. A CPU runs each loop of small products on one core."""
     lanes = 2 if jax.default_backend() == "cpu" else 1
     return np.array_split(np.arange(count, dtype=np.int32), min(lanes, count))

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
 from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.threads import Worker
 from jaxagents.tree import Place
 
 
@@ -30,7 +31,8 @@ class Environment:
     def __init__(self, state: EpisodeState, factory: Callable[[], Any]) -> None:
         self._state, self._factory = state, factory
         self._object: Any = None
-        self._behind: list[tuple[str, tuple, dict]] = []
+        self._worker: Worker | None = None
+        self._behind: list[tuple[str, tuple, dict, _Stepped | None]] = []
         self._last_place: Place = ()
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
@@ -47,19 +49,16 @@ class Environment:
             nonlocal stepped_here
             stepped_here = True
             await self._catch_up()
-            try:
-                result, mistake = await self._run(method, args, kwargs), None
-            except ActionError as error:  # The team may go on, and the state may have changed.
-                result, mistake = None, error
+            result, mistake = await self._attempt(method, args, kwargs)
             restores = hasattr(self._object, "snapshot") and hasattr(self._object, "restore")
             snapshot = [await self._run("snapshot", (), {})] if restores else []
             return _Stepped(result, mistake, snapshot)
 
         def unwrap(stepped: _Stepped) -> Any:
             if not stepped_here and stepped.snapshot:
-                self._behind = [("restore", tuple(stepped.snapshot), {})]
+                self._behind = [("restore", tuple(stepped.snapshot), {}, None)]
             elif not stepped_here:
-                self._behind.append((method, *copy.deepcopy((args, kwargs))))
+                self._behind.append(copy.deepcopy((method, args, kwargs, stepped)))
             if stepped.mistake:
                 raise stepped.mistake
             return stepped.result
@@ -70,17 +69,41 @@ class Environment:
         )
 
     async def _catch_up(self) -> None:
+        if self._worker is None:
+            self._worker = Worker()
+            self._state.closers.append(self._close)
         if self._object is None:
-            self._object = await run_tool(self._factory, (), {}, self._state.setting.tool_timeout)
-            if hasattr(self._object, "close"):
-                self._state.closers.append(partial(self._run, "close", (), {}))
+            self._object = await self._on_worker(self._factory, (), {})
         while self._behind:
-            with suppress(ActionError):  # The team has had this error already.
-                await self._run(*self._behind.pop(0))
+            method, args, kwargs, served = self._behind.pop(0)
+            result, _ = await self._attempt(method, args, kwargs)
+            if served and describe(result) != describe(served.result):
+                message = (
+                    f"{name_of(self._factory)}.{method} gave another result when it was repeated "
+                    "for a fork. Seed the environment from the task, or give it `snapshot` and "
+                    "`restore`."
+                )
+                raise self._state.replay.scheduler.crash(UserError(message))
+
+    async def _attempt(self, method: str, args: tuple, kwargs: dict) -> tuple[Any, Any]:
+        try:
+            return await self._run(method, args, kwargs), None
+        except ActionError as mistake:  # The team may go on, and the state may have changed.
+            return None, mistake
 
     async def _run(self, method: str, args: tuple, kwargs: dict) -> Any:
+        return await self._on_worker(getattr(self._object, method), args, kwargs)
+
+    async def _on_worker(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        assert self._worker is not None
         timeout = self._state.setting.tool_timeout
-        return await run_tool(getattr(self._object, method), args, kwargs, timeout)
+        return await run_tool(function, args, kwargs, timeout, self._worker.run)
+
+    async def _close(self) -> None:
+        assert self._worker is not None
+        with closing(self._worker):
+            if hasattr(self._object, "close"):
+                await self._run("close", (), {})
 
     def _refuse_race(self, place: Place) -> None:
         # A place alternates positions in a scope with children of a gather.

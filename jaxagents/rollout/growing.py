@@ -1,7 +1,7 @@
 """Grows a scored tree of episodes for each task."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -18,7 +18,12 @@ from jaxagents.rollout.setting import Setting
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.tools import ToolOutage, run_tool
 from jaxagents.threads import run_to_end
-from jaxagents.tree import Episode, Reward, Task, Tree
+from jaxagents.tree import Call, Episode, Reward, Task, Tree
+
+_RESERVED = (
+    *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
+    *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,32 +73,32 @@ async def _grow(
 
 async def _play(state: EpisodeState, task: Task) -> Episode:
     setting, episode = state.setting, state.episode
-    CURRENT.set(Scope())
     try:
-        episode.result = await setting.team(Team(state), task.without_gold())
+        await _run_team(state, task)
+        if setting.reward and not state.outages:
+            reward = await run_tool(setting.reward, (episode, task), {}, setting.tool_timeout)
+            episode.reward = _checked(reward)
     except ActionError as error:
         episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
         episode.reward = Reward(setting.failure_reward)
-    except ToolOutage:
-        pass  # Already in `state.outages`, which also holds those that the team caught.
+    except ToolOutage as error:
+        state.outages.append(str(error))
+    if state.outages:  # These include any that the team caught.
+        episode.status, episode.error = "excluded", min(state.outages)
+    return episode
+
+
+async def _run_team(state: EpisodeState, task: Task) -> None:
+    episode = state.episode
+    CURRENT.set(Scope())
+    try:
+        episode.result = await state.setting.team(Team(state), task.without_gold())
     finally:
         for close in state.closers:
             with suppress(ActionError, ToolOutage):
                 await close()
-    episode.calls.sort(key=lambda call: call.place)
-    episode.tools.sort(key=lambda use: use.place)
-    if state.outages:
-        episode.status, episode.error = "excluded", min(state.outages)
-    elif episode.status == "done" and setting.reward:
-        try:
-            reward = await run_tool(setting.reward, (episode, task), {}, setting.tool_timeout)
-            episode.reward = _checked(reward)
-        except ActionError as error:
-            episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
-            episode.reward = Reward(setting.failure_reward)
-        except ToolOutage as error:
-            episode.status, episode.error = "excluded", str(error)
-    return episode
+        episode.calls.sort(key=lambda call: call.place)
+        episode.tools.sort(key=lambda use: use.place)
 
 
 def _checked(reward: object) -> Reward:
@@ -101,8 +106,16 @@ def _checked(reward: object) -> Reward:
         reward = Reward(float(reward))
     if not isinstance(reward, Reward):
         raise UserError(f"A reward must be a number or a Reward, not {reward!r}.")
-    local = [value for named in reward.local.values() for value in named.values()]
-    if not all(map(math.isfinite, [reward.outcome, *reward.parts.values(), *local])):
+    local = reward.local.items()
+    if not all(isinstance(key, Call | str) and isinstance(named, Mapping) for key, named in local):
+        raise UserError('Reward.local maps a Call or a role to named values: {"judge": {"x": 1}}.')
+    if taken := [name for name in reward.parts if name in _RESERVED or name.endswith("_se")]:
+        raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
+    values = [reward.outcome, *reward.parts.values()]
+    values += [value for _, named in local for value in named.values()]
+    if not all(isinstance(value, Real | np.bool_) for value in values):
+        raise UserError(f"A reward's outcome, parts and local values must be numbers: {values}")
+    if not all(map(math.isfinite, values)):
         raise ToolOutage(f"The reward is not finite: {reward.outcome}, {dict(reward.parts)}")
     parts = {name: float(value) for name, value in reward.parts.items()}
     return replace(reward, outcome=float(reward.outcome), parts=parts)

@@ -151,7 +151,8 @@ class Replay:
                 UserError(
                     f"{what} at place {where} got other inputs when the team was replayed, so the "
                     "team is not deterministic. Move randomness, clocks and shared state into a "
-                    "tool or team.env, and list in `after` every reply that a prompt is built from."
+                    "tool. With `after`, list every reply that decides the prompt or how many "
+                    "calls come before it."
                 )
             )
         return served

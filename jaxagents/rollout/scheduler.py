@@ -7,8 +7,14 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Generator, Request
 from jaxagents.tree import Call
+
+_CANCELLED = (
+    "A team cannot be cancelled or put a timeout on a model call, as its result would depend on "
+    "the clock. Limit max_tokens, or give a tool a deadline with @jaxagents.tool."
+)
 
 
 class Pending:
@@ -43,7 +49,7 @@ class Scheduler:
 
     def start(self, episode: Coroutine) -> None:
         def finished(task: asyncio.Task) -> None:
-            if not task.cancelled() and (error := task.exception()):
+            if error := (UserError(_CANCELLED) if task.cancelled() else task.exception()):
                 self.crash(error)
             self.count_running(-1)
 
@@ -63,7 +69,11 @@ class Scheduler:
         if not pending.call.done():
             pending.waiters += 1
             self.count_running(-1)
-        return await pending.call
+        try:
+            return await asyncio.shield(pending.call)
+        except asyncio.CancelledError:
+            self.crash(UserError(_CANCELLED))
+            raise
 
     async def run(self) -> None:
         """Returns once every episode has ended."""

@@ -32,7 +32,8 @@ class Setting:
     chat: Chat
     roles: Mapping[str, Role] = field(default_factory=dict)
     default_role: Role = Role()
-    search: Search | None = None
+    open_search: Callable[[], Search | None] = lambda: None
+    """Called at each search, so that a team which never searches needs no corpus."""
     tool_timeout: float = 120.0
     max_calls: int = 256
     failure_reward: float = 0.0

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
-from jaxagents.errors import UserError
+from jaxagents.errors import ActionError, UserError
 from jaxagents.generation import Completion, Request
 from jaxagents.rollout.environment import Environment
 from jaxagents.rollout.replay import Question
@@ -72,7 +72,7 @@ class Team:
 
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
         """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
-        corpus = self._state.setting.search
+        corpus = self._state.setting.open_search()
         if corpus is None:
             raise UserError("The team searches, but its data has no paragraphs. Set data.corpus.")
 
@@ -118,11 +118,12 @@ class Team:
         if choices:
             needed = sum(sorted(map(len, choices.options))[-pick:]) + pick
             if needed > budget:
-                raise UserError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
+                raise ActionError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
             budget = needed
 
+        thinks = prompt.thinks and not choices
+
         def read(done: Completion) -> Reply:
-            thinks = prompt.thinks and not choices
             reply = vocabulary.reply(
                 done.ids, cut=done.cut, prefix=prefix, stop=stop, thinks=thinks
             )
@@ -138,6 +139,6 @@ class Team:
             weights=role.weights,
             ignore_eos=role.ignore_eos,
             choices=choices,
-            stop_at=partial(vocabulary.length_through, marks=stop) if stop else None,
+            stop_at=partial(vocabulary.stop_length, stop=stop, thinks=thinks) if stop else None,
         )
         return Question(name, request, stop, prompt.trimmed, read)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +40,11 @@ def name_of(function: Any) -> str:
 
 
 async def run_tool(
-    function: Callable[..., Any], args: tuple, kwargs: Mapping[str, Any], default_timeout: float
+    function: Callable[..., Any],
+    args: tuple,
+    kwargs: Mapping[str, Any],
+    default_timeout: float,
+    off_loop: Callable[..., Awaitable[Any]] = in_thread,
 ) -> Any:
     """Raises only `ActionError` or `ToolOutage`."""
     seconds, scored = getattr(getattr(function, "func", function), "deadline", (0, False))
@@ -50,11 +54,14 @@ async def run_tool(
         async with asyncio.timeout(seconds) as deadline:
             if is_async:
                 return await function(*args, **kwargs)
-            result = await in_thread(function, *args, **kwargs)
+            result = await off_loop(function, *args, **kwargs)
             return await result if inspect.isawaitable(result) else result
     except ActionError:
         raise
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():  # A real cancellation, not one that leaked out of the tool.
+            raise
         if deadline.expired():
             kind = ActionError if scored else ToolOutage
             raise kind(f"{name_of(function)} took over {seconds:g} s") from None

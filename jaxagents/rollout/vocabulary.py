@@ -3,13 +3,13 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxagents.errors import UserError
+from jaxagents.errors import ActionError, UserError
 from jaxagents.generation import Choices
 from jaxagents.hub import read_json
 from jaxagents.tree import Reply
@@ -61,25 +61,28 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return self._plain.decode(list(ids), skip_special_tokens=False)
 
-    def length_through(self, ids: Sequence[int], marks: Sequence[str]) -> int | None:
-        """How many ids it takes for the text to hold one of `marks`, if it ever does."""
+    def stop_length(self, ids: Sequence[int], stop: Sequence[str], thinks: bool) -> int | None:
+        """How many ids it takes to complete a stop string. One in a thought does not count."""
 
-        def holds_mark(length: int) -> bool:
-            text = self.decode(ids[:length])
-            return any(mark in text for mark in marks)
+        def stopped(text: str) -> bool:
+            spoken = text if END_THINK in stop else _split_thought(text, thinks)[1]
+            return any(mark in spoken for mark in stop)
 
-        if not holds_mark(len(ids)):
+        return self._length_until(ids, stopped)
+
+    def _length_until(self, ids: Sequence[int], holds: Callable[[str], bool]) -> int | None:
+        if not holds(self.decode(ids)):
             return None
-        return bisect_left(range(len(ids)), True, key=holds_mark)
+        return bisect_left(range(len(ids)), True, key=lambda n: holds(self.decode(ids[:n])))
 
     def choices(self, options: Sequence[str], count: int) -> Choices:
         if not 1 <= count <= len(options):
-            raise UserError(f"Cannot pick {count} of {len(options)} choices.")
+            raise ActionError(f"Cannot pick {count} of {len(options)} choices.")
         encoded = tuple(tuple(self.encode(option)) for option in options)
         used = {token for option in encoded for token in option} if count > 1 else set()
         free = [ids for ids in map(self.encode, ",;\n|") if len(ids) == 1 and ids[0] not in used]
         if count > 1 and not free:
-            raise UserError("To pick several choices, one of , ; | or a newline must be in none.")
+            raise ActionError("To pick several choices, one of , ; | or a newline must be in none.")
         return Choices(encoded, count, free[0][0] if free else -1, self.stop_ids[0])
 
     def reply(
@@ -87,12 +90,24 @@ class Vocabulary:
     ) -> Reply:
         """The view of sampled ids. `thinks` says that the prompt has opened a thought."""
         end = len(ids) - (ids[-1] in self.stop_ids and not cut)
-        start, thinking, text = 0, "", self.decode(ids[:end])
-        if thinks or text.lstrip().startswith(THINK):
-            start = self.length_through(ids[:end], [END_THINK]) or end
-            thinking, _, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
+        start, (thinking, text) = 0, _split_thought(self.decode(ids[:end]), thinks)
+        if thinking is not None:
+            start = self._length_until(ids[:end], lambda seen: END_THINK in seen) or end
         for mark in stop:
             text = text.partition(mark)[0]
         return Reply(
-            text.strip(), thinking.strip(), cut, ids=tuple(ids), spoken=(start, end), prefix=prefix
+            text.strip(),
+            (thinking or "").strip(),
+            cut,
+            ids=tuple(ids),
+            spoken=(start, end),
+            prefix=prefix,
         )
+
+
+def _split_thought(text: str, thinks: bool) -> tuple[str | None, str]:
+    """A reply's opening thought, if it has one, and what follows."""
+    if not (thinks or text.lstrip().startswith(THINK)):
+        return None, text
+    thinking, _, spoken = text.lstrip().removeprefix(THINK).partition(END_THINK)
+    return thinking, spoken.lstrip()

@@ -3,23 +3,24 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.functions import IN_MEMORY
 from jaxagents.errors import UserError
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.rollout.setting import Search
+from jaxagents.rollout.tools import describe
 from jaxagents.tasks import world
 from jaxagents.tasks.corpus import pool_passages
 from jaxagents.tasks.reading import read_tasks
 from jaxagents.tree import Passage, Task
-
-IN_MEMORY = "<in memory>"
 
 
 @dataclass(frozen=True)
@@ -65,40 +66,63 @@ def stored_source(value: Any) -> Any:
 
 
 def digest(datasets: Sequence[Dataset]) -> str:
-    content = [[(task.question, task.answers) for task in data.tasks] for data in datasets]
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    """Covers all that a team or a reward can see of the tasks, but for their ids."""
+    hashed = hashlib.sha256()
+    for number, data in enumerate(datasets):
+        for task in data.tasks:
+            passages = [list(map(str, some)) for some in (task.passages, task.evidence)]
+            seen = [number, task.question, task.answers, passages, describe([task.info, task.gold])]
+            hashed.update(json.dumps(seen).encode())
+    return hashed.hexdigest()
+
+
+class Corpus:
+    """What one group of tasks searches. It is opened at the first search."""
+
+    def __init__(self, find: Callable[[], tuple[str, Search | None]]) -> None:
+        self.name = "none"
+        self._find = cache(find)
+
+    def open(self) -> Search | None:
+        self.name, search = self._find()
+        return search
 
 
 class Corpora:
-    """Opens each corpus once. `data.corpus` serves every set; without it, paragraphs are pooled."""
+    """`data.corpus` serves every set. Without it, each pools its own paragraphs."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self._source, self._encoder = config.data.corpus, config.data.encoder
         self._config = config
-        self._opened: dict[str, Search] = {}
+        self._opened: dict[tuple[Passage, ...], Search] = {}
 
-    def for_sets(self, datasets: Sequence[Dataset]) -> tuple[str, Search | None]:
-        """A description of the corpus, and its search tool."""
-        if self._source == IN_MEMORY:
+    def for_sets(self, datasets: Sequence[Dataset]) -> Corpus:
+        return Corpus(lambda: self._given or self._pooled(datasets) or self._borrowed)
+
+    @cached_property
+    def _given(self) -> tuple[str, Search] | None:
+        source, encoder = self._config.data.corpus, self._config.data.encoder
+        if source == IN_MEMORY:
             raise UserError("The run's corpus was a list in memory. Pass data.corpus again.")
-        if self._source:
-            name = self._source if isinstance(self._source, str) else "the given passages"
-            return name, self._open(name, self._source)
-        name = "paragraphs of " + ", ".join(data.name for data in datasets)
-        passages = pool_passages(task for data in datasets for task in data.tasks)
+        if not isinstance(source, str) and not all(isinstance(p, Passage) for p in source):
+            raise UserError("data.corpus is one source, or a list of jaxagents.Passage.")
+        name = source if isinstance(source, str) else "the given passages"
+        return (name, BatchedSearch(open_retriever(source, encoder=encoder))) if source else None
+
+    def _pooled(self, datasets: Sequence[Dataset]) -> tuple[str, Search] | None:
+        passages = tuple(pool_passages(task for data in datasets for task in data.tasks))
         if not passages:
+            return None
+        if passages not in self._opened:
+            retriever = open_retriever(passages, encoder=self._config.data.encoder)
+            self._opened[passages] = BatchedSearch(retriever)
+        names = ", ".join(data.name for data in datasets)
+        return f"paragraphs of {names}", self._opened[passages]
+
+    @cached_property
+    def _borrowed(self) -> tuple[str, Search | None]:
+        """For questions that bring no paragraphs: those of all the run's data."""
+        sources = (self._config.data.train, self._config.data.eval)
+        found = self._pooled([data for s in sources for data in read_datasets(s, self._config)])
+        if found is None:
             return "none", None
-        return name, self._open(f"{name} {hash(tuple(passages))}", passages)
-
-    def of_run(self) -> tuple[str, Search | None]:
-        """The corpus for questions that bring no paragraphs: that of all the run's data."""
-        data = self._config.data
-        sources = [] if self._source else [data.train, data.eval]
-        return self.for_sets([one for s in sources for one in read_datasets(s, self._config)])
-
-    def _open(self, key: str, source: Any) -> Search:
-        if key not in self._opened:
-            if not isinstance(source, str) and not all(isinstance(p, Passage) for p in source):
-                raise UserError("data.corpus is one source, or a list of jaxagents.Passage.")
-            self._opened[key] = BatchedSearch(open_retriever(source, encoder=self._encoder))
-        return self._opened[key]
+        return f"{found[0]} (the set has no paragraphs of its own)", found[1]

@@ -11,7 +11,8 @@ from jaxagents.generation import Generator
 from jaxagents.rollout.growing import Seed, grow
 from jaxagents.rollout.setting import Setting
 from jaxagents.run.datasets import Corpora, Dataset
-from jaxagents.run.metrics import part_names, part_values, refuse_outages
+from jaxagents.run.health import Warnings, refuse_outages
+from jaxagents.run.metrics import part_names, part_values
 from jaxagents.run.progress import counting
 from jaxagents.run.records import result_text
 from jaxagents.tasks.scorers import exact_match, hotpotqa_f1
@@ -37,11 +38,8 @@ def evaluate(
     setting: Setting, generator: Generator, data: Dataset, corpora: Corpora, config: ConfigDict
 ) -> Evaluation:
     """The draws do not depend on the step, so that scores before and after can be paired."""
-    corpus, search = corpora.for_sets([data])
-    if search is None and (borrowed := corpora.of_run())[1]:
-        corpus, search = f"{borrowed[0]} (the set has no paragraphs of its own)", borrowed[1]
-    samples = config.eval.samples
-    setting = replace(setting, search=search)
+    corpus, samples = corpora.for_sets([data]), config.eval.samples
+    setting = replace(setting, open_search=corpus.open)
     setting = setting if samples > 1 or config.eval.sample else greedy(setting)
     tasks = data.tasks[: config.data.eval_limit or None]
     seeds = [
@@ -60,14 +58,15 @@ def evaluate(
     parts = part_names(scored)
     items = [_item(data.name, task, run, parts) for task, run in zip(tasks, runs, strict=True)]
     metrics = sorted({episode.reward.metric for episode in scored} - {""})
-    searched = any(use.name == "search" for episode in scored for use in episode.tools)
+    Warnings(config).check(trees)
     summary = {
         "dataset": data.name,
         "metric": ", ".join(metrics) or "reward",
+        "tasks": len(tasks),
         **summarise(items, samples),
         "failed": sum(episode.status == "failed" for episode in scored),
         "excluded": len(trees) - len(scored),
-        "corpus": corpus if searched else "none",
+        "corpus": corpus.name,
     }
     return Evaluation(summary, items)
 

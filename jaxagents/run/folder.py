@@ -1,6 +1,7 @@
 """A run folder: its layout, its stored config, and what may change on a resume."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
-from jaxagents.config.defaults import SOURCES
-from jaxagents.config.functions import reference_to
+from jaxagents.config.defaults import FUNCTIONS, SOURCES
+from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, is_open, with_defaults
 from jaxagents.errors import UserError
 from jaxagents.hub import read_json
@@ -58,29 +59,39 @@ class RunFolder:
             )
         return stored
 
-    def check_resumable(self, config: ConfigDict, data_digest: str) -> None:
-        """Refuses a folder that holds anything but this same run."""
+    def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
+        """True if the folder holds this run, and False if it holds no work. Refuses any other."""
         if not self.config_file.exists():
             if self.path.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
                 raise UserError(f"{self.path} is not empty and holds no run. Use a new folder.")
-            return
-        stored = self.stored()
-        if not self.checkpoints.steps():
-            return  # It stopped before it had trained anything.
+            return False
+        stored, took_steps = self.stored(), bool(read_lines(self.metrics))
+        steps = self.checkpoints.steps()
+        if 0 not in steps and (steps or took_steps):
+            raise UserError(f"{self.path} cannot resume: its checkpoint of step 0 is missing.")
+        if not steps:
+            return False
         before, now = (dict(flatten(c)) for c in (with_defaults(stored["config"]), _plain(config)))
         changed = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in sorted(before.keys() | now.keys())
-            if _essence(before.get(key)) != _essence(now.get(key))
+            if _essence(key, before) != _essence(key, now)
             and not {key, key.partition(".")[0]} & set(_MAY_CHANGE)
         ]
         if stored["data_digest"] != data_digest:
             changed.append(f"data.train holds other tasks than {before['data.train']!r} did")
-        if changed:
+        if changed and (took_steps or steps != [0] or before["warm_start.steps"]):
             raise UserError(
                 f"Cannot resume {self.path}: {'; '.join(changed)}. "
                 "Give the same settings again, or use a new folder."
             )
+        return not changed
+
+    def clear(self) -> None:
+        """Removes what a run left that stopped before it had trained anything."""
+        for name in ("checkpoints", "model"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        self.forget_after(-1)
 
     def store(self, config: ConfigDict, data_digest: str) -> None:
         stored = {"format": FORMAT, "config": _plain(config), "data_digest": data_digest}
@@ -105,12 +116,16 @@ class RunFolder:
                 if file.stem.isdecimal() and int(file.stem) > step:
                     file.unlink()
 
-    def best_step(self) -> int:
-        """The earliest step with the highest mean score over the evaluation sets."""
-        scores: dict[int, list[float]] = {}
+    def best_steps(self) -> set[int]:
+        """The earliest step with the best mean score, for each way that the run was evaluated."""
+        lines_of: dict[int, list[dict]] = {}
         for line in read_lines(self.evals):
-            scores.setdefault(line["step"], []).append(line["score"])
-        return max(scores, key=lambda step: sum(scores[step]) / len(scores[step]), default=0)
+            lines_of.setdefault(line["step"], []).append(line)
+        alike: dict[tuple, list[tuple[float, int]]] = {}
+        for step, lines in lines_of.items():
+            way = tuple((line["dataset"], line["tasks"], line["samples"]) for line in lines)
+            alike.setdefault(way, []).append((-sum(line["score"] for line in lines), step))
+        return {min(scores)[1] for scores in alike.values()}
 
 
 def _plain(config: ConfigDict) -> Mapping[str, Any]:
@@ -118,16 +133,23 @@ def _plain(config: ConfigDict) -> Mapping[str, Any]:
 
     def plain(key: str, value: Any) -> Any:
         if is_open(key):
-            return json.loads(describe(value))
+            return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
         if key in SOURCES or key == "model.name":
             return stored_source(value)
-        is_function = callable(value) or (isinstance(value, str) and ".py:" in value)
-        return reference_to(value) if is_function else value
+        return reference_to(value) if key.rpartition(".")[2] in FUNCTIONS else value
 
     return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
 
 
-def _essence(value: Any) -> Any:
+def _is_json(value: Any) -> bool:
+    try:
+        return json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        return False
+
+
+def _essence(key: str, config: Mapping[str, Any]) -> Any:
     """A function is the same wherever its file has moved to."""
-    is_file = isinstance(value, str) and (".py:" in value or value.startswith("<in memory>:"))
-    return value.rpartition(":")[2] if is_file else value
+    value: Any = config.get(key)
+    is_function = value and key.rpartition(".")[2] in FUNCTIONS and not is_open(key)
+    return value.rpartition(":")[2] if is_function else value

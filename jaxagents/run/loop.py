@@ -16,12 +16,13 @@ from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import evaluate, paired_gain
 from jaxagents.run.files import append_line, read_lines, write_lines
 from jaxagents.run.folder import RunFolder
+from jaxagents.run.health import Warnings
 from jaxagents.run.interrupts import deferred_interrupts
 from jaxagents.run.method import Method, Players
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.progress import counting, say
 from jaxagents.run.records import tree_record
-from jaxagents.run.trainer import StepResult, Trainer
+from jaxagents.run.trainer import Trainer
 from jaxagents.run.warm_start import starting_weights
 from jaxagents.tasks.mixing import TaskStream, overlap
 
@@ -41,44 +42,45 @@ class Run:
         sets = [data.tasks for data in training]
         self._tasks = TaskStream(sets, config.data.weights or None, config.seed)
         self._data_digest = datasets.digest(training)
-        folder.check_resumable(config, self._data_digest)
+        self._resumes = folder.can_resume(config, self._data_digest)
 
-        self._corpora = Corpora(config)
-        search = self._corpora.for_sets(training)[1]
-        started = bool(folder.checkpoints.steps())
-        self._model = Model(folder.model if started else find_model(config.model.name), config)
-        self._setting = replace(players.setting(self._model.chat), search=search)
+        self._corpora, self._warnings = Corpora(config), Warnings(config)
+        corpus = self._corpora.for_sets(training)
+        if config.data.corpus:
+            corpus.open()
+        self._model = Model(
+            folder.model if self._resumes else find_model(config.model.name), config
+        )
+        self._setting = replace(players.setting(self._model.chat), open_search=corpus.open)
         self._trainer = Trainer(config, self._model, method, self._setting)
 
     def train(self, on_step: OnStep | None = None) -> None:
         config, folder = self._config, self._folder
         with folder.locked():
-            folder.store(config, self._data_digest)
-            done = self._resume() if folder.checkpoints.steps() else self._begin()
-            folder.forget_after(done)
-            if done == 0 and not folder.eval_items(0).exists():
-                self._evaluate(0)
+            done = self._resume() if self._resumes else self._begin()
+            self._evaluate_and_prune(done)
             with counting("Step", config.steps, done) as advance, deferred_interrupts() as stops:
                 for step in range(done + 1, config.steps + 1):
                     metrics = self._take_step(step)
                     advance(_status(metrics))
-                    last = step == config.steps
-                    if last or _due(step, config.eval.every):
-                        self._evaluate(step)
-                    is_best = folder.eval_items(step).exists() and folder.best_step() == step
+                    # Saving comes first, so that an evaluation which fails costs no training.
                     stopping = bool(stops)
-                    if last or stopping or is_best or _due(step, config.checkpoint.every):
-                        self._save(step)
+                    due = _due(step, config.checkpoint.every) or self._evaluates(step)
+                    if due or stopping or step == config.steps:
+                        folder.checkpoints.save(step, self._trainer.state)
+                        if stopping:
+                            say(f"Saved step {step}. The same command resumes the run.")
+                            break
+                        self._evaluate_and_prune(step)
                     if on_step:
                         on_step(metrics)
-                    if stopping:
-                        say(f"Saved step {step}. The same command resumes the run.")
-                        break
 
     def _begin(self) -> int:
         folder, trainer = self._folder, self._trainer
+        folder.clear()
+        folder.store(self._config, self._data_digest)
         trainer.begin(starting_weights(self._model, self._setting, self._config))
-        folder.model.mkdir(exist_ok=True)
+        folder.model.mkdir()
         self._model.describe_in(folder.model)
         folder.checkpoints.save(0, trainer.state)
         return 0
@@ -93,6 +95,8 @@ class Run:
             trainer.adopt(TrainState(params, checkpoints.optimizer(step, layout.optimizer)))
         else:
             trainer.begin(checkpoints.weights(0, layout.params))
+        self._folder.store(self._config, self._data_digest)
+        self._folder.forget_after(step)
         return step
 
     def _take_step(self, step: int) -> dict[str, float]:
@@ -103,8 +107,7 @@ class Run:
         append_line(self._folder.metrics, metrics)
         if metrics["non_finite_updates"]:
             say(f"Step {step}: the gradient was not finite, and was not applied.")
-        if step == 1:
-            self._warn_of_absent_roles(result)
+        self._warnings.check(result.trees)
         if config.log.episodes_every and (step == 1 or _due(step, config.log.episodes_every)):
             vocabulary, trees = self._model.chat.vocabulary, result.trees[: config.log.trees]
             records = [tree_record(tree, result.credits, vocabulary) for tree in trees]
@@ -116,14 +119,19 @@ class Run:
             return jax.profiler.trace(self._folder.path / "profile")
         return nullcontext()
 
-    def _warn_of_absent_roles(self, result: StepResult) -> None:
-        called = {call.role for tree in result.trees for call in tree.calls}
-        if absent := {*self._config.roles, *self._config.branching.roles} - called:
-            say(f"The config names {sorted(absent)}, but the team called only {sorted(called)}.")
+    def _evaluates(self, step: int) -> bool:
+        config = self._config
+        return bool(self._held_out) and (step in (0, config.steps) or _due(step, config.eval.every))
+
+    def _evaluate_and_prune(self, step: int) -> None:
+        """Pruning waits until it is known whether this step is the best."""
+        folder = self._folder
+        if self._evaluates(step) and not folder.eval_items(step).exists():
+            self._evaluate(step)
+        latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
+        folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
 
     def _evaluate(self, step: int) -> None:
-        if not self._held_out:
-            return
         folder, items = self._folder, []
         before = read_lines(folder.eval_items(0)) if step else []
         lines = [line for line in read_lines(folder.evals) if line["step"] != step]
@@ -134,12 +142,6 @@ class Run:
             say(_scores(lines[-1]))
         write_lines(folder.evals, lines)
         write_lines(folder.eval_items(step), items)
-
-    def _save(self, step: int) -> None:
-        checkpoints = self._folder.checkpoints
-        checkpoints.save(step, self._trainer.state)
-        latest = checkpoints.steps()[-self._config.checkpoint.keep :]
-        checkpoints.prune(keep={0, self._folder.best_step(), *latest})
 
 
 def _due(step: int, every: int) -> bool:

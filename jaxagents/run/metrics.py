@@ -8,21 +8,8 @@ import numpy as np
 
 from jaxagents.credit.rules import Credit, episodes_with
 from jaxagents.credit.table import decided, flat_groups
-from jaxagents.errors import UserError
 from jaxagents.learning.learner import Report
 from jaxagents.tree import Call, Episode, Tree
-
-
-def refuse_outages(trees: Sequence[Tree], limit: float) -> None:
-    """Stops a run whose tools or reward fail so often that the rest is a biased sample."""
-    episodes = [episode for tree in trees for episode in tree.episodes]
-    causes = [episode.error for episode in episodes if episode.status == "excluded"]
-    if len(causes) == len(episodes) or len(causes) > limit * len(episodes):
-        raise UserError(
-            f"{len(causes)} of {len(episodes)} episodes were lost to a failing tool or reward "
-            f"(rollout.max_excluded is {limit}). The commonest cause: "
-            f"{max(causes, key=causes.count)}"
-        )
 
 
 def part_names(episodes: Iterable[Episode]) -> list[str]:

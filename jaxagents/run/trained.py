@@ -13,8 +13,8 @@ from jaxagents.config.overrides import with_defaults
 from jaxagents.errors import UserError
 from jaxagents.model.decoder import Params
 from jaxagents.rollout.growing import Seed, grow
-from jaxagents.rollout.setting import FROZEN, POLICY, Search
-from jaxagents.run.datasets import Corpora, read_datasets
+from jaxagents.rollout.setting import FROZEN, POLICY
+from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import Evaluation, evaluate, greedy
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.method import Players, uses_frozen_weights
@@ -45,9 +45,9 @@ class TrainedTeam:
         if isinstance(questions, str):
             raise UserError("`run` takes a list of questions. For one, use `ask`.")
         tasks = [Task(q) if isinstance(q, str) else q for q in questions]
-        setting = replace(
-            self._players.setting(self._model.chat, scored=False), search=self._search
-        )
+        corpus = self._corpora.for_sets([Dataset("the questions", tasks)])
+        setting = self._players.setting(self._model.chat, scored=False)
+        setting = replace(setting, open_search=corpus.open)
         setting = setting if self.config.eval.sample else greedy(setting)
         seeds = [Seed(task, (self.config.seed, "ask", n)) for n, task in enumerate(tasks)]
         return [tree.episodes[0] for tree in grow(setting, self._sampler, seeds)]
@@ -73,10 +73,6 @@ class TrainedTeam:
     @cached_property
     def _players(self) -> Players:
         return Players(self.config)
-
-    @cached_property
-    def _search(self) -> Search | None:
-        return self._corpora.of_run()[1]
 
     @cached_property
     def _model(self) -> Model:

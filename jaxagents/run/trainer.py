@@ -12,8 +12,9 @@ from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.rollout.growing import grow
 from jaxagents.rollout.setting import FROZEN, POLICY, Setting
+from jaxagents.run.health import refuse_outages
 from jaxagents.run.method import Method, uses_frozen_weights
-from jaxagents.run.metrics import refuse_outages, rollout_metrics, update_metrics
+from jaxagents.run.metrics import rollout_metrics, update_metrics
 from jaxagents.run.models import Model
 from jaxagents.tree import Call, Task, Tree
 

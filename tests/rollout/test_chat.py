@@ -114,8 +114,8 @@ def test_thinking_is_kept_out_of_the_text_and_out_of_a_template_that_drops_it(ch
 
 def test_a_stop_string_is_found_across_tokens_and_left_out_of_the_text(chat):
     ids = chat.vocabulary.encode("né</q>rest")
-    assert chat.vocabulary.length_through(ids, ["</q>", "st"]) == 7
-    assert chat.vocabulary.length_through(ids, ["absent"]) is None
+    assert chat.vocabulary.stop_length(ids, ["</q>", "st"], False) == 7
+    assert chat.vocabulary.stop_length(ids, ["absent"], False) is None
     assert sampled(chat, ids[:7], stop=["</q>"]).text == "né"
 
 
@@ -145,3 +145,9 @@ def test_stop_ids_come_from_every_config_file(tmp_path):
 def test_a_forgotten_await_in_a_prompt_is_refused():
     with pytest.raises(UserError, match="cannot hold a NoneType"):
         as_messages(["Answer: ", None])
+
+
+def test_a_stop_string_in_a_thought_stops_nothing(chat):
+    ids = chat.vocabulary.tokenizer.encode("<think>\nhm\n</think>\n\nyes\nmore")
+    length = chat.vocabulary.stop_length(ids, ["\n"], False)
+    assert (length, sampled(chat, ids[:length], stop=["\n"]).text) == (len(ids) - 4, "yes")

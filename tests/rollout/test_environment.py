@@ -1,3 +1,6 @@
+import random
+import sqlite3
+
 import pytest
 
 from jaxagents.errors import ActionError, UserError
@@ -68,3 +71,28 @@ def test_parallel_children_cannot_share_an_environment(chat):
 
     with pytest.raises(UserError, match="share an environment"):
         roll(chat, play)
+
+
+def test_an_environment_that_does_not_repeat_itself_is_refused(chat):
+    async def play(team, task):
+        dice = team.env(random.Random)
+        await team.ask("player", await dice.random())
+        await dice.random()
+
+    with pytest.raises(UserError, match=r"Random\.random gave another result"):
+        roll(chat, play, Fork(2))
+
+
+def test_an_environment_stays_on_one_thread(chat):
+    class Database:
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")
+
+        def ask(self):
+            return self.connection.execute("select 7").fetchone()[0]
+
+    async def play(team, task):
+        database = team.env(Database)
+        return [await database.ask() for _ in await team.ask("player", "x", n=5)]
+
+    assert [e.result for e in roll(chat, play, Fork(8))[0][0].episodes] == [[7] * 5] * 8

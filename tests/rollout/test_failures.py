@@ -7,8 +7,9 @@ from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.branching import Fork
 from jaxagents.rollout.setting import Role
 from jaxagents.rollout.tools import tool
-from jaxagents.run.metrics import refuse_outages, rollout_metrics
-from jaxagents.tree import Task
+from jaxagents.run.health import refuse_outages
+from jaxagents.run.metrics import rollout_metrics
+from jaxagents.tree import Reward, Task
 from tests.scripted import roll, tree_of_outcomes
 
 EIGHT = [Task(str(number)) for number in range(8)]
@@ -82,9 +83,54 @@ def test_a_reward_may_be_async_and_its_failure_excludes(chat):
     assert statuses(trees) == ["done", "excluded", "excluded"]
 
 
-def test_a_reward_that_returns_nothing_is_refused(chat):
-    with pytest.raises(UserError, match="number or a Reward, not None"):
-        roll(chat, using(str), reward=lambda episode, task: None)
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda episode, task: None, "number or a Reward, not None"),
+        (lambda episode, task: Reward("1"), "must be numbers"),
+        (lambda episode, task: Reward(0, {"score": 7}), "use the name 'score'"),
+        (lambda episode, task: Reward(0, local={"role": -1}), "named values"),
+        (lambda episode, task: Reward(0, local={episode.result: {"x": -1}}), "a Call or a role"),
+    ],
+)
+def test_a_malformed_reward_is_refused(chat, reward, message):
+    with pytest.raises(UserError, match=message):
+        roll(chat, using(str), reward=reward)
+
+
+def test_a_semaphore_lasts_from_step_to_step(chat):
+    gate = asyncio.Semaphore(1)
+
+    async def reward(episode, task):
+        async with gate:
+            return await asyncio.sleep(0.001, 1.0)
+
+    for _ in range(2):
+        assert statuses(roll(chat, using(str), Fork(4), reward=reward)[0]) == ["done"] * 4
+
+
+def test_a_cancellation_that_leaks_from_a_tool_is_an_outage(chat):
+    async def leaky(question):
+        raise asyncio.CancelledError
+
+    assert statuses(roll(chat, using(leaky))[0]) == ["excluded"]
+
+
+def test_a_timeout_around_a_model_call_is_refused(chat):
+    async def team_function(team, task):
+        async with asyncio.timeout(0):
+            await team.ask("role", "x")
+
+    with pytest.raises(UserError, match="timeout on a model call"):
+        roll(chat, team_function)
+
+
+@pytest.mark.parametrize("choices", [[], ["x" * 100, "y"]])
+def test_choices_that_cannot_be_offered_fail_their_episode(chat, choices):
+    async def team_function(team, task):
+        await team.ask("role", "x", choices=choices)
+
+    assert statuses(roll(chat, team_function)[0]) == ["failed"]
 
 
 def test_frequent_outages_stop_the_run_with_their_cause(chat):

@@ -182,3 +182,12 @@ def test_the_team_never_sees_gold(chat):
     (tree,), _ = roll(chat, team_function, tasks=[task], reward=lambda e, t: len(t.gold))
     assert tree.episodes[0].result == Task("q", id="7", info={"open": 1})
     assert tree.episodes[0].reward.outcome == 1
+
+
+def test_each_episode_has_its_own_copy_of_the_tasks_info(chat):
+    async def team_function(team, task):
+        task.info["memory"].append((await team.ask("role", "x")).text)
+        return len(task.info["memory"])
+
+    (tree,), _ = roll(chat, team_function, Fork(3), tasks=[Task("q", info={"memory": []})])
+    assert ([e.result for e in tree.episodes], tree.task.info) == ([1, 1, 1], {"memory": []})

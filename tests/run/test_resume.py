@@ -109,3 +109,16 @@ def test_a_newer_format_is_refused(copied_run):
     (copied_run / "config.json").write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         jaxagents.load(copied_run)
+
+
+def test_a_run_without_its_checkpoints_keeps_its_logs(copied_run):
+    shutil.rmtree(copied_run / "checkpoints")
+    with pytest.raises(UserError, match="step 0 is missing"):
+        train(copied_run)
+    assert len(lines(copied_run / "metrics.jsonl")) == 4
+
+
+def test_an_evaluation_that_was_cut_short_is_made_up(finished_run, copied_run):
+    (copied_run / "evals/000004.jsonl").unlink()
+    train(copied_run, on_step=lambda metrics: pytest.fail("a step was taken again"))
+    assert_same_run(copied_run, finished_run)

@@ -1,13 +1,17 @@
 import asyncio
 import json
 import runpy
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from threading import Timer
 
 import jax
 import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.cli import main
 from jaxagents.tasks.world import world_tasks
 from tests.cli.test_indexes import serving
 from tests.run.quick import lines, train, weights, write_tasks
@@ -110,11 +114,6 @@ def test_a_batch_with_nothing_to_train_is_counted_and_changes_nothing(tmp_path):
         ja.load(tmp_path).evaluate([ja.Task("q")])
 
 
-def test_a_broken_reward_stops_the_run_with_its_error(tmp_path):
-    with pytest.raises(ja.UserError, match="ZeroDivisionError"):
-        ja.train(doors_config(reward=lambda episode, task: 1 / 0), tmp_path)
-
-
 def test_the_readme_example_trains_and_its_run_loads_by_itself(checkpoint, tmp_path, monkeypatch):
     example = ROOT / "examples/slogans.py"
     assert example.read_text() in (ROOT / "README.md").read_text()
@@ -129,7 +128,8 @@ def test_the_readme_example_trains_and_its_run_loads_by_itself(checkpoint, tmp_p
 
 
 def test_a_data_set_prepared_with_tfds_trains_mixed_with_a_file(tmp_path, monkeypatch, capsys):
-    source = prepare_tfds(tmp_path / "tfds", {"train": world_tasks("train")[:12]})
+    tasks = [replace(task, evidence=()) for task in world_tasks("train")[:12]]
+    source = prepare_tfds(tmp_path / "tfds", {"train": tasks})
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     file = write_tasks(tmp_path / "leak.jsonl", "test", 6)
     data = {"data.train": [f"{source}:train", file], "data.weights": [3, 1], "log.trees": 8}
@@ -141,11 +141,6 @@ def test_a_data_set_prepared_with_tfds_trains_mixed_with_a_file(tmp_path, monkey
 
 
 def test_training_survives_a_restart_of_the_index_server(tmp_path):
-    from contextlib import ExitStack
-    from threading import Timer
-
-    from jaxagents.cli import main
-
     data, index = write_tasks(tmp_path / "tasks.jsonl", "train", 576), tmp_path / "index"
     assert main(["index", str(data), "--out", str(index)]) == 0
     with ExitStack() as first, ExitStack() as second:
@@ -169,3 +164,29 @@ def test_a_chosen_step_is_profiled(tmp_path):
     ja.train(doors_config(steps=2, **{"log.profile_steps": [2]}), tmp_path)
     assert len(list(tmp_path.glob("profile/**/*.xplane.pb"))) == 1
     assert json.loads((tmp_path / "config.json").read_text())["format"] == 1
+
+
+async def with_options(team, task, *, table, door=None):
+    return await team.ask("first", table["main.py"], choices=[door or "1", "2"])
+
+
+def test_options_and_prompts_are_stored_as_they_were_or_asked_for_again(tmp_path):
+    options, system = {"table": {"main.py": "x", "empty": {}}, "door": b"3"}, "Edit main.py: now"
+    own = {"team_options": options, "role.system": system, "data.eval": ""}
+    ja.train(doors_config(team=with_options, steps=0, **own), tmp_path)
+    with pytest.raises(ja.UserError, match=r"team_options\.door is not JSON"):
+        ja.load(tmp_path).ask("q")
+    config = ja.load(tmp_path).config
+    assert (config.team_options.table, config.role.system) == (options["table"], system)
+
+
+def test_a_run_that_failed_before_its_first_step_starts_again_and_warns(tmp_path, capsys):
+    def flaky(episode, task):
+        return 1 / (episode.result != "14")
+
+    with pytest.raises(ja.UserError, match="ZeroDivisionError"):
+        ja.train(doors_config(reward=lambda episode, task: 1 / 0), tmp_path)
+    ja.train(doors_config(reward=flaky, steps=3, **{"roles.frist.kl": 0}), tmp_path)
+    err = capsys.readouterr().err
+    assert "ended as excluded: flaky raised ZeroDivisionError" in err
+    assert "names 'frist'" in err

@@ -29,7 +29,7 @@ def play(chat, rewriter="France capital", reranker="1", answerer="Paris", **opti
         tasks=[TASK],
         script=script,
         reward=search_reward,
-        search=BatchedSearch(open_retriever(CORPUS)),
+        open_search=lambda: BatchedSearch(open_retriever(CORPUS)),
         default_role=Role(max_prompt_tokens=1000),
     )
     return tree, tree.episodes[0]
