@@ -92,7 +92,7 @@ def run_jaxagents(shape: Shape) -> dict[str, Any]:
             while len(done) < len(requests):
                 done.update(sampler.advance())
         sampling = time.perf_counter() - start
-    sampler.withdraw("policy")
+    sampler.withdraw(["policy"])
 
     targets = [
         Target(Call("", Reply("", ids=tuple(done[r].ids)), prompt=r.prompt), n % 2 - 0.5, 1e-3)

@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxagents.config.functions import refuse_while_importing
 from jaxagents.config.recipes import Recipe, build_config
-from jaxagents.errors import UserError
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.loop import OnStep, Run
 from jaxagents.run.trained import TrainedTeam
@@ -30,7 +29,7 @@ def train(
     refuse_while_importing()
     config, folder = build_config(recipe, overrides), RunFolder(fspath(workdir))
     Run(config, folder).train(on_step)
-    return TrainedTeam(config, folder, folder.checkpoints.steps()[-1])
+    return TrainedTeam(config, folder, folder.step(None))
 
 
 def load(
@@ -41,10 +40,4 @@ def load(
     This imports the team that the run's config names, so load only runs that you trust.
     """
     folder = RunFolder(fspath(workdir))
-    # The mesh is that of the machine which trained. This one may have other devices.
-    stored = {key: value for key, value in folder.stored()["config"].items() if key != "mesh"}
-    steps = folder.checkpoints.steps()
-    if not steps or step not in (None, *steps):
-        wanted = "yet" if step is None else f"of step {step}"
-        raise UserError(f"{folder.path} has no checkpoint {wanted}. It has steps {steps}.")
-    return TrainedTeam(build_config(stored, overrides), folder, steps[-1] if step is None else step)
+    return TrainedTeam(folder.config(overrides), folder, folder.step(step))

@@ -91,6 +91,8 @@ class Call:
     """With `choices`, the ids that each token was drawn from."""
     trimmed: bool = False
     """Whether its prompt lost trimmable text in order to fit."""
+    inputs: tuple = field(default=(), repr=False)
+    """All that decided the reply, apart from the weights and the random key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +102,8 @@ class ToolUse:
     arguments: str
     result: Any = None
     error: str = ""
+    pure: bool = True
+    """False for a step of an environment."""
 
 
 @dataclass(frozen=True)
@@ -132,9 +136,18 @@ class Episode:
     reward: Reward = field(default_factory=lambda: Reward(0.0))
     status: Status = "done"
     error: str = ""
+    notes: dict[Call, float] = field(default_factory=dict, repr=False)
+    """What a call's credit rule needed another rollout for, such as a judge's score."""
 
     def calls_of(self, role: str) -> list[Call]:
         return [call for call in self.calls if call.role == role]
+
+    def stints_of(self, role: str) -> list[list[Call]]:
+        """A role's calls by scope, such as each subagent's work on its subtask."""
+        stints: dict[Place, list[Call]] = {}
+        for call in self.calls_of(role):
+            stints.setdefault(call.place[:-1], []).append(call)
+        return list(stints.values())
 
 
 @dataclass(eq=False)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,9 @@ def finished_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        pytest.skip("the sandbox needs bubblewrap")

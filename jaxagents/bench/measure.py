@@ -23,8 +23,9 @@ from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import project
 from jaxagents.model.weights import load_weights
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
-from jaxagents.run.method import Method, Players
+from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
+from jaxagents.run.players import Players
 from jaxagents.run.progress import say
 from jaxagents.run.trainer import Trainer
 from jaxagents.tree import Task
@@ -50,7 +51,7 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for path, (replica, learner) in reversed(PATHS.items()):
         say(f"Path: {path}")
         trainer.sampler, trainer.learner = model.sampler(replica), model.learner(kind=learner)
-        trainer.adopt(trainer.state)
+        trainer.publish()
         paths[path] = _summary([_time(trainer, 1, tasks) for _ in range(config.steps)], model)
     tuned = paths["tree_packing"]
     shown = ("step_s", "rollout_s", "update_s", "padding_share")
@@ -67,7 +68,7 @@ def _start(config: ConfigDict, sets: Sequence[Dataset] = ()) -> tuple[Model, Tra
         raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
     model = Model(find_model(config.model.name), config)
     corpus = Corpora(config).for_sets(sets)
-    setting = replace(Players(config).setting(model.chat), open_search=corpus.open)
+    setting = replace(Players(config).setting(model.chat, training=True), open_search=corpus.open)
     trainer = Trainer(config, model, Method(config), setting)
     trainer.begin(load_weights(model.folder, model.arch, model.mesh))
     return model, trainer

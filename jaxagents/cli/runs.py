@@ -35,6 +35,8 @@ def register(commands: argparse._SubParsersAction) -> None:
     export = command("export", _export, "Write a run's weights as a Hugging Face model folder.")
     export.add_argument("run_folder", metavar="DIR")
     export.add_argument("out", metavar="OUT")
+    export.add_argument("--role", help="whose weights, if roles have adapters of their own")
+    export.add_argument("--adapter", action="store_true", help="only the LoRA adapter, for peft")
 
     for parser in (evaluate, ask, export):
         parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
@@ -104,5 +106,5 @@ def _export(args: argparse.Namespace) -> None:
     from jaxagents.api import load
 
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step)
-    team.export(args.out)
+    team.export(args.out, role=args.role, adapter=args.adapter)
     print(json.dumps({"out": args.out, "step": team.step}))

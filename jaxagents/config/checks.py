@@ -4,13 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten, is_open
 from jaxagents.errors import UserError, unknown
 
 _CHOICES = {
     "model.dtype": ("auto", "float32", "bfloat16"),
     "model.remat": ("none", "light", "full"),
-    "role.weights": ("policy", "frozen"),
+    "role.weights": ("policy", "adapter", "frozen", "endpoint"),
+    "loss.anchor": ("start", "teacher"),
     "credit.advantage": ("zscore", "mean", "leave_one_out"),
     "loss.average": ("token", "call", "episode", "role"),
     "loss.kl_estimator": ("k1", "k2", "k3"),
@@ -19,7 +21,7 @@ _POSITIVE = (
     *("role.max_tokens", "role.max_prompt_tokens", "branching.group", "warm_start.batch"),
     *("rollout.tasks", "rollout.tool_timeout", "rollout.max_calls", "optimizer.eps"),
     *("learner.minibatches", "learner.epochs", "sampler.pool_tokens", "sampler.steps_per_dispatch"),
-    *("eval.samples", "checkpoint.keep"),
+    *("eval.samples", "checkpoint.keep", "lora.alpha", "critic.clip"),
 )
 _BELOW_ONE = ("optimizer.beta1", "optimizer.beta2", "loss.clip_low")
 _SIGNED = ("rollout.failure_reward", "mesh.data", "mesh.fsdp", "mesh.tensor")
@@ -39,6 +41,19 @@ def check_values(config: Mapping[str, Any]) -> None:
             raise unknown(key, value, _CHOICES[rule])
         if not is_open(key) and (need := _unmet_need(rule, value)):
             raise UserError(f"{key} must be {need}, not {value!r}.")
+    _check_lora(config)
+
+
+def _check_lora(config: Mapping[str, Any]) -> None:
+    lora, known = config["lora"], defaults()["lora"]["targets"]
+    for name in lora["targets"] or [""]:
+        if name not in known:
+            raise unknown("lora.targets entry", str(name), known)
+    if config["role"]["weights"] == "adapter":
+        raise UserError("Give roles their own adapters by name, with roles.NAME.weights=adapter.")
+    for name, role in config["roles"].items():
+        if role.get("weights") == "adapter" and not lora["rank"]:
+            raise UserError(f"roles.{name}.weights is adapter, so lora.rank must be above zero.")
 
 
 def _unmet_need(key: str, value: Any) -> str:

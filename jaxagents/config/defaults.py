@@ -13,8 +13,11 @@ def defaults() -> dict[str, Any]:
             "remat": "light",
             "fused_attention": True,
         },
+        "lora": {"rank": 0, "alpha": 16.0, "targets": ["q", "k", "v", "o", "gate", "up", "down"]},
         "team": "",
         "team_options": {},
+        "tools": [],
+        "tool_options": {},
         "reward": "jaxagents.teams.answers:answer_reward",
         "reward_options": {},
         # `role` holds what all roles have in common, and `roles` what one of them has of its own.
@@ -27,6 +30,9 @@ def defaults() -> dict[str, Any]:
             "chat": True,
             "template_args": {},
             "ignore_eos": False,
+            "url": "",
+            "model": "",
+            "key_variable": "",
         },
         "roles": {},
         "data": {
@@ -44,9 +50,12 @@ def defaults() -> dict[str, Any]:
             "max_calls": 256,
             "failure_reward": 0.0,
             "max_excluded": 0.5,
+            "overlap": False,
         },
         "branching": {"rule": "fof", "group": 4, "roles": [], "probabilities": [], "factors": []},
         "credit": {"rule": "outcome", "options": {}, "advantage": "zscore", "shuffle": False},
+        "teacher": {"source": "", "recipe": "", "steps": 100},
+        "critic": {"learning_rate": 1e-5, "clip": 0.2},
         "loss": {
             "average": "role",
             "clip_low": 0.2,
@@ -54,6 +63,7 @@ def defaults() -> dict[str, Any]:
             "dual_clip": 0.0,
             "kl": 0.001,
             "kl_estimator": "k3",
+            "anchor": "start",
             "entropy": 0.0,
             "importance_cap": 0.0,
             "drop_flat": False,
@@ -76,7 +86,7 @@ def defaults() -> dict[str, Any]:
             "steps_per_dispatch": 16,
         },
         "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},
-        "eval": {"every": 0, "samples": 1, "sample": False},
+        "eval": {"every": 0, "samples": 1, "sample": False, "team_options": {}},
         "checkpoint": {"every": 25, "keep": 2},
         "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
@@ -87,7 +97,9 @@ ROLE_ONLY = {"kl": 0.0, "credit": ""}
 """Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
 
 OPEN_SECTIONS = (
-    r"team_options|reward_options|credit\.options|data\.fields|(role|roles\.[^.]+)\.template_args"
+    r"(eval\.)?team_options|reward_options|credit\.options|data\.fields|tool_options\.[^.]+"
+    r"|role\.template_args"
+    r"|roles\.[^.]+\.(template_args|credit_options)"
 )
 """A pattern for the sections that take any key, with any value."""
 

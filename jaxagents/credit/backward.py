@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
 
-from jaxagents.credit.rules import Batch, Credit, episodes_with
+from jaxagents.credit.rules import Batch, Credit, episodes_with, local_total
 from jaxagents.errors import unknown
 from jaxagents.tree import Call, Tree
 
@@ -26,7 +26,7 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
         for call, episodes in episodes_with(tree).items():
             if not call.trained:
                 continue
-            local = fmean(sum(episode.reward.local_to(call).values()) for episode in episodes)
+            local = fmean(local_total(episode, [call]) for episode in episodes)
             rewards[call] = shared[call] + local
             if call.branch:
                 groups.setdefault((index, call.role), []).append(call)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxagents.credit.rules import Credit
+from jaxagents.credit.rules import Credit, decided
 from jaxagents.errors import UserError
 from jaxagents.tree import Call, Tree
 
@@ -24,15 +24,11 @@ class Target:
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
     imitation_weight: float = 0.0
+    value_weight: float = 0.0
+    returns: float | np.ndarray = 0.0
+    """What a critic is fitted to: one value, or one for each token of the reply."""
     family: int = 0
     """Targets of one family share prefixes, and stay in one minibatch."""
-
-
-def decided(call: Call) -> list[int]:
-    """The indices of the reply's tokens that were not forced. Only these carry loss."""
-    if call.allowed:
-        return [index for index, allowed in enumerate(call.allowed) if len(allowed) > 1]
-    return list(range(len(call.reply.ids)))
 
 
 def token_weights(calls: Sequence[Call], trees: Sequence[Tree], average: str) -> list[float]:
@@ -90,6 +86,25 @@ def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
     """The groups in which no call has an advantage."""
     groups = {credit.group for credit in credits.values() if credit.group is not None}
     return groups - {credit.group for credit in credits.values() if np.any(credit.advantage)}
+
+
+def value_table(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> list[Target]:
+    """The critic's targets. Each reading weighs the same, however many tokens it has."""
+    fits = {
+        fit: index
+        for index, tree in enumerate(trees)
+        for call in tree.calls
+        for fit in (credits[call].fits if call in credits else ())
+    }
+    return [
+        Target(
+            fit.reading,
+            returns=fit.returns,
+            value_weight=1 / len(fits) / len(decided(fit.reading)),
+            family=family,
+        )
+        for fit, family in fits.items()
+    ]
 
 
 def imitation_table(calls: Sequence[Call], average: str) -> list[Target]:

@@ -1,6 +1,7 @@
 """One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,20 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning import passes
 from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
-from jaxagents.model.decoder import Params, param_shapes
+from jaxagents.model.decoder import Params
+from jaxagents.model.lora import overlay
 from jaxagents.model.sharding import by_row, param_shardings, replicated
 from jaxagents.stopwatch import dispatch
+from jaxagents.tree import Call
+
+Scorer = Callable[[Pack], jax.Array]
+"""Fixed weights, as a function from a pack to each row's score."""
 
 
 class Programs(NamedTuple):
     score: Any
     accumulate: Any
     zeros: Any
+    start: Any
     init: Any
     apply: Any
     state_layout: TrainState
@@ -33,7 +41,7 @@ class Programs(NamedTuple):
 @cache
 def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Programs:
     """The jitted functions, with the sharding of every result pinned."""
-    params = param_shapes(settings.arch)
+    params = passes.trained_shapes(settings)
     shapes = TrainState(params, jax.eval_shape(optimizer.init, params))
     state = param_shardings(shapes, settings.arch, mesh)
     scalar, rows = replicated(mesh), by_row(mesh)
@@ -46,6 +54,7 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
             out_shardings=(state.params, scalar, rows),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
+        start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
         apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, scalar)),
         state_layout=jax.tree.map(
@@ -69,9 +78,18 @@ class Report:
     roles: list[str] = field(default_factory=list)
     sampled_log_probs: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """The trainer's, under the weights that sampled."""
+    """The trainer's, under the weights that sampled. For a critic, its values."""
     anchor_log_probs: list[float] = field(default_factory=list)
     """NaN where no reference pass ran."""
+
+    @classmethod
+    def of_all(cls, reports: Sequence["Report"]) -> "Report":
+        """The updates of several adapters, as one."""
+        total = cls()
+        for name in vars(total):
+            setattr(total, name, sum((getattr(r, name) for r in reports), getattr(total, name)))
+        total.grad_norm = math.hypot(*(report.grad_norm for report in reports))
+        return total
 
 
 @dataclass
@@ -93,23 +111,40 @@ class Learner:
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
 
+    def scorer(self, params: Params) -> Scorer:
+        return partial(self.programs.score, params)
+
+    def score(self, scorer: Scorer, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
+        """A score for each token of each reply. Forced tokens have zero."""
+        scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
+        results = [
+            (tries, dispatch("annotate", scorer, jax.device_put(pack, by_row(self._mesh))))
+            for tries, pack in self._packs([Target(call) for call in scores if decided(call)])
+        ]
+        for tries, result in results:
+            for trie, row in zip(tries, np.asarray(result).tolist(), strict=False):
+                for (target, index, _), value in zip(trie.rows, row, strict=False):
+                    scores[target.call][index] = value
+        return scores
+
     def update(
         self,
         state: TrainState,
         targets: Sequence[Target],
         rate: float,
         *,
-        anchor: Params | None = None,
+        base: Params | None = None,
+        anchor: Scorer | None = None,
         minibatches: int = 1,
         epochs: int = 1,
     ) -> tuple[TrainState, Report]:
         """Consumes `state`. With no targets it is returned as it is."""
         parts = _split(targets, minibatches)
-        old = state.params if len(parts) * epochs > 1 else None
+        old = self.scorer(overlay(base, state.params)) if len(parts) * epochs > 1 else None
         batches = [self.prepare(part, anchor, old) for part in parts]
         results = []
         for batch in batches * epochs:
-            grads, losses = self.gradient(state.params, batch)
+            grads, losses = self.gradient(state.params, batch, base)
             state, norm = dispatch("optimizer", self.programs.apply, state, grads, np.float32(rate))
             del grads
             results.append((losses, norm))
@@ -117,17 +152,14 @@ class Learner:
         return state, _report(jax.device_get(results), [p for batch in batches for p in batch])
 
     def prepare(
-        self, targets: Sequence[Target], anchor: Params | None = None, old: Params | None = None
+        self, targets: Sequence[Target], anchor: Scorer | None = None, old: Scorer | None = None
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
         anchor = anchor if any(target.kl_weight for target in targets) else None
         prepared = []
         for some, on_host in self._packs(targets):
             pack = jax.device_put(on_host, by_row(self._mesh))
-            scores = [
-                None if params is None else dispatch("reference", self.programs.score, params, pack)
-                for params in (old, anchor)
-            ]
+            scores = [scorer and dispatch("reference", scorer, pack) for scorer in (old, anchor)]
             prepared.append(Prepared(some, pack, Fixed(*scores)))
         return prepared
 
@@ -138,12 +170,14 @@ class Learner:
             some = tries[start : start + count]
             yield some, to_pack(some, count, self._buckets)
 
-    def gradient(self, params: Params, batch: Sequence[Prepared]) -> tuple[Params, list[jax.Array]]:
+    def gradient(
+        self, params: Params, batch: Sequence[Prepared], base: Params | None = None
+    ) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
         grads, losses = dispatch("gradient", self.programs.zeros), []
         with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
         for prepared in batch:
-            args = (with_entropy, params, grads, prepared.pack, prepared.fixed)
+            args = (with_entropy, params, grads, prepared.pack, prepared.fixed, base)
             grads, loss, prepared.log_probs = dispatch("gradient", self.programs.accumulate, *args)
             losses.append(loss)
         return grads, losses
@@ -157,7 +191,7 @@ def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:
         return [list(targets)]
     part_of = {family: index % count for index, family in enumerate(families)}
     parts: list[list[Target]] = [[] for _ in range(count)]
-    names = ("policy_weight", "kl_weight", "entropy_weight", "imitation_weight")
+    names = ("policy_weight", "kl_weight", "entropy_weight", "imitation_weight", "value_weight")
     for target in targets:
         scaled = {name: getattr(target, name) * count for name in names}
         parts[part_of[target.family]].append(replace(target, **scaled))

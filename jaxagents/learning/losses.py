@@ -22,6 +22,7 @@ class LossSettings:
     kl_estimator: str = "k3"
     importance_cap: float = 0.0
     """Zero is off."""
+    value_clip: float = 0.2
 
 
 def _bounded(log_ratio: jax.Array) -> jax.Array:
@@ -78,3 +79,14 @@ def token_losses(
     if entropy is not None:
         loss -= rows.entropy_weight * entropy
     return loss + clipped_surrogate(log_prob, old, advantage, settings)
+
+
+def value_losses(
+    value: jax.Array, old_value: jax.Array | None, rows: Rows, settings: LossSettings
+) -> jax.Array:
+    """`max((V - R)^2, (clip(V, old - c, old + c) - R)^2) / 2`, weighted (Schulman et al. 2017)."""
+    error = jnp.square(value - rows.returns)
+    if old_value is not None:
+        clipped = jnp.clip(value, old_value - settings.value_clip, old_value + settings.value_clip)
+        error = jnp.maximum(error, jnp.square(clipped - rows.returns))
+    return rows.value_weight * error / 2

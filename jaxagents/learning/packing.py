@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxagents.buckets import fitting, pad_sets
-from jaxagents.credit.table import Target, decided
+from jaxagents.credit.rules import decided
+from jaxagents.credit.table import Target
 
 
 class Rows(NamedTuple):
@@ -23,6 +24,8 @@ class Rows(NamedTuple):
     kl_weight: Any
     entropy_weight: Any
     imitation_weight: Any
+    value_weight: Any
+    returns: Any
 
 
 class Pack(NamedTuple):
@@ -101,7 +104,7 @@ def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
     tokens, positions, source, token = np.zeros((4, count, length), np.int32)
     ends = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))  # Padding sees itself.
     temperature = np.ones((count, length), np.float32)
-    numbers = np.zeros((6, count, length), np.float32)
+    numbers = np.zeros((8, count, length), np.float32)
     allowed: list[Sequence[int]] = [()] * (count * length)
     row_counts = np.zeros(count, np.int32)
     for i, trie in enumerate(tries):
@@ -118,16 +121,22 @@ def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
 
 
 def _row(target: Target, index: int, source: int) -> Rows:
-    call, advantage = target.call, np.asarray(target.advantage)
+    call = target.call
     return Rows(
         source,
         call.reply.ids[index],
         call.temperature,
         call.allowed[index] if call.allowed else (),
         call.log_probs[index] if call.log_probs else 0.0,
-        float(advantage[index] if advantage.ndim else advantage),
+        _of_token(target.advantage, index),
         target.policy_weight,
         target.kl_weight,
         target.entropy_weight,
         target.imitation_weight,
+        target.value_weight,
+        _of_token(target.returns, index),
     )
+
+
+def _of_token(value: Any, index: int) -> float:
+    return float(value[index] if getattr(value, "ndim", 0) else value)

@@ -1,19 +1,21 @@
 """The forward and backward passes over a pack. Logits exist only a chunk of rows at a time."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 
-from jaxagents.learning.losses import LossSettings, token_losses
+from jaxagents.learning.losses import LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Decoder, Params, head_name
+from jaxagents.model.decoder import Decoder, Params, head_name, init_params
 from jaxagents.model.fused_attention import Kernel, fused_attention, serves
-from jaxagents.model.head import log_prob_and_entropy, policy_logits
+from jaxagents.model.head import log_prob_and_entropy, policy_logits, values
+from jaxagents.model.lora import Lora, init_adapter, overlay
 from jaxagents.model.tree_attention import tree_attention
 
 
@@ -27,10 +29,33 @@ class PassSettings:
     fused_attention: tuple[Kernel, Mesh] | None = None
     logit_rows: int = 256
     loss: LossSettings = field(default_factory=LossSettings)
+    lora: Lora | None = None
+    """If set, only an adapter is trained, on a base that stays as it is."""
+    critic: bool = False
+    """A row's score is then a value, not a log-prob."""
+
+    @property
+    def head(self) -> str:
+        return "value" if self.critic else head_name(self.arch)
+
+
+def starting_params(settings: PassSettings, start: Params, key: jax.Array) -> Params:
+    """What is trained, for a model whose weights are `start`."""
+    arch = settings.arch
+    params = init_adapter(arch, settings.lora, key) if settings.lora else start
+    if settings.critic:
+        params = {name: leaf for name, leaf in params.items() if name != "head"}
+        params["value"] = jnp.zeros(arch.width + 1)
+    return params
+
+
+def trained_shapes(settings: PassSettings) -> Params:
+    key = jax.random.key(0)
+    return jax.eval_shape(lambda: starting_params(settings, init_params(settings.arch, key), key))
 
 
 class Fixed(NamedTuple):
-    """Log-probs of each row that the gradient does not flow through, where they are needed."""
+    """Scores of each row that the gradient does not flow through, where they are needed."""
 
     old: jax.Array | None = None
     anchor: jax.Array | None = None
@@ -43,20 +68,28 @@ def _hidden_rows(settings: PassSettings, params: Params, pack: Pack) -> jax.Arra
         attend = fused_attention(kernel, pack.ends, settings.arch, mesh)
     else:
         attend = tree_attention(pack.ends, math.gcd(settings.attention_block, length))
-    decoder = Decoder(settings.arch, settings.dtype, settings.remat)
+    arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
+    decoder = Decoder(arch, settings.dtype, settings.remat)
     hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, attend)
     return jax.vmap(lambda states, source: states[source])(hidden, pack.rows.source)
 
 
-def _distribution(
+def _scores(
     settings: PassSettings, hidden: jax.Array, head: jax.Array, rows: Rows
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array | None]:
+    """Each row's score, and the entropy of its distribution."""
+    if settings.critic:
+        return values(hidden, head), None
     states, temperature, allowed, token = (
         jax.lax.collapse(x, 0, 2) for x in (hidden, rows.temperature, rows.allowed, rows.token)
     )
     logits = policy_logits(states, head, temperature, allowed, settings.vocab)
     log_prob, entropy = log_prob_and_entropy(logits, token)
     return log_prob.reshape(rows.token.shape), entropy.reshape(rows.token.shape)
+
+
+def _head(settings: PassSettings, params: Params) -> jax.Array:
+    return params[settings.head].astype(jnp.float32 if settings.critic else settings.dtype)
 
 
 class _Chunks:
@@ -75,13 +108,13 @@ class _Chunks:
 
 
 def score(settings: PassSettings, params: Params, pack: Pack) -> jax.Array:
-    """The log-prob of each row."""
+    """The log-prob of each row, or a critic's value."""
     hidden, chunks = _hidden_rows(settings, params, pack), _Chunks(settings, pack)
-    head = params[head_name(settings.arch)].astype(settings.dtype)
+    head = _head(settings, params)
 
-    def one_chunk(index: jax.Array, log_probs: jax.Array) -> jax.Array:
+    def one_chunk(index: jax.Array, scores: jax.Array) -> jax.Array:
         states, rows = chunks.get((hidden, pack.rows), index)
-        return chunks.put(log_probs, _distribution(settings, states, head, rows)[0], index)
+        return chunks.put(scores, _scores(settings, states, head, rows)[0], index)
 
     return jax.lax.fori_loop(0, chunks.count, one_chunk, jnp.zeros_like(pack.rows.advantage))
 
@@ -93,32 +126,36 @@ def accumulate(
     grads: Params,
     pack: Pack,
     fixed: Fixed,
+    base: Params | None = None,
 ) -> tuple[Params, jax.Array, jax.Array]:
-    """Adds a pack's gradient to `grads`. Also returns its loss and each row's log-prob.
+    """Adds a pack's gradient to `grads`. Also returns its loss and each row's score.
 
     The loss is a sum over rows, so each chunk's gradient is taken while its logits exist. They
     are neither stored nor computed twice.
     """
-    hidden, pull_back = jax.vjp(lambda p: _hidden_rows(settings, p, pack), params)
-    chunks, name = _Chunks(settings, pack), head_name(settings.arch)
-    head = params[name].astype(settings.dtype)
+    hidden, pull_back = jax.vjp(lambda p: _hidden_rows(settings, overlay(base, p), pack), params)
+    chunks, head = _Chunks(settings, pack), _head(settings, overlay(base, params))
+    # An adapter leaves the head as it is, and then its gradient is not computed.
+    trained_head = {name: head for name in params if name == settings.head}
 
-    def chunk_loss(states: jax.Array, head: jax.Array, rows: Rows, fixed: Fixed) -> tuple:
-        log_prob, entropy = _distribution(settings, states, head, rows)
+    def chunk_loss(states: jax.Array, trained_head: Params, rows: Rows, fixed: Fixed) -> tuple:
+        scores, entropy = _scores(settings, states, trained_head.get(settings.head, head), rows)
+        if settings.critic:
+            return value_losses(scores, fixed.old, rows, settings.loss).sum(), scores
         bonus = entropy if with_entropy else None
-        losses = token_losses(log_prob, bonus, fixed.old, fixed.anchor, rows, settings.loss)
-        return losses.sum(), log_prob
+        losses = token_losses(scores, bonus, fixed.old, fixed.anchor, rows, settings.loss)
+        return losses.sum(), scores
 
     def one_chunk(index: jax.Array, totals: tuple) -> tuple:
-        loss, log_probs, d_hidden, d_head = totals
+        loss, scores, d_hidden, d_head = totals
         states, *others = chunks.get((hidden, pack.rows, fixed), index)
-        (more, log_prob), (d_states, d_more) = jax.value_and_grad(
+        (more, own), (d_states, d_more) = jax.value_and_grad(
             chunk_loss, argnums=(0, 1), has_aux=True
-        )(states, head, *others)
-        log_probs = chunks.put(log_probs, log_prob, index)
-        return loss + more, log_probs, chunks.put(d_hidden, d_states, index), d_head + d_more
+        )(states, trained_head, *others)
+        d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
+        return loss + more, chunks.put(scores, own, index), d_hidden, d_head
 
-    start = (0.0, jnp.zeros_like(pack.rows.advantage), jnp.zeros_like(hidden), grads[name])
-    loss, log_probs, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
-    grads = jax.tree.map(jnp.add, {**grads, name: d_head}, pull_back(d_hidden)[0])
-    return grads, loss, log_probs
+    d_head = {name: grads[name] for name in trained_head}
+    start = (0.0, jnp.zeros_like(pack.rows.advantage), jnp.zeros_like(hidden), d_head)
+    loss, scores, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
+    return optax.tree.add(grads | d_head, pull_back(d_hidden)[0]), loss, scores

@@ -29,6 +29,8 @@ class Architecture:
     biased: tuple[str, ...]
     """The projections that have a bias."""
     qk_norm: bool
+    adapter_scale: float = 1.0
+    """LoRA's alpha over its rank, for weights that have an adapter."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":

@@ -38,3 +38,12 @@ def log_prob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Arra
     total = weights.sum(-1)
     log_prob = jnp.take_along_axis(shifted, tokens[:, None], -1)[:, 0] - jnp.log(total)
     return log_prob, jnp.log(total) - (weights * shifted).sum(-1) / total
+
+
+def values(hidden: jax.Array, head: jax.Array) -> jax.Array:
+    """A critic's estimate for each row. `head` is [width + 1], with the bias last.
+
+    The scale keeps a step of the head as small as a step of any other weight.
+    """
+    scaled = hidden.astype(jnp.float32) * hidden.shape[-1] ** -0.5
+    return (scaled * head[:-1]).sum(-1) + head[-1]

@@ -110,6 +110,28 @@ def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: i
         (folder / _INDEX).write_text(json.dumps(index, indent=2))
 
 
+def save_adapter(adapter: Params, arch: Architecture, folder: Path, base: str | None) -> None:
+    """Writes a LoRA adapter as peft does. `base` names the model that it goes on."""
+    tensors, modules = {}, set()
+    for key, leaf in adapter["layers"].items():
+        name, half = key.split("_")
+        modules.add(f"{name}_proj")
+        for layer, matrix in enumerate(np.asarray(leaf)):
+            module = f"base_model.model.model.layers.{layer}.{_IN_LAYER[name]}"
+            tensors[f"{module}.lora_{half.upper()}.weight"] = np.ascontiguousarray(matrix)
+            rank = matrix.shape[half == "b"]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": rank * arch.adapter_scale,
+        "target_modules": sorted(modules),
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
 def _in_files(params: Params, arch: Architecture, limit: int) -> Iterator[dict[str, np.ndarray]]:
     tensors: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(params):

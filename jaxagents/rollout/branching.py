@@ -43,8 +43,8 @@ BranchingRule = Callable[[Branching], Sequence[Plan]]
 
 
 def fork_on_first(branching: Branching) -> list[Plan]:
-    """FoF: a group of samples at the start, and one each afterwards."""
-    return [Plan((Fork(branching.group),))]
+    """FoF: a group of samples at the first role, or else at the start, and one each afterwards."""
+    return [Plan((Fork(branching.group, *branching.roles[:1]),))]
 
 
 def oversampled(branching: Branching) -> list[Plan]:

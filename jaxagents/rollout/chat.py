@@ -17,6 +17,7 @@ from jaxagents.rollout.vocabulary import END_THINK, THINK, Vocabulary
 from jaxagents.tree import Reply
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # Private-use characters.
+_OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST\]"
 
 
 class PromptOverflow(ActionError):
@@ -28,6 +29,9 @@ class Prompt(NamedTuple):
     trimmed: bool
     thinks: bool
     """Whether it ends inside a thought."""
+    messages: Sequence[Message]
+    cap: int
+    """The tokens that each trimmable part kept at most."""
 
 
 class Chat:
@@ -36,6 +40,7 @@ class Chat:
         controls = "|".join(map(re.escape, sorted(vocabulary.controls, key=len, reverse=True)))
         controls = controls or "(?!)"
         self._unsafe = re.compile(f"{controls}|{_OPEN}")
+        self._any_control = re.compile(f"{controls}|{_OTHERS_CONTROLS}")
         self._markup = re.compile(f"({controls})|{_OPEN}(\\d+){_CLOSE}")
         # Every branch of a tree renders the calls before its fork again.
         self._encode = lru_cache(1024)(lambda text: tuple(vocabulary.encode(text)))
@@ -60,12 +65,27 @@ class Chat:
             ids, text = self._render(messages, cap, prefix, template)
             excess = len(ids) - limit
             if excess <= 0:
-                return Prompt(ids, cap < longest, text.rstrip().endswith(THINK))
+                return Prompt(ids, cap < longest, text.rstrip().endswith(THINK), messages, cap)
             if cap == 0:
                 raise PromptOverflow(f"A prompt has {len(ids)} tokens, and the limit is {limit}.")
             while excess > 0 and cap > 0:
                 excess -= sum(length >= cap for length in lengths)
                 cap -= 1
+
+    def as_text(self, prompt: Prompt) -> list[dict[str, str]]:
+        """A prompt as chat messages, for a server that applies a template of its own."""
+
+        def text(part: Part) -> str:
+            return self._shortened(part, prompt.cap) if isinstance(part, Trimmable) else str(part)
+
+        def defused(found: re.Match) -> str:
+            # A server would read a control token here. A zero-width space keeps it text.
+            return f"{found[0][0]}\u200b{found[0][1:]}"
+
+        return [
+            {"role": who, "content": self._any_control.sub(defused, "".join(map(text, parts)))}
+            for who, parts in prompt.messages
+        ]
 
     def _render(
         self, messages: Sequence[Message], cap: int, prefix: str, template: Mapping[str, Any] | None

@@ -18,11 +18,12 @@ class Demonstration:
     reply: str | Sequence[int]
     """The text; or with `choices`, the indices of the ones to pick."""
     choices: Sequence[str] | None = None
+    prefix: str = ""
 
 
 def as_call(shown: Demonstration, setting: Setting) -> Call:
     role, vocabulary = setting.role(shown.role), setting.chat.vocabulary
-    prompt = setting.prompt(shown.role, [shown.prompt])
+    prompt = setting.prompt(shown.role, [shown.prompt], shown.prefix)
     allowed: tuple[tuple[int, ...], ...] = ()
     if isinstance(shown.reply, str) != (shown.choices is None):
         raise UserError("A demonstration's reply is text, or indices if it has `choices`.")

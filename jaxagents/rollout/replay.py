@@ -12,13 +12,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Request
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.scheduler import Pending, Scheduler
-from jaxagents.rollout.setting import POLICY
+from jaxagents.rollout.tools import ToolOutage
+from jaxagents.threads import in_thread
 from jaxagents.tree import Call, Place, Reply
 
 Branches = frozenset[tuple[int, int]]
@@ -33,7 +35,18 @@ class Question:
     request: Request
     stop: tuple[str, ...]
     trimmed: bool
-    read: Callable[[Completion], Reply]
+    read: Callable[[Completion], Reply] | None = None
+    remote: Callable[[int], Reply] | None = None
+    """In place of the sampler and `read`: a blocking function of a seed."""
+    trained: bool = False
+
+    @property
+    def inputs(self) -> tuple:
+        request = self.request
+        return request.prompt, request.max_tokens, request.choices, self.stop
+
+
+Finish = Callable[[Reply, Completion], Call]
 
 
 class Replay:
@@ -45,10 +58,10 @@ class Replay:
         plan: Plan,
         key: tuple,
         family: int,
-        start_episode: Callable[[Branches], None],
+        start_episode: Callable[[Branches], None] = lambda branches: None,
     ) -> None:
-        self.scheduler = scheduler
-        self._plan, self._key, self._family = plan, key, family
+        self.scheduler, self.plan, self.key, self.family = scheduler, plan, key, family
+        self.tag: tuple[str, ...] = ()  # Orders the calls of replays that share their keys.
         self._start_episode = start_episode
         self._started: set[Branches] = {frozenset()}
         self._served: dict[tuple[Place, Branches], tuple[Any, Any]] = {}
@@ -64,37 +77,59 @@ class Replay:
         branches = self._fork(episode, inherited, question.role, turns, first=not parents)
         request = question.request
 
-        def finish(completion: Completion) -> Call:
-            wanted = branches != inherited or not self._plan.train_forks_only
+        def finish(reply: Reply, done: Completion) -> Call:
+            wanted = branches != inherited or not self.plan.train_forks_only
             call = Call(
                 question.role,
-                question.read(completion),
+                reply,
                 place,
                 tuple(parents),
                 tuple(sorted(branches)),
-                trained=wanted and request.weights == POLICY,
+                trained=wanted and question.trained,
                 weights=request.weights,
                 prompt=request.prompt,
                 temperature=request.temperature,
-                log_probs=tuple(completion.log_probs),
-                entropies=tuple(completion.entropies),
-                allowed=request.choices.along(completion.ids) if request.choices else (),
+                log_probs=tuple(done.log_probs),
+                entropies=tuple(done.entropies),
+                allowed=request.choices.along(done.ids) if request.choices else (),
                 trimmed=question.trimmed,
+                inputs=question.inputs,
             )
             self._turns[call] = turns + Counter([question.role])
             return call
 
-        def ask() -> Pending:
-            identity = (self._key, place, sorted(pair for pair in branches if pair[1]))
-            digest = hashlib.blake2b(repr(identity).encode(), digest_size=8).digest()
-            seeded = replace(request, seed=int.from_bytes(digest), family=self._family)
-            pending = Pending(seeded, finish)
-            self.scheduler.request(identity, pending)
-            return pending
+        ask = partial(self._ask, place, branches, question, finish)
+        what = f"The call to {question.role!r}"
+        served = self._serve(place, branches, what, question.inputs, ask)
+        if isinstance(served, Pending):
+            return await self.scheduler.wait_for(served)
+        return served if isinstance(served, Call) else await self._result_of(served)
 
-        inputs = (request.prompt, request.max_tokens, request.choices, question.stop)
-        pending = self._serve(place, branches, f"The call to {question.role!r}", inputs, ask)
-        return await self.scheduler.wait_for(pending)
+    def _ask(
+        self, place: Place, branches: Branches, question: Question, finish: Finish
+    ) -> Pending | asyncio.Task | Call:
+        return self._sample(question, finish, place, branches)
+
+    def _sample(
+        self, question: Question, finish: Finish, place: Place, branches: Branches, salt: tuple = ()
+    ) -> Pending | asyncio.Task:
+        identity = (self.key, place, sorted(pair for pair in branches if pair[1]), *salt)
+        seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
+        remote, read = question.remote, question.read
+
+        async def ask_endpoint() -> Call:
+            assert remote is not None
+            try:
+                return finish(await in_thread(remote, seed), Completion())
+            except OSError as error:
+                raise ToolOutage(str(error)) from error
+
+        if read is None:
+            return self.scheduler.spawn(_settled(ask_endpoint))
+        seeded = replace(question.request, seed=seed, family=self.family)
+        pending = Pending(seeded, lambda done: finish(read(done), done))
+        self.scheduler.request((identity, self.tag), pending)
+        return pending
 
     async def use(
         self,
@@ -106,28 +141,28 @@ class Replay:
     ) -> Any:
         """A tool's result. Each episode gets its own copy, which it may change."""
 
-        async def outcome() -> tuple[Any, Exception | None]:
-            try:
-                result = await run()
-            except Exception as error:
-                return None, error
-            return _copy(result), None
+        async def copied() -> Any:
+            return copy_of(await run())
 
-        what = f"The use of {name!r}"
-        task = self._serve(
-            place, _branches_of(parents), what, arguments, lambda: self.scheduler.spawn(outcome())
-        )
-        result, error = await asyncio.shield(task)
+        def start() -> asyncio.Task:
+            return self.scheduler.spawn(_settled(copied))
+
+        task = self._serve(place, _branches_of(parents), f"The use of {name!r}", arguments, start)
+        return copy_of(await self._result_of(task))
+
+    async def _result_of(self, task: asyncio.Task) -> Any:
+        waiting = asyncio.shield(task)
+        result, error = await (waiting if task.done() else self.scheduler.outside(waiting))
         if error:
             raise error
-        return _copy(result)
+        return result
 
     def _fork(
         self, episode: Branches, branches: Branches, role: str, turns: Counter[str], first: bool
     ) -> Branches:
         """The branches of a new call. Starts the episodes that its forks give rise to."""
         mine = dict(episode)
-        for index, fork in enumerate(self._plan.forks):
+        for index, fork in enumerate(self.plan.forks):
             if not (first if fork.role is None else (fork.role, fork.turn) == (role, turns[role])):
                 continue
             # An episode that branched off beside this call only borrows it, and does not fork it.
@@ -162,7 +197,14 @@ def _branches_of(calls: Sequence[Call]) -> Branches:
     return frozenset(pair for call in calls for pair in call.branch)
 
 
-def _copy(value: Any) -> Any:
+async def _settled(run: Callable[[], Awaitable[Any]]) -> tuple[Any, Exception | None]:
+    try:
+        return await run(), None
+    except Exception as error:
+        return None, error
+
+
+def copy_of(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except TypeError:  # It holds a lock or a file, so it can only be shared.

@@ -1,15 +1,19 @@
 """Lets every episode run until it needs the model, and only then samples.
 
-What the sampler sees, and in which order, therefore does not depend on the clock.
+What the sampler sees, and in which order, therefore does not depend on the clock. The overlap
+mode gives that up: it samples while tools, rewards and endpoints are still at work.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Generator, Request
+from jaxagents.threads import in_thread
 from jaxagents.tree import Call
+
+T = TypeVar("T")
 
 _CANCELLED = (
     "A team cannot be cancelled or put a timeout on a model call, as its result would depend on "
@@ -28,8 +32,9 @@ class Pending:
 
 
 class Scheduler:
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
+    def __init__(self, generator: Generator, overlap: bool = False) -> None:
+        self._generator, self._overlap = generator, overlap
+        self._outside = 0  # Scopes that wait for a tool, and that sampling does not wait for.
         self._running = 0  # Scopes that wait for neither the sampler nor their children.
         self._quiet = asyncio.Event()
         self._crash: BaseException | None = None
@@ -75,13 +80,36 @@ class Scheduler:
             self.crash(UserError(_CANCELLED))
             raise
 
+    async def outside(self, work: Awaitable[T]) -> T:
+        """Waits for work that does not use the sampler."""
+        if not self._overlap:
+            return await work
+        self._outside += 1
+        self.count_running(-1)
+        try:
+            return await work
+        finally:
+            self._outside -= 1
+            self.count_running(1)
+
+    async def _advance(self) -> list[tuple[Request, Completion]]:
+        if not self._overlap:
+            return self._generator.advance()
+        advancing = asyncio.ensure_future(in_thread(self._generator.advance))
+        try:
+            return await asyncio.shield(advancing)
+        finally:
+            await asyncio.wait([advancing])  # An interrupt must not leave the devices in use.
+
     async def run(self) -> None:
         """Returns once every episode has ended."""
         sampling: dict[Request, Pending] = {}
         try:
             while True:
                 await asyncio.sleep(0)  # An interrupt arrives as a cancellation, here.
-                while self._running and not self._crash:
+                while not self._crash and (
+                    self._running or (self._outside and not (sampling or self._new))
+                ):
                     self._quiet.clear()
                     await self._quiet.wait()
                 if self._crash:
@@ -92,7 +120,7 @@ class Scheduler:
                 self._new.clear()
                 if not sampling:
                     return
-                for request, completion in self._generator.advance():
+                for request, completion in await self._advance():
                     pending = sampling.pop(request)
                     self._running += pending.waiters
                     pending.call.set_result(pending.finish(completion))

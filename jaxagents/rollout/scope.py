@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxagents.errors import ActionError, UserError
+from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.replay import Branches, Question, Replay
 from jaxagents.rollout.setting import Setting
 from jaxagents.rollout.tools import ToolOutage
@@ -28,12 +29,24 @@ CURRENT: ContextVar[Scope] = ContextVar("scope")
 
 
 class EpisodeState:
-    def __init__(self, setting: Setting, replay: Replay, branches: Branches) -> None:
-        self.setting, self.replay = setting, replay
+    def __init__(
+        self, setting: Setting, replay: Replay, branches: Branches, aside: bool = False
+    ) -> None:
+        self.setting, self.replay, self.branches, self.aside = setting, replay, branches, aside
         self.episode = Episode()
         self.outages: list[str] = []
         self.closers: list[Callable[[], Awaitable[Any]]] = []
-        self._branches = branches
+
+    def step_aside(self, *purpose: str) -> "EpisodeState":
+        """For a judge of this episode, whose calls are no part of it. Its outages are."""
+        replay = self.replay
+        key = (*replay.key, *purpose, repr(sorted(self.branches)))
+        unforked = Replay(replay.scheduler, Plan(), key, replay.family)
+        state = EpisodeState(self.setting, unforked, frozenset(), aside=True)
+        unforked.tag = replay.tag
+        state.outages, state.closers = self.outages, self.closers
+        CURRENT.set(Scope())
+        return state
 
     def next_place(self) -> tuple[Scope, Place]:
         scope = CURRENT.get(None)
@@ -52,7 +65,11 @@ class EpisodeState:
     async def ask(self, question: Question, after: Sequence[Reply] | None) -> Reply:
         scope, place = self.next_place()
         parents = scope.latest if after is None else self._calls_behind(after)
-        call = await self.replay.call(self._branches, place, parents, question)
+        try:
+            call = await self.replay.call(self.branches, place, parents, question)
+        except ToolOutage as error:
+            self.outages.append(str(error))
+            raise
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
         return call.reply
@@ -70,16 +87,18 @@ class EpisodeState:
         name: str,
         arguments: str,
         run: Callable[[], Awaitable[Any]],
-        unwrap: Callable[[Any], Any] = lambda result: result,
+        unwrap: Callable[[Any], Any] | None = None,
     ) -> Any:
+        """`unwrap` is for an environment's step, whose result depends on its earlier steps."""
         try:
-            result = unwrap(await self.replay.use(place, scope.latest, name, arguments, run))
+            result = await self.replay.use(place, scope.latest, name, arguments, run)
+            result = unwrap(result) if unwrap else result
         except (ActionError, ToolOutage) as error:
             self.episode.tools.append(ToolUse(name, place, arguments, error=str(error)))
             if isinstance(error, ToolOutage):
                 self.outages.append(str(error))
             raise
-        self.episode.tools.append(ToolUse(name, place, arguments, result))
+        self.episode.tools.append(ToolUse(name, place, arguments, result, pure=not unwrap))
         return result
 
     async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:

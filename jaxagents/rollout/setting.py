@@ -2,13 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import signature
 from typing import Any
 
 from jaxagents.rollout.chat import Chat, Prompt
 from jaxagents.rollout.prompts import as_messages
-from jaxagents.tree import Episode, Passage, Task
+from jaxagents.rollout.toolbox import Tool
+from jaxagents.tree import Passage
 
-POLICY, FROZEN = "policy", "frozen"
+POLICY, FROZEN, ENDPOINT = "policy", "frozen", "endpoint"
 
 Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
 
@@ -20,15 +23,23 @@ class Role:
     max_tokens: int = 64
     max_prompt_tokens: int = 448
     weights: str = POLICY
+    """The name of its weights in the sampler, or `ENDPOINT`."""
     chat: bool = True
     template_args: Mapping[str, Any] = field(default_factory=dict)
     ignore_eos: bool = False
+    url: str = ""
+    model: str = ""
+    key_variable: str = ""
+
+    @property
+    def trained(self) -> bool:
+        return self.weights not in (FROZEN, ENDPOINT)
 
 
 @dataclass(frozen=True)
 class Setting:
     team: Callable[..., Awaitable[Any]]
-    reward: Callable[[Episode, Task], Any] | None
+    reward: Callable[..., Any] | None
     chat: Chat
     roles: Mapping[str, Role] = field(default_factory=dict)
     default_role: Role = Role()
@@ -37,13 +48,18 @@ class Setting:
     tool_timeout: float = 120.0
     max_calls: int = 256
     failure_reward: float = 0.0
+    overlap: bool = False
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+
+    @cached_property
+    def reward_takes_team(self) -> bool:
+        return self.reward is not None and "team" in signature(self.reward).parameters
 
     def role(self, name: str) -> Role:
         return self.roles.get(name, self.default_role)
 
     def prompt(self, name: str, parts: Sequence[Any], prefix: str = "") -> Prompt:
         role = self.role(name)
-        messages, template = as_messages(parts, role.system), role.template_args
-        return self.chat.prompt(
-            messages, role.max_prompt_tokens, prefix, template if role.chat else None
-        )
+        messages = as_messages(parts, role.system)
+        template = role.template_args if role.chat and role.weights != ENDPOINT else None
+        return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template)

@@ -1,25 +1,33 @@
 """The handle through which a team's function calls models, tools and environments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
 from jaxagents.errors import ActionError, UserError
 from jaxagents.generation import Completion, Request
+from jaxagents.rollout.endpoint import RemoteQuestion
 from jaxagents.rollout.environment import Environment
 from jaxagents.rollout.replay import Question
 from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.setting import ENDPOINT
+from jaxagents.rollout.toolbox import Tool
 from jaxagents.rollout.tools import describe, name_of, run_tool
-from jaxagents.tree import Passage, Reply
+from jaxagents.tree import Passage, Reply, Task
 
 
 class Team:
     """The first argument of a team's function. The library makes it."""
 
-    def __init__(self, state: EpisodeState) -> None:
-        self._state = state
+    def __init__(self, state: EpisodeState, task: Task) -> None:
+        self._state, self._task = state, task
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        """The config's `tools` by name, each with a `description` for a prompt."""
+        return self._state.setting.tools
 
     @overload
     async def ask(self, role: str, *prompt: Any, n: int, **options: Any) -> list[Reply]: ...
@@ -70,6 +78,18 @@ class Team:
         scope, place = self._state.next_place()
         return await self._state.use(scope, place, name_of(tool), describe([args, kwargs]), run)
 
+    async def call(self, name: str, arguments: str | Reply) -> Any:
+        """Uses one of `tools` as a model asked: with a JSON object, or the tool's one text.
+
+        An unknown name or bad arguments raise `ActionError`.
+        """
+        if name not in self.tools:
+            raise ActionError(f"there is no tool {name[:40]!r}")
+        tool = self.tools[name]
+        given = {key: {"team": self, "task": self._task}[key] for key in tool.given}
+        function, checked = partial(tool.function, **given), tool.parse(str(arguments))
+        return await (function(**checked) if "team" in given else self.use(function, **checked))
+
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
         """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
         corpus = self._state.setting.open_search()
@@ -111,10 +131,20 @@ class Team:
         role, vocabulary = setting.role(name), setting.chat.vocabulary
         if "" in stop or isinstance(options, str):
             raise UserError("A stop string cannot be empty, and `choices` is a list of strings.")
+        if role.trained and self._state.aside:
+            message = (
+                f"A judge must not be trained. Set roles.{name}.weights to frozen or endpoint."
+            )
+            raise self._state.replay.scheduler.crash(UserError(message))
         prompt = setting.prompt(name, parts, prefix)
         budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
         texts = [str(option) for option in options or ()]
         choices = None if options is None else vocabulary.choices(texts, pick)
+        if role.weights == ENDPOINT:
+            messages, seconds = setting.chat.as_text(prompt), setting.tool_timeout
+            remote = RemoteQuestion(role, messages, budget, stop, prefix, texts, pick, seconds)
+            request = Request(prompt.ids, budget, weights=ENDPOINT, choices=choices)
+            return Question(name, request, stop, prompt.trimmed, remote=remote.ask)
         if choices:
             needed = sum(sorted(map(len, choices.options))[-pick:]) + pick
             if needed > budget:
@@ -141,4 +171,4 @@ class Team:
             choices=choices,
             stop_at=partial(vocabulary.stop_length, stop=stop, thinks=thinks) if stop else None,
         )
-        return Question(name, request, stop, prompt.trimmed, read)
+        return Question(name, request, stop, prompt.trimmed, read, trained=role.trained)

@@ -34,6 +34,16 @@ def tool(*, timeout: float, score_timeout: bool = False) -> Callable[[F], F]:
     return mark
 
 
+def checked_by(check: Callable[..., Any]) -> Callable[[F], F]:
+    """`check` gets the tool's options when a run starts, and may refuse them."""
+
+    def mark(function: F) -> F:
+        function.check = check  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
 def name_of(function: Any) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)

@@ -65,7 +65,7 @@ class Vocabulary:
         """How many ids it takes to complete a stop string. One in a thought does not count."""
 
         def stopped(text: str) -> bool:
-            spoken = text if END_THINK in stop else _split_thought(text, thinks)[1]
+            spoken = text if END_THINK in stop else split_thought(text, thinks)[1]
             return any(mark in spoken for mark in stop)
 
         return self._length_until(ids, stopped)
@@ -90,7 +90,7 @@ class Vocabulary:
     ) -> Reply:
         """The view of sampled ids. `thinks` says that the prompt has opened a thought."""
         end = len(ids) - (ids[-1] in self.stop_ids and not cut)
-        start, (thinking, text) = 0, _split_thought(self.decode(ids[:end]), thinks)
+        start, (thinking, text) = 0, split_thought(self.decode(ids[:end]), thinks)
         if thinking is not None:
             start = self._length_until(ids[:end], lambda seen: END_THINK in seen) or end
         for mark in stop:
@@ -105,7 +105,7 @@ class Vocabulary:
         )
 
 
-def _split_thought(text: str, thinks: bool) -> tuple[str | None, str]:
+def split_thought(text: str, thinks: bool) -> tuple[str | None, str]:
     """A reply's opening thought, if it has one, and what follows."""
     if not (thinks or text.lstrip().startswith(THINK)):
         return None, text

@@ -1,62 +1,107 @@
-"""Orbax checkpoints. A step's folder gets its name only once it is whole."""
+"""Orbax checkpoints, written in the background. A step's folder gets its name once it is whole.
+
+Step 0 holds `start`, the whole model before training. A later step holds, for each thing that is
+trained, `NAME` and `NAME.optimizer`.
+"""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
 
 from jaxagents.errors import UserError
+from jaxagents.hub import read_json
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.model.decoder import Params
-from jaxagents.run.files import building
 
-_WEIGHTS, _OPTIMIZER = "weights", "optimizer"
+START, CRITIC = "start", "critic"
 
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        self._writer: Any = None
 
     def steps(self) -> list[int]:
-        """The steps that can be restored. Step 0, the starting model, has no optimizer state."""
+        """The steps that can be restored."""
         named = (path for path in self._folder.glob("*") if path.name.isdecimal())
         return sorted(int(path.name) for path in named if self._is_whole(path))
 
     def _is_whole(self, path: Path) -> bool:
         # Checked as well as the name, since a copy between machines can also stop halfway.
-        items = [_WEIGHTS] if path.name == "0" else [_WEIGHTS, _OPTIMIZER]
-        return all((path / item / "_CHECKPOINT_METADATA").is_file() for item in items)
+        try:
+            items = read_json(path / "_CHECKPOINT_METADATA").get("item_handlers")
+        except UserError:
+            return False
+        # A team runs without its critic, so that may have been deleted.
+        needed = [item for item in items or () if item.partition(".")[0] != CRITIC]
+        return bool(items) and all((path / item / "_METADATA").is_file() for item in needed)
 
-    def save(self, step: int, state: TrainState) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Saves happen inside this. The last one is whole when it ends."""
+        for draft in self._folder.glob("*"):
+            if not draft.name.isdecimal() and draft.name[0].isdecimal():  # A crash left it.
+                shutil.rmtree(draft)
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        try:
+            yield
+        finally:
+            with self._explained():
+                self._writer.close()
+
+    def save_start(self, params: Params) -> None:
+        self._save(0, {START: params})
+
+    def save(self, step: int, states: Mapping[str, TrainState]) -> None:
+        moments = {f"{name}.optimizer": state.optimizer._asdict() for name, state in states.items()}
+        self._save(step, {name: state.params for name, state in states.items()} | moments)
+
+    def _save(self, step: int, items: Mapping[str, Any]) -> None:
+        """Returns once the arrays are off the devices."""
+        self.wait()
         shutil.rmtree(self._folder / str(step), ignore_errors=True)
-        with building(self._folder / str(step)) as draft, ocp.StandardCheckpointer() as orbax:
-            orbax.save(draft / _WEIGHTS, state.params)
-            if step:
-                orbax.save(draft / _OPTIMIZER, state.optimizer._asdict())
+        saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        with self._explained():
+            self._writer.save(self._folder / str(step), args=ocp.args.Composite(**saves))
 
-    def weights(self, step: int, layout: Params) -> Params:
+    def wait(self) -> None:
+        with self._explained():
+            self._writer.wait_until_finished()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            full = "No space left" in str(error) or "quota" in str(error).lower()
+            cause = "the disk is full" if full else str(error)[:300]
+            raise UserError(
+                f"Cannot write a checkpoint in {self._folder}: {cause}. "
+                f"Those of steps {self.steps()} are whole, and the same command resumes."
+            ) from error
+
+    def state(self, step: int, name: str, layout: TrainState) -> TrainState:
+        moments = self.weights(step, f"{name}.optimizer", layout.optimizer._asdict())
+        return TrainState(
+            self.weights(step, name, layout.params), type(layout.optimizer)(**moments)
+        )
+
+    def weights(self, step: int, name: str, layout: Params) -> Params:
         if step not in (steps := self.steps()):
             raise UserError(f"The run has no checkpoint of step {step}. It has: {steps}.")
-        return self._restore(step, _WEIGHTS, layout)
-
-    def optimizer(self, step: int, layout: Any) -> Any:
-        return type(layout)(**self._restore(step, _OPTIMIZER, layout._asdict()))
-
-    def _restore(self, step: int, item: str, layout: Any) -> Any:
         try:
             with ocp.StandardCheckpointer() as orbax:
-                return orbax.restore(self._folder / str(step) / item, layout)
+                return orbax.restore(self._folder / str(step) / name, layout)
         except Exception as error:
             raise UserError(
-                f"Cannot read the checkpoint {self._folder / str(step)}. Move it away to use an "
-                f"earlier one. The cause: {str(error)[:300]}"
+                f"Cannot read {name} in the checkpoint {self._folder / str(step)}. Move that "
+                f"folder away to use an earlier one. The cause: {str(error)[:300]}"
             ) from error
 
     def prune(self, keep: Collection[int]) -> None:
-        """Deletes other steps, and the drafts that a crash left."""
         for step in set(self.steps()) - set(keep):
-            (self._folder / str(step)).rename(self._folder / f".{step}.deleted")
-        for draft in self._folder.glob(".[0-9]*"):
-            shutil.rmtree(draft)
+            shutil.rmtree((self._folder / str(step)).rename(self._folder / f"{step}.deleted"))

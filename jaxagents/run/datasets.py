@@ -17,7 +17,7 @@ from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.rollout.setting import Search
 from jaxagents.rollout.tools import describe
-from jaxagents.tasks import world
+from jaxagents.tasks import worlds
 from jaxagents.tasks.corpus import pool_passages
 from jaxagents.tasks.reading import read_tasks
 from jaxagents.tree import Passage, Task
@@ -46,8 +46,8 @@ def read_datasets(sources: Any, config: ConfigDict) -> list[Dataset]:
 
 
 def _read(source: str, config: ConfigDict) -> list[Task]:
-    if source.startswith(world.PREFIX):
-        return world.world_tasks(source.removeprefix(world.PREFIX))
+    if source.startswith(worlds.PREFIX):
+        return worlds.world_tasks(source.removeprefix(worlds.PREFIX))
     return read_tasks(source, dict(config.data.fields) or None)
 
 

@@ -1,6 +1,7 @@
 """A run folder: its layout, its stored config, and what may change on a resume."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 from jaxagents.config.defaults import FUNCTIONS, SOURCES
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, is_open, with_defaults
+from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
 from jaxagents.hub import read_json
 from jaxagents.rollout.tools import describe
@@ -27,7 +29,7 @@ FORMAT = 1
 _MAY_CHANGE = (
     *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
     *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
-    *("sampler", "model.fused_attention"),
+    *("sampler", "model.fused_attention", "rollout.overlap"),
 )
 
 
@@ -38,6 +40,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config_file = self.path / "config.json"
         self.model = self.path / "model"
+        self.teacher = self.path / "teacher"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -59,10 +62,23 @@ class RunFolder:
             )
         return stored
 
+    def config(self, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+        # The mesh is that of the machine which trained. This one may have other devices.
+        stored = {key: value for key, value in self.stored()["config"].items() if key != "mesh"}
+        return build_config(stored, overrides)
+
+    def step(self, wanted: int | None) -> int:
+        """`wanted`, if it has a checkpoint. None stands for the latest."""
+        steps = self.checkpoints.steps()
+        if not steps or wanted not in (None, *steps):
+            which = "yet" if wanted is None else f"of step {wanted}"
+            raise UserError(f"{self.path} has no checkpoint {which}. It has steps {steps}.")
+        return steps[-1] if wanted is None else wanted
+
     def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
         """True if the folder holds this run, and False if it holds no work. Refuses any other."""
         if not self.config_file.exists():
-            if self.path.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
+            if any(not path.name.startswith(".") for path in self.path.glob("*")):
                 raise UserError(f"{self.path} is not empty and holds no run. Use a new folder.")
             return False
         stored, took_steps = self.stored(), bool(read_lines(self.metrics))
@@ -77,6 +93,7 @@ class RunFolder:
             for key in sorted(before.keys() | now.keys())
             if _essence(key, before) != _essence(key, now)
             and not {key, key.partition(".")[0]} & set(_MAY_CHANGE)
+            and not re.fullmatch(r"role(s\..+)?\.(url|key_variable)", key)
         ]
         if stored["data_digest"] != data_digest:
             changed.append(f"data.train holds other tasks than {before['data.train']!r} did")
@@ -134,8 +151,10 @@ def _plain(config: ConfigDict) -> Mapping[str, Any]:
     def plain(key: str, value: Any) -> Any:
         if is_open(key):
             return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
-        if key in SOURCES or key == "model.name":
+        if key in SOURCES or key in ("model.name", "teacher.source"):
             return stored_source(value)
+        if key == "tools":
+            return [reference_to(tool) for tool in value]
         return reference_to(value) if key.rpartition(".")[2] in FUNCTIONS else value
 
     return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
@@ -151,5 +170,7 @@ def _is_json(value: Any) -> bool:
 def _essence(key: str, config: Mapping[str, Any]) -> Any:
     """A function is the same wherever its file has moved to."""
     value: Any = config.get(key)
+    if key == "tools":
+        return [tool.rpartition(":")[2] for tool in value]
     is_function = value and key.rpartition(".")[2] in FUNCTIONS and not is_open(key)
     return value.rpartition(":")[2] if is_function else value

@@ -4,24 +4,29 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from jaxagents.errors import UserError
-from jaxagents.learning.optimizer import TrainState
+from jaxagents.learning.learner import Scorer
 from jaxagents.run import datasets
+from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import evaluate, paired_gain
 from jaxagents.run.files import append_line, read_lines, write_lines
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.health import Warnings
 from jaxagents.run.interrupts import deferred_interrupts
-from jaxagents.run.method import Method, Players
+from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
+from jaxagents.run.players import Players
 from jaxagents.run.progress import counting, say
 from jaxagents.run.records import tree_record
+from jaxagents.run.roles import trained_weights
+from jaxagents.run.teacher import check_teacher, stage_one
 from jaxagents.run.trainer import Trainer
 from jaxagents.run.warm_start import starting_weights
 from jaxagents.tasks.mixing import TaskStream, overlap
@@ -34,6 +39,8 @@ class Run:
         """Checks what is quick to check before it loads a model."""
         self._config, self._folder = config, folder
         players, method = Players(config), Method(config)
+        if config.steps and not trained_weights(config):
+            raise UserError("No role is trained, so there is nothing to take steps for.")
         training = read_datasets(config.data.train, config)
         if not training:
             raise UserError("There is no training data. Set data.train.")
@@ -51,52 +58,65 @@ class Run:
         self._model = Model(
             folder.model if self._resumes else find_model(config.model.name), config
         )
-        self._setting = replace(players.setting(self._model.chat), open_search=corpus.open)
-        self._trainer = Trainer(config, self._model, method, self._setting)
+        self._setting = players.setting(self._model.chat)
+        in_training = players.setting(self._model.chat, training=True)
+        in_training = replace(in_training, open_search=corpus.open)
+        self._trainer = Trainer(config, self._model, method, in_training)
+        self._teacher = _teacher(config, folder, self._model) if "teacher" in method.needs else None
 
     def train(self, on_step: OnStep | None = None) -> None:
-        config, folder = self._config, self._folder
+        folder = self._folder
         with folder.locked():
-            done = self._resume() if self._resumes else self._begin()
-            self._evaluate_and_prune(done)
-            with counting("Step", config.steps, done) as advance, deferred_interrupts() as stops:
-                for step in range(done + 1, config.steps + 1):
-                    metrics = self._take_step(step)
-                    advance(_status(metrics))
-                    # Saving comes first, so that an evaluation which fails costs no training.
-                    stopping = bool(stops)
-                    due = _due(step, config.checkpoint.every) or self._evaluates(step)
-                    if due or stopping or step == config.steps:
-                        folder.checkpoints.save(step, self._trainer.state)
-                        if stopping:
-                            say(f"Saved step {step}. The same command resumes the run.")
-                            break
+            with folder.checkpoints.writing():
+                done = self._resume() if self._resumes else self._begin()
+                self._evaluate_and_prune(done)
+                self._take_steps(done, on_step)
+            self._prune()
+
+    def _take_steps(self, done: int, on_step: OnStep | None) -> None:
+        config, checkpoints = self._config, self._folder.checkpoints
+        with counting("Step", config.steps, done) as advance, deferred_interrupts() as stops:
+            for step in range(done + 1, config.steps + 1):
+                metrics = self._take_step(step)
+                advance(_status(metrics))
+                # Saving comes first, so that an evaluation which fails costs no training.
+                stopping = bool(stops)
+                due = _due(step, config.checkpoint.every) or self._evaluates(step)
+                if due or stopping or step == config.steps:
+                    checkpoints.save(step, self._trainer.states)
+                    if not stopping:
                         self._evaluate_and_prune(step)
-                    if on_step:
-                        on_step(metrics)
+                if stopping:
+                    checkpoints.wait()
+                    say(f"Saved step {step}. The same command resumes the run.")
+                    break
+                if on_step:
+                    on_step(metrics)
+            checkpoints.wait()
 
     def _begin(self) -> int:
-        folder, trainer = self._folder, self._trainer
+        folder, model = self._folder, self._model
         folder.clear()
         folder.store(self._config, self._data_digest)
-        trainer.begin(starting_weights(self._model, self._setting, self._config))
+        teacher = self._teacher and self._teacher()
+        start = starting_weights(model, self._setting, self._config)
         folder.model.mkdir()
-        self._model.describe_in(folder.model)
-        folder.checkpoints.save(0, trainer.state)
+        model.describe_in(folder.model)
+        folder.checkpoints.save_start(start)
+        self._trainer.begin(start, teacher)
         return 0
 
     def _resume(self) -> int:
-        checkpoints, trainer = self._folder.checkpoints, self._trainer
-        step, layout = checkpoints.steps()[-1], trainer.learner.programs.state_layout
+        folder, model = self._folder, self._model
+        step = folder.step(None)
         say(f"Resuming from step {step}.")
-        if step:
-            trainer.anchor_to(checkpoints.weights(0, layout.params))
-            params = checkpoints.weights(step, layout.params)
-            trainer.adopt(TrainState(params, checkpoints.optimizer(step, layout.optimizer)))
-        else:
-            trainer.begin(checkpoints.weights(0, layout.params))
-        self._folder.store(self._config, self._data_digest)
-        self._folder.forget_after(step)
+        # A run that has no step left to take needs no teacher, which may have been deleted.
+        teacher = self._teacher() if self._teacher and step < self._config.steps else None
+        restore = partial(folder.checkpoints.state, step) if step else None
+        layout = model.layout(model.start_dtype)
+        self._trainer.begin(folder.checkpoints.weights(0, START, layout), teacher, restore)
+        folder.store(self._config, self._data_digest)
+        folder.forget_after(step)
         return step
 
     def _take_step(self, step: int) -> dict[str, float]:
@@ -128,6 +148,10 @@ class Run:
         folder = self._folder
         if self._evaluates(step) and not folder.eval_items(step).exists():
             self._evaluate(step)
+        self._prune()
+
+    def _prune(self) -> None:
+        folder = self._folder
         latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
         folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
 
@@ -142,6 +166,22 @@ class Run:
             say(_scores(lines[-1]))
         write_lines(folder.evals, lines)
         write_lines(folder.eval_items(step), items)
+
+
+def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[[], Scorer]:
+    """Checks the teacher, or the run that is to train it. The result gets it ready."""
+    first = stage_one(config)
+    if first is None:
+        return check_teacher(config.teacher.source, student, config)
+    Players(first), Method(first)
+
+    def train_and_load() -> Scorer:
+        say("Stage 1: the teacher.")
+        Run(first, RunFolder(folder.teacher)).train()
+        say("Stage 2: the student.")
+        return check_teacher(str(folder.teacher), student, config)()
+
+    return train_and_load
 
 
 def _due(step: int, every: int) -> bool:

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from jaxagents.credit.rules import Credit, episodes_with
-from jaxagents.credit.table import decided, flat_groups
+from jaxagents.credit.rules import Credit, decided, episodes_with
+from jaxagents.credit.table import flat_groups
 from jaxagents.learning.learner import Report
 from jaxagents.tree import Call, Episode, Tree
 
@@ -82,4 +82,18 @@ def update_metrics(report: Report) -> dict[str, float]:
         metrics[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
         if len(gaps := to_anchor[(roles == role) & np.isfinite(to_anchor)]):
             metrics[f"roles/{role}/kl"] = float(np.mean(np.expm1(gaps) - gaps))
+    return metrics
+
+
+def critic_metrics(credits: Mapping[Call, Credit], report: Report) -> dict[str, float]:
+    """The critic had not seen this step's episodes when it gave its values."""
+    metrics = {"critic/loss": report.loss, "critic/grad_norm": report.grad_norm}
+    pairs = [
+        np.stack(np.atleast_1d(fit.returns, fit.values))[:, decided(fit.reading)]
+        for fit in dict.fromkeys(fit for credit in credits.values() for fit in credit.fits)
+    ]
+    if pairs:
+        returns, values = np.concatenate(pairs, axis=1)
+        if spread := returns.var():
+            metrics["critic/explained"] = float(1 - np.mean((returns - values) ** 2) / spread)
     return metrics

@@ -1,9 +1,8 @@
 """A model's files, and the sampler and learner that a config asks for."""
 
 import hashlib
-import json
 import shutil
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +19,18 @@ from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.model import tiny
 from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Params
-from jaxagents.model.sharding import make_mesh
-from jaxagents.model.weights import save_weights
+from jaxagents.model.decoder import Params, param_shapes
+from jaxagents.model.lora import Lora
+from jaxagents.model.sharding import make_mesh, param_shardings
 from jaxagents.rollout.chat import Chat
+from jaxagents.rollout.setting import ENDPOINT
 from jaxagents.rollout.vocabulary import Vocabulary
 from jaxagents.run.backend import compute_dtype, pass_settings, tune_backend
 from jaxagents.run.files import building
+from jaxagents.run.roles import all_roles, from_section
 from jaxagents.sampling.replica import Replica, SamplerSettings
 from jaxagents.sampling.sampler import Sampler
-from jaxagents.tasks import world
-
-TINY = "tiny"
+from jaxagents.tasks import worlds
 
 _DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"),
@@ -41,14 +40,19 @@ _DESCRIPTION_FILES = (
 
 
 def find_model(name: str) -> Path:
-    if name != TINY:
+    if not is_tiny(name):
         return model_folder(name)
-    recipe = Path(tiny.__file__).read_bytes() + repr(world.WORDS).encode()
+    words = worlds.words_of(name.partition(":")[2])
+    recipe = Path(tiny.__file__).read_bytes() + repr(words).encode()
     folder = cache_folder("models") / f"tiny-{hashlib.sha256(recipe).hexdigest()[:16]}"
     if not folder.exists():
         with building(folder) as draft:
-            tiny.write_tiny_model(draft, world.WORDS)
+            tiny.write_tiny_model(draft, words)
     return folder
+
+
+def is_tiny(name: str) -> bool:
+    return name.partition(":")[0] == "tiny"
 
 
 class Model:
@@ -56,13 +60,19 @@ class Model:
 
     def __init__(self, folder: Path, config: ConfigDict) -> None:
         tune_backend()
-        self.folder, self._config = folder, config
+        self.folder, self.config = folder, config
         self.mesh = make_mesh(**config.mesh)
         self.arch = Architecture.from_config(read_json(folder / "config.json"))
+        rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
+        self.lora = Lora(rank, targets) if rank else None
+        if rank:
+            self.arch = replace(self.arch, adapter_scale=config.lora.alpha / rank)
         self.chat = Chat(Vocabulary(folder))
         self.dtype = compute_dtype(config.model.dtype)
-        roles = [{**config.role, **own} for own in config.roles.values()] + [config.role]
-        self.max_length = max(role["max_prompt_tokens"] + role["max_tokens"] for role in roles)
+        self.start_dtype = self.dtype if rank else jnp.dtype("float32")
+        """Under adapters the starting weights are never trained, so they need no more."""
+        local = [role for role in all_roles(config) if role.weights != ENDPOINT]
+        self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in local), default=2)
         if self.max_length > self.arch.max_positions:
             raise UserError(
                 f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
@@ -75,26 +85,40 @@ class Model:
         vocabulary = self.chat.vocabulary
         sizes: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
-            for key, value in self._config.sampler.items()
+            for key, value in self.config.sampler.items()
         }
         settings = SamplerSettings(
             self.arch, vocabulary.size, vocabulary.stop_ids, self.max_length, self.dtype, **sizes
         )
         return Sampler(settings, self.mesh, replica)
 
-    def learner(self, optimizer: Optimizer | None = None, kind: type[Learner] = Learner) -> Learner:
-        config = self._config
-        settings = replace(
-            pass_settings(self.arch, self.dtype, self.mesh, fused=config.model.fused_attention),
-            vocab=self.chat.vocabulary.size,
-            remat=config.model.remat,
-            loss=from_section(LossSettings, config.loss),
-        )
+    def learner(
+        self, optimizer: Optimizer | None = None, kind: type[Learner] = Learner, **changes: Any
+    ) -> Learner:
+        """`changes` are fields of `PassSettings`. By default it trains what the config says."""
+        config = self.config
+        loss = {**config.loss, "value_clip": config.critic.clip}
+        own: dict[str, Any] = {
+            "vocab": self.chat.vocabulary.size,
+            "remat": config.model.remat,
+            "loss": from_section(LossSettings, loss),
+            "lora": self.lora,
+        }
+        usual = pass_settings(self.arch, self.dtype, self.mesh, fused=config.model.fused_attention)
         buckets = list(config.learner.pack_tokens)
         if max(buckets) < self.max_length:
             buckets.append(round_up(self.max_length, 256))
         optimizer = optimizer or from_section(Optimizer, config.optimizer)
-        return kind(settings, optimizer, self.mesh, buckets)
+        return kind(replace(usual, **own | changes), optimizer, self.mesh, buckets)
+
+    def layout(self, dtype: Any) -> Params:
+        """The shape, type and sharding of the whole model's weights."""
+        shapes = param_shapes(self.arch)
+        return jax.tree.map(
+            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to),
+            shapes,
+            param_shardings(shapes, self.arch, self.mesh),
+        )
 
     def frozen(self, params: Params) -> Params:
         """A copy in the compute type, which an update's donation does not touch."""
@@ -105,23 +129,3 @@ class Model:
         for name in _DESCRIPTION_FILES:
             if (self.folder / name).is_file():
                 shutil.copyfile(self.folder / name, folder / name)
-
-    def export(self, params: Params, folder: Path) -> None:
-        """Writes a Hugging Face folder, in float32: rounding could erase a short run's changes."""
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise UserError(f"{folder} is not empty. Export to a new folder.")
-        with building(folder) as draft:
-            self.describe_in(draft)
-            config = read_json(draft / "config.json")
-            config.update(dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, "float32"))
-            # `generate` reads stop ids from this file alone.
-            generation = read_json(draft / "generation_config.json")
-            generation["eos_token_id"] = list(self.chat.vocabulary.stop_ids)
-            (draft / "config.json").write_text(json.dumps(config, indent=2))
-            (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
-            save_weights(params, self.arch, draft)
-
-
-def from_section(kind: Any, section: ConfigDict | dict) -> Any:
-    """A dataclass filled from the keys of the same names."""
-    return kind(**{field.name: section[field.name] for field in fields(kind)})

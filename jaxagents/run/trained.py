@@ -10,18 +10,26 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import with_defaults
-from jaxagents.errors import UserError
+from jaxagents.errors import UserError, unknown
 from jaxagents.model.decoder import Params
+from jaxagents.model.weights import save_adapter
 from jaxagents.rollout.growing import Seed, grow
-from jaxagents.rollout.setting import FROZEN, POLICY
+from jaxagents.rollout.setting import ENDPOINT, FROZEN, POLICY
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import Evaluation, evaluate, greedy
+from jaxagents.run.export import export_model, refuse_used
+from jaxagents.run.files import building
 from jaxagents.run.folder import RunFolder
-from jaxagents.run.method import Players, uses_frozen_weights
 from jaxagents.run.models import Model, find_model
+from jaxagents.run.players import Players
+from jaxagents.run.progress import say
+from jaxagents.run.roles import roles_of, trained_weights
+from jaxagents.run.stored_weights import StoredWeights
 from jaxagents.run.warm_start import starting_weights
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.tree import Episode, Task
+
+_SHARED = (POLICY, FROZEN, ENDPOINT)
 
 
 class TrainedTeam:
@@ -56,9 +64,42 @@ class TrainedTeam:
         """A summary for each data set, as `jaxagents eval` prints it. By default, `data.eval`."""
         return [done.summary for done in self._evaluations(data)]
 
-    def export(self, folder: str | PathLike) -> None:
-        """Writes the weights as a Hugging Face model folder."""
-        self._model.export(self._weights(self.step), Path(folder).expanduser())
+    def export(
+        self, folder: str | PathLike, *, role: str | None = None, adapter: bool = False
+    ) -> None:
+        """Writes the weights as a Hugging Face model folder, with any adapter merged.
+
+        Args:
+            folder: A new or empty folder.
+            role: Whose weights, if roles have adapters of their own. `policy` is the shared one.
+            adapter: Writes just the LoRA adapter, as peft loads it.
+        """
+        path, name = Path(folder).expanduser(), self._weights_of(role)
+        refuse_used(path)
+        if not adapter:
+            export_model(self._model, self._stored.whole(name), path)
+            return
+        if not self._model.lora or name == FROZEN:
+            raise UserError("These weights have no adapter. A run has them if lora.rank is set.")
+        base = None if self.config.warm_start.steps else self.config.model.name
+        if base is None:
+            say("The adapter goes on the warm-started model, which an export of step 0 writes.")
+        with building(path) as draft:
+            save_adapter(self._stored.trained(name), self._model.arch, draft, base)
+
+    def _weights_of(self, role: str | None) -> str:
+        named, trained = roles_of(self.config)[1], trained_weights(self.config)
+        if role is None and len(trained) > 1:
+            own = [name for name, one in named.items() if one.weights not in _SHARED]
+            raise UserError(f"The roles {own} have adapters of their own. Name a role to export.")
+        if role is None:
+            return trained[0] if trained else FROZEN
+        # Were it not a known role, a misspelt name would export another role's weights.
+        if role not in (*named, POLICY):
+            raise unknown("role", role, (*named, POLICY))
+        if (weights := named[role].weights if role in named else POLICY) == ENDPOINT:
+            raise UserError(f"{role!r} runs on an endpoint, so its weights are not here.")
+        return weights
 
     def _evaluations(self, data: Any) -> Iterator[Evaluation]:
         sources = self.config.data.eval if data is None else data
@@ -79,16 +120,15 @@ class TrainedTeam:
         folder = self._folder.model if self._folder else find_model(self.config.model.name)
         return Model(folder, self.config)
 
-    def _weights(self, step: int) -> Params:
+    @cached_property
+    def _stored(self) -> StoredWeights:
         model = self._model
-        if self._folder is None:
+
+        def untrained() -> Params:
             return starting_weights(model, self._players.setting(model.chat), self.config)
-        return self._folder.checkpoints.weights(step, model.learner().programs.state_layout.params)
+
+        return StoredWeights(model, self._folder or untrained, self.step)
 
     @cached_property
     def _sampler(self) -> Sampler:
-        sampler = self._model.sampler()
-        sampler.publish(POLICY, self._weights(self.step))
-        if uses_frozen_weights(self.config):
-            sampler.publish(FROZEN, self._weights(0))
-        return sampler
+        return self._stored.sampler()

@@ -18,7 +18,7 @@ from jaxagents.model.weights import load_weights, save_weights
 from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.rollout.setting import Setting
 from jaxagents.run.files import building
-from jaxagents.run.models import TINY, Model
+from jaxagents.run.models import Model, is_tiny
 from jaxagents.run.progress import counting, say
 from jaxagents.tree import Call
 
@@ -27,10 +27,15 @@ Source = Callable[[np.random.Generator], Sequence[Demonstration]]
 
 def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Params:
     """The model's weights, after the warm start if the config has one."""
-    params = load_weights(model.folder, model.arch, model.mesh)
+    if not config.warm_start.steps:
+        return load_weights(model.folder, model.arch, model.mesh, model.start_dtype)
+    params = _warm_start(model, setting, config)
+    return jax.tree.map(lambda leaf: leaf.astype(model.start_dtype), params)
+
+
+def _warm_start(model: Model, setting: Setting, config: ConfigDict) -> Params:
+    """It trains every weight, even in a run that goes on with adapters."""
     section = config.warm_start
-    if not section.steps:
-        return params
     source: Source = resolve("warm_start.source", section.source)
 
     def calls_of(step: int) -> list[Call]:
@@ -45,7 +50,8 @@ def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Para
         say("Using the cached warm start.")
         return load_weights(cached, model.arch, model.mesh)
 
-    learner = model.learner(Optimizer(beta2=0.99))
+    learner = model.learner(Optimizer(beta2=0.99), lora=None)
+    params = load_weights(model.folder, model.arch, model.mesh)
     state, warmup = learner.init(params), section.steps // 20
     with counting("Warm start", section.steps) as advance:
         for step in range(1, section.steps + 1):
@@ -64,7 +70,7 @@ def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Para
 def _cache_entry(model: Model, config: ConfigDict, first_batch: Sequence[Call]) -> Path | None:
     """Only the shipped demos are cached. A user's source may change in ways that no key shows."""
     section = config.warm_start
-    if config.model.name != TINY or not str(section.source).startswith("jaxagents."):
+    if not is_tiny(config.model.name) or not str(section.source).startswith("jaxagents."):
         return None
     examples = [(call.prompt, call.reply.ids, call.allowed) for call in first_batch]
     numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))

@@ -1,6 +1,7 @@
 """The sampler: a replica for each group of devices, all decoding at once."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import Mesh
@@ -8,6 +9,7 @@ from jax.sharding import Mesh
 from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Request
 from jaxagents.model.decoder import Params
+from jaxagents.model.lora import overlay
 from jaxagents.model.sharding import param_shardings, replica_meshes
 from jaxagents.sampling import kernels
 from jaxagents.sampling.replica import Replica, SamplerSettings
@@ -28,18 +30,23 @@ class Sampler:
         self._settings = settings
         self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
 
-    def publish(self, name: str, params: Params) -> None:
-        """Casts and reshards weights, device to device. What the old ones cached is dropped."""
+    def publish(self, name: str, params: Params, base: str | None = None) -> None:
+        """Casts and reshards weights, device to device. What the old ones cached is dropped.
+
+        With `base`, they are an adapter on the weights of that name, whose arrays it shares.
+        """
         self.reset()
         weights = dispatch("publish", kernels.unstack, params, self._settings.dtype)
         for replica in self._replicas:
             layout = param_shardings(weights, self._settings.arch, replica.mesh)
-            replica.weights[name] = jax.device_put(weights, layout)
+            below = None if base is None else replica.weights[base]
+            replica.weights[name] = overlay(below, jax.device_put(weights, layout))
 
-    def withdraw(self, name: str) -> None:
+    def withdraw(self, names: Sequence[str]) -> None:
         """Frees these weights and the pool, so that an update can use their memory."""
         for replica in self._replicas:
-            replica.weights.pop(name, None)
+            for name in names:
+                del replica.weights[name]
             replica.free_pool()
 
     def submit(self, request: Request) -> None:

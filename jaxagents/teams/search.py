@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from jaxagents.rollout.team import Team
 from jaxagents.tasks.scorers import evidence_precision, evidence_recall
 from jaxagents.teams.answers import answer_reward
-from jaxagents.teams.search_prompts import prompts_named
+from jaxagents.teams.search_prompts import STYLES
+from jaxagents.teams.styles import style_named
 from jaxagents.tree import Episode, Passage, Reward, Task
 
 
@@ -48,7 +49,7 @@ async def search_team(
         snippet_tokens: How much of each passage the Reranker sees.
         passage_tokens: How much of each passage the Answerer sees.
     """
-    style = prompts_named(prompts)
+    style = style_named(STYLES, prompts)
     prompt = style.rewriter(task.question, queries)
     rewritten = await team.ask("rewriter", prompt, prefix=style.query_prefix, stop=style.query_stop)
     written = [line.strip() for line in rewritten.text.splitlines() if line.strip()]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxagents.errors import unknown
 from jaxagents.rollout.prompts import trimmable
 from jaxagents.tree import Passage
 
@@ -81,10 +80,4 @@ class Terse(Numbered):
         return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
-_STYLES = {"numbered": Numbered(), "titled": Titled(), "terse": Terse()}
-
-
-def prompts_named(name: str) -> Numbered:
-    if name not in _STYLES:
-        raise unknown("prompt style", name, _STYLES)
-    return _STYLES[name]
+STYLES = {"numbered": Numbered(), "titled": Titled(), "terse": Terse()}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxagents.rollout.demonstrations import Demonstration
-from jaxagents.tasks import world
+from jaxagents.tasks.worlds import houses
 from jaxagents.teams.search_prompts import Terse
 from jaxagents.tree import Passage
 
@@ -23,8 +23,8 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     def one_of(options: Sequence[str]) -> str:
         return options[int(rng.integers(len(options)))]
 
-    house, topic, prompts = one_of(world.HOUSES), one_of(list(world.VALUES)), Terse()
-    tasks = world.draw_house(house, rng)
+    house, topic, prompts = one_of(houses.HOUSES), one_of(list(houses.VALUES)), Terse()
+    tasks = houses.draw_house(house, rng)
     task = tasks[rng.integers(len(tasks))]
     pupil = _words(task.evidence[0])[2]
     asked, queries = task.question, f"{pupil} {house}\n{house} {topic}"
@@ -38,7 +38,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     request, chosen = task.question, rng.permutation(len(retrieved)).tolist()
     if rng.random() < _DRILL_SHARE:
         # A drill in matching: pick the passages of a named kind. Both kinds are named as often.
-        kind = one_of([world.CONFIRMED, world.RUMOURED])
+        kind = one_of([houses.CONFIRMED, houses.RUMOURED])
         request, chosen = f"{kind} ?", [i for i in chosen if _words(retrieved[i])[4] == kind]
     picked = [retrieved[index] for index in chosen[:_PICKS]]
 
@@ -47,15 +47,15 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     return [
         Demonstration("rewriter", prompts.rewriter(asked, 2), queries),
         Demonstration("reranker", listing, chosen[:_PICKS], prompts.labels(retrieved)),
-        Demonstration("answerer", reading, _read_off(picked) or one_of(world.VALUES[topic])),
+        Demonstration("answerer", reading, _read_off(picked) or one_of(houses.VALUES[topic])),
     ]
 
 
 def _read_off(passages: Sequence[Passage]) -> str:
     """The fact about a master whom the passages name, or else any fact that they hold."""
     shown = [_words(passage) for passage in passages]
-    masters = [value for _, topic, _, value, _ in shown if topic == world.MASTER]
-    facts = {name: value for _, topic, name, value, _ in shown if topic != world.MASTER}
+    masters = [value for _, topic, _, value, _ in shown if topic == houses.MASTER]
+    facts = {name: value for _, topic, name, value, _ in shown if topic != houses.MASTER}
     return next((facts[name] for name in (*masters, *facts) if name in facts), "")
 
 

@@ -4,7 +4,8 @@ import jaxagents
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
-from jaxagents.run.method import Method, Players
+from jaxagents.run.method import Method
+from jaxagents.run.players import Players
 
 
 @pytest.mark.parametrize("recipe", ["mhgpo", "mhgpo:small", "mhgpo:demo"])

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from jaxagents.credit.advantages import advantages
-from jaxagents.credit.assignment import RULES, assign_credit, with_shuffled_outcomes
+from jaxagents.credit.assignment import RULES, assign_credit, with_shuffled_rewards
 from jaxagents.credit.backward import backward, shared_rewards
-from jaxagents.credit.rules import Batch, outcome
+from jaxagents.credit.groups import outcome
+from jaxagents.credit.rules import Batch
 from jaxagents.tree import Episode, Reward, Task, Tree
 from tests.scripted import call, tree_of_outcomes
 
@@ -112,7 +113,7 @@ def test_each_role_may_have_its_own_rule():
 
 def test_the_control_deals_the_same_outcomes_to_other_episodes():
     trees = [tree_of_outcomes(range(start, start + 4)) for start in (0, 4, 8)]
-    dealt = with_shuffled_outcomes(trees, np.random.default_rng(0))
+    dealt = with_shuffled_rewards(trees, np.random.default_rng(0))
     outcomes = [episode.reward.outcome for tree in dealt for episode in tree.episodes]
     assert outcomes != sorted(outcomes) == list(range(12))
     assert [episode.reward.outcome for episode in trees[0].episodes] == [0, 1, 2, 3]

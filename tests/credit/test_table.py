@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxagents.credit.rules import Batch, Credit, outcome
+from jaxagents.credit.groups import outcome
+from jaxagents.credit.rules import Batch, Credit
 from jaxagents.credit.table import loss_table
 from jaxagents.errors import UserError
 from jaxagents.learning.learner import Learner

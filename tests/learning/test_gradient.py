@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxagents.credit.table import Target, decided
+from jaxagents.credit.rules import decided
+from jaxagents.credit.table import Target
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
@@ -71,7 +72,7 @@ def assert_matches_plain(folder, scratch, targets, mesh, buckets, **settings):
     arch, params = load(folder, mesh)
     passes = PassSettings(arch, VOCAB, attention_block=16, logit_rows=16, **settings)
     learner = Learner(passes, Optimizer(), mesh, buckets)
-    batch = learner.prepare(targets, anchor=jax.tree.map(lambda leaf: leaf * 1.02, params))
+    batch = learner.prepare(targets, learner.scorer(jax.tree.map(lambda x: x * 1.02, params)))
     grads, losses = learner.gradient(params, batch)
     save_weights(grads, arch, scratch)
     ours = load_file(scratch / "model.safetensors")

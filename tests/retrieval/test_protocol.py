@@ -10,13 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from jaxagents import web
 from jaxagents.errors import UserError
-from jaxagents.retrieval import client, server
+from jaxagents.retrieval import server
 from jaxagents.retrieval.batching import BatchedSearch
-from jaxagents.retrieval.client import BadReply, RemoteRetriever, ServerFailed, ServerUnreachable
+from jaxagents.retrieval.client import RemoteRetriever
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.retrieval.server import IndexServer
 from jaxagents.tree import Passage
+from jaxagents.web import BadReply, ServerFailed, ServerUnreachable
 
 PASSAGES = [Passage('"Heroes"\nII', "A song.\nBy Bowie.", "0"), Passage("", "A song.", "1")]
 NO_HITS = (200, b'{"result": [[]]}')
@@ -24,7 +26,7 @@ NO_HITS = (200, b'{"result": [[]]}')
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(web, "_FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture

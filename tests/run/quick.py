@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxagents
-from jaxagents.tasks.world import world_tasks
+from jaxagents.tasks.worlds import world_tasks
 
 QUICK = {
     "steps": 4,
@@ -48,7 +48,7 @@ def lines(path):
 
 def weights(workdir, step=None):
     team = jaxagents.load(workdir, {"mesh.fsdp": 1}, step=step)
-    return jax.tree.map(np.array, team._weights(team.step))
+    return jax.tree.map(np.array, team._stored.whole())
 
 
 def write_tasks(path, split, count):

@@ -50,8 +50,8 @@ def test_killed_and_resumed_equals_unbroken(tmp_path):
 
 
 def test_a_half_written_checkpoint_and_log_line_are_passed_over(finished_run, copied_run):
-    shutil.rmtree(copied_run / "checkpoints/4/optimizer")
-    (copied_run / "checkpoints/.6.draft").mkdir()
+    shutil.rmtree(copied_run / "checkpoints/4/policy.optimizer")
+    (copied_run / "checkpoints/6.orbax-checkpoint-tmp").mkdir()
     with (copied_run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5, "rew')
     steps = []

@@ -12,7 +12,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
-from jaxagents.tasks.world import world_tasks
+from jaxagents.tasks.worlds import world_tasks
 from tests.cli.test_indexes import serving
 from tests.run.quick import lines, train, weights, write_tasks
 from tests.tasks.prepared_tfds import prepare_tfds

@@ -7,8 +7,9 @@ from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.rollout.setting import Role
 from jaxagents.run.metrics import rollout_metrics
-from jaxagents.tasks import world
+from jaxagents.tasks import worlds
 from jaxagents.tasks.corpus import pool_passages
+from jaxagents.tasks.worlds import houses as world
 from jaxagents.teams.search import parse_picks, search_reward, search_team
 from jaxagents.teams.search_warm_start import demonstrations
 from jaxagents.tree import Passage, Task
@@ -93,14 +94,14 @@ def test_with_no_hits_the_reranker_is_not_asked(chat):
 
 
 def test_held_out_questions_concern_held_out_facts():
-    train, test, tune = (world.world_tasks(split) for split in ("train", "test", "tune"))
+    train, test, tune = (worlds.world_tasks(split) for split in ("train", "test", "tune"))
     assert not set(pool_passages(train)) & set(pool_passages(test))
     assert not {task.question for task in train} & {task.question for task in test}
     assert len(set(pool_passages(tune)) & set(pool_passages(test))) < 15
 
 
 def test_a_question_takes_two_hops_and_the_right_topic():
-    tasks = world.world_tasks("test")
+    tasks = worlds.world_tasks("test")
     retriever, first_is_true = open_retriever(pool_passages(tasks)), []
     for task in tasks:
         link, fact = (passage.text.split() for passage in task.evidence)

@@ -9,10 +9,8 @@ from itertools import product
 
 import numpy as np
 
-from jaxagents.errors import unknown
 from jaxagents.tree import Passage, Task
 
-PREFIX = "world:"
 CONFIRMED, RUMOURED = "confirmed", "rumoured"
 MASTER = "master"
 
@@ -48,10 +46,8 @@ WORDS = [
 _SPLITS = {"train": (0, 0, 96), "test": (0, 96, 128), "tune": (1, 96, 128)}
 
 
-def world_tasks(split: str) -> list[Task]:
+def tasks(split: str) -> list[Task]:
     """`train` and `test` are parts of one world. `tune` gives the test houses other facts."""
-    if split not in _SPLITS:
-        raise unknown("split of the generated world", split, _SPLITS)
     world, start, stop = _SPLITS[split]
     houses = np.random.default_rng(0).permutation(HOUSES)[start:stop].tolist()
     rng = np.random.default_rng([world, start])

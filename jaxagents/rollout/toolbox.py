@@ -1,0 +1,91 @@
+"""Tools that a model may choose. A function's signature and docstring say all that it needs."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, get_type_hints
+
+import pydantic
+
+from jaxagents.errors import ActionError, UserError, unknown
+
+_GIVEN = ("team", "task")
+_FENCE = re.compile(r"```[\w-]*\n(.*?)(?:```|\Z)", re.S)
+
+
+def unfenced(text: str) -> str:
+    """The first block of code in a reply, or the whole reply if it has none."""
+    return found[1] if (found := _FENCE.search(text)) else text
+
+
+class Tool:
+    """A typed function, as a model sees it.
+
+    Parameters named `team` and `task` are filled in by the library. Keyword-only ones are the
+    user's settings, from `tool_options`. The model writes the rest.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self.name: str = getattr(function, "__name__", "")
+        doc = inspect.getdoc(function)
+        if not self.name.isidentifier() or not doc:
+            raise UserError(f"The tool {function!r} needs a name and a docstring.")
+        parameters = inspect.signature(function).parameters.values()
+        settings = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        prefix = f"tool_options.{self.name}."
+        for name in options.keys() - settings.keys():
+            raise unknown("config key", prefix + name, [prefix + known for known in settings])
+        for name in settings.keys() - options.keys() - set(_GIVEN):
+            if settings[name].default is inspect.Parameter.empty:
+                raise UserError(f"The tool {self.name} needs {prefix}{name}.")
+        self.function = partial(function, **options)
+        self.given = [p.name for p in parameters if p.name in _GIVEN]
+        if "team" in self.given and not inspect.iscoroutinefunction(function):
+            raise UserError(f"The tool {self.name} takes `team`, so it must be `async def`.")
+        written = [p for p in parameters if p.name not in (*_GIVEN, *settings)]
+        self._arguments, hints = _model_of(function, written)
+        self.text_parameter = written[0].name if hints == [str] else ""
+        """If it takes just one text, that parameter's name. Its arguments are then not JSON."""
+        shown = [p.replace(annotation=hint) for p, hint in zip(written, hints, strict=True)]
+        self.description = f"{self.name}{inspect.Signature(shown)}: {doc}".replace("typing.", "")
+        if check := getattr(function, "check", None):
+            check(**options)
+
+    def parse(self, text: str) -> dict[str, Any]:
+        """Checked arguments. Bad ones are the model's mistake."""
+        if self.text_parameter:
+            if not text.strip():
+                raise ActionError(f"{self.text_parameter} is empty")
+            return {self.text_parameter: text.strip()}
+        try:
+            given, _ = json.JSONDecoder().raw_decode(unfenced(text).strip() or "{}")
+            checked = self._arguments.model_validate(given)
+        except pydantic.ValidationError as error:
+            causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ActionError("; ".join(causes)) from None
+        except (ValueError, RecursionError):
+            raise ActionError("the arguments are not a JSON object") from None
+        fields = self._arguments.model_fields
+        return {field.alias: getattr(checked, name) for name, field in fields.items()}
+
+
+def _model_of(function: Callable, written: list[inspect.Parameter]) -> tuple[Any, list[Any]]:
+    problem = f"The tool {function.__name__} needs a name and a plain type for each parameter"
+    if any(parameter.kind is not parameter.POSITIONAL_OR_KEYWORD for parameter in written):
+        raise UserError(f"{problem}.")
+    try:
+        hints = [get_type_hints(function, include_extras=True)[p.name] for p in written]
+        # By alias, as a parameter may have a name that pydantic keeps for itself.
+        fields: dict[str, Any] = {
+            f"p{n}": (
+                hint,
+                pydantic.Field(... if p.default is p.empty else p.default, alias=p.name),
+            )
+            for n, (p, hint) in enumerate(zip(written, hints, strict=True))
+        }
+        strict = pydantic.ConfigDict(extra="forbid")
+        return pydantic.create_model(function.__name__, __config__=strict, **fields), hints
+    except (KeyError, NameError, pydantic.PydanticUserError) as error:
+        raise UserError(f"{problem}: {str(error).partition('. ')[0]}") from error

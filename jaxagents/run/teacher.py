@@ -1,0 +1,66 @@
+"""The teacher: a frozen model that scores the student's tokens, and is not needed afterwards."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.recipes import build_config
+from jaxagents.errors import UserError
+from jaxagents.hub import read_json
+from jaxagents.learning.learner import Scorer
+from jaxagents.model.weights import load_weights
+from jaxagents.run.folder import RunFolder
+from jaxagents.run.models import Model, find_model
+from jaxagents.run.stored_weights import StoredWeights
+
+_INHERITED = (
+    "seed",
+    "model",
+    "lora",
+    "data",
+    "warm_start",
+    "mesh",
+    "sampler",
+    "checkpoint",
+    "eval",
+)
+
+
+def stage_one(config: ConfigDict) -> ConfigDict | None:
+    """The config that trains the teacher, unless one is given. It shares the model and data."""
+    section = config.teacher
+    if section.source:
+        return None
+    if not section.recipe:
+        raise UserError("This run needs a teacher. Set teacher.source or teacher.recipe.")
+    shared = {key: config[key] for key in _INHERITED}
+    return build_config(section.recipe, shared | {"steps": section.steps})
+
+
+def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[], Scorer]:
+    """Refuses a teacher that does not fit, and returns a function that loads it.
+
+    `source` is a run folder, a model folder or a hub name.
+    """
+    stored = None
+    if "format" in read_json(Path(source).expanduser() / "config.json"):
+        folder = RunFolder(source)
+        theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
+        stored = StoredWeights(Model(folder.model, theirs), folder, folder.step(None))
+    model = Model(stored.model.folder if stored else find_model(source), config)
+    tokens = [one.chat.vocabulary.tokenizer.get_vocab() for one in (model, student)]
+    if tokens[0] != tokens[1]:
+        raise UserError(
+            f"The teacher {source} has another tokenizer than the student, so it cannot score the "
+            "student's tokens."
+        )
+
+    def load() -> Scorer:
+        if stored:
+            params = model.frozen(stored.whole())
+        else:
+            params = load_weights(model.folder, model.arch, model.mesh, model.dtype)
+        return model.learner(lora=None).scorer(params)
+
+    return load

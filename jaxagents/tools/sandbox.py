@@ -1,0 +1,183 @@
+"""Runs a model's Python under bubblewrap: no network, no home folder, and limits on all else."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, NamedTuple
+
+from jaxagents.errors import UserError
+
+UNISOLATED = "JAXAGENTS_RUN_CODE_UNISOLATED"
+"""Set to 1, this variable lets code run with the user's own rights where bubblewrap cannot work."""
+
+_INSIDE = Path(__file__).with_name("inside_sandbox.py")
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_PYTHON_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
+_SCRATCH_BYTES = 64 << 20
+_FIRST_USER = 61_000
+_ENVIRONMENT = {
+    "PATH": "/usr/bin:/bin",
+    "LANG": "C.UTF-8",
+    "PYTHONHASHSEED": "0",  # A replay must print a set in the same order.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+_FREE_SLOTS: SimpleQueue[int] = SimpleQueue()
+for _number in range(min(os.cpu_count() or 1, 64)):
+    _FREE_SLOTS.put(_number)
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 10.0
+    megabytes: int = 1024
+    """Of address space, for each process."""
+    processes: int = 16
+    output_bytes: int = 1 << 20
+    """Also the size of each file that it writes."""
+
+
+class Ran(NamedTuple):
+    output: str
+    failure: str
+    """Why it did not end well, in a line. Empty if it did."""
+
+
+def run_python(code: str, limits: Limits) -> Ran:
+    """Like a notebook's cell, it also prints the value of a last expression."""
+    return run_job([{"code": code}], limits)
+
+
+def run_job(lines: Sequence[dict], limits: Limits) -> Ran:
+    """Hands `lines` to `inside_sandbox.py`."""
+    return _run(lines, limits, isolated=require_isolation())
+
+
+def require_isolation() -> bool:
+    """True if code is isolated, and False if the user chose to do without."""
+    if (problem := _isolation_problem()) and os.environ.get(UNISOLATED) != "1":
+        raise UserError(
+            f"A model's code cannot be isolated here: {problem}. Install bubblewrap and allow it "
+            f"namespaces, or set {UNISOLATED}=1 to let that code reach your files and network."
+        )
+    return not problem
+
+
+@cache
+def _isolation_problem() -> str:
+    if not shutil.which("bwrap"):
+        return "bwrap is not installed"
+    return _run([{"code": "pass"}], Limits(seconds=60), isolated=True).failure
+
+
+@contextmanager
+def _slot() -> Iterator[int]:
+    """One program for each core, so that none runs out of time because of the others."""
+    slot = _FREE_SLOTS.get()
+    try:
+        yield slot
+    finally:
+        _FREE_SLOTS.put(slot)
+
+
+def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
+    with (
+        _slot() as slot,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryFile() as job,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+    ):
+        # The kernel limits no process of root's, so root's sandboxes each become another user.
+        user = _FIRST_USER + slot if isolated and os.geteuid() == 0 else None
+        settings = asdict(limits) | {"user": user, "isolated": isolated}
+        job.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+        job.seek(0)
+        command = [sys.executable, "-s", "-P", "-B", "-c", _program(), json.dumps(settings)]
+        with subprocess.Popen(
+            [*(_bubblewrap(as_root=user is not None) if isolated else ()), *command],
+            stdin=job,
+            stdout=output,
+            stderr=errors,
+            cwd=scratch,
+            env=_ENVIRONMENT | {"HOME": "/tmp" if isolated else scratch},
+            start_new_session=True,
+        ) as process:
+            in_time = _wait(process, limits.seconds)
+        text = _read(output, limits.output_bytes)
+        if not in_time:
+            return Ran(text, f"the code ran for over {limits.seconds:g} s")
+        if os.fstat(output.fileno()).st_size >= limits.output_bytes:
+            return Ran(text, f"the code printed over {limits.output_bytes} bytes")
+        if process.returncode:
+            last = _read(errors, limits.output_bytes).strip().rpartition("\n")[2]
+            return Ran(text, last[:200] or f"the code ended with status {process.returncode}")
+        return Ran(text, "")
+
+
+def _wait(process: subprocess.Popen, seconds: float) -> bool:
+    """Whether it ended in time. Nothing of its process group is left."""
+
+    def kill() -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    # `wait` with a timeout polls, which would add up to 50 ms to every program.
+    timer = threading.Timer(seconds, kill)
+    timer.daemon = True
+    start = time.monotonic()
+    timer.start()
+    process.wait()
+    in_time = time.monotonic() - start < seconds
+    timer.cancel()
+    kill()
+    return in_time
+
+
+def _read(file: IO[bytes], limit: int) -> str:
+    file.seek(0)
+    return file.read(limit).decode(errors="replace")
+
+
+@cache
+def _program() -> str:
+    return _INSIDE.read_text()
+
+
+def _bubblewrap(as_root: bool) -> list[str]:
+    if as_root:
+        rights = [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts")]
+        rights += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    else:
+        rights = ["--unshare-all"]
+    python = {sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve())}
+    # A Python that is installed straight into the home folder must not bring all of it along.
+    parts = [f"{prefix}/{part}" for prefix in sorted(python) for part in _PYTHON_PARTS]
+    return [
+        *(shutil.which("bwrap") or "bwrap", "--die-with-parent", *rights),
+        *("--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"),
+        *(word for path in (*_SYSTEM, *parts) for word in _shown(path)),
+        *("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),
+        *("--chdir", "/tmp", "--"),
+    ]
+
+
+def _shown(path: str) -> list[str]:
+    """Mounts a path read-only, under folders that any user may enter."""
+    if not Path(path).exists():
+        return []
+    above = [str(folder) for folder in reversed(Path(path).parents[:-1])]
+    return [*(word for folder in above for word in ("--dir", folder)), "--ro-bind", path, path]

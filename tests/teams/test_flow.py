@@ -1,0 +1,149 @@
+import json
+
+import numpy as np
+import pytest
+
+from jaxagents import Batch, Fork, Task
+from jaxagents.credit.groups import outcome
+from jaxagents.credit.table import loss_table
+from jaxagents.rollout.setting import Role
+from jaxagents.rollout.toolbox import Tool
+from jaxagents.tasks.reading import read_tasks
+from jaxagents.tasks.worlds import errands, world_tasks
+from jaxagents.teams.answers import answer_reward
+from jaxagents.teams.flow import flow_reward, flow_team
+from jaxagents.teams.flow_prompts import Plan, parse_plan
+from jaxagents.tree import Episode, Reward, Tree
+from tests.scripted import call, roll
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+
+PLANS = [
+    "I have no idea.",
+    "Sub-goal: guess\nTool: oracle",
+    "Context: none\nSub-goal: sloppy\nTool: add",
+    "**Context:** 2 and 3\n**Sub-Goal:** sum them\n**Tool:** `add`",
+]
+
+
+def script(prompt, rng):
+    if "Plan the one next step" in prompt:
+        return PLANS[prompt.count("\nStep ")]
+    if "Reply with only the tool's" in prompt:
+        return '{"a": 2}' if "sloppy" in prompt else '{"a": 2, "b": 3}'
+    return prompt.rpartition("Result: ")[2][0] if "final answer" in prompt else "It needs a sum."
+
+
+def run_flow(chat, count):
+    async def team(team, task):
+        return await flow_team(team, task, turns=4)
+
+    async def reward(episode, task, team):
+        return await flow_reward(episode, task, team, metric="em")
+
+    frozen = Role(weights="frozen", max_prompt_tokens=2000)
+    settings = {"roles": {"planner": Role(max_prompt_tokens=2000)}, "default_role": frozen}
+    settings |= {"tools": {"add": Tool(add, {})}, "tasks": [Task("2 + 3?", "5")]}
+    return roll(chat, team, Fork(count, "planner"), script=script, reward=reward, **settings)[0][0]
+
+
+def test_mistakes_use_up_a_turn_and_only_the_planner_trains(chat):
+    tree = run_flow(chat, 64)
+    # The stand-in sampler makes the verifier's choice at random.
+    assert {len(episode.result.memory) for episode in tree.episodes} == {1, 2, 3, 4}
+    longest = max(tree.episodes, key=lambda episode: len(episode.calls))
+    assert [record.result for record in longest.result.memory] == [
+        "Error: the plan failed, as it has no sub-goal.",
+        "Error: the plan failed, as it names no known tool.",
+        "Error: b: Field required",
+        "5",
+    ]
+    assert (longest.reward.outcome, longest.reward.parts["valid_plans"]) == (1, 0.5)
+    assert {c.role for c in tree.calls if c.trained} == {"planner"}
+    assert sum(c.role == "analyst" for c in tree.calls) == 1
+    executor = chat.vocabulary.decode(longest.calls_of("executor")[-1].prompt)
+    assert "2 and 3" in executor
+    assert "sloppy" not in executor
+
+
+def test_the_last_plan_in_a_reply_counts():
+    text = "Tool: a might do.\n- Context: x\ny\n- Sub-goal: g\n- Tool: b.\nThat is all."
+    assert parse_plan(text) == Plan("b", "g", "x\ny")
+
+
+@pytest.mark.parametrize(
+    ("per", "average", "expected", "weights"),
+    [
+        ("episode", "episode", [0.7071, -0.7071], [1 / 2, 1 / 6]),
+        ("call", "token", [1.5, -0.5], [1 / 4, 1 / 4]),
+    ],
+)
+def test_flow_grpo_by_the_paper_and_by_its_code(per, average, expected, weights):
+    episodes = [
+        Episode(calls=[call("planner") for _ in range(turns)], reward=Reward(reward))
+        for reward, turns in ((1, 1), (0, 3))
+    ]
+    trees = [Tree(Task("q"), episodes)]
+    credits = outcome(Batch(trees), per=per)
+    table = loss_table(
+        trees, credits, average=average, kl={"planner": 0}, entropy=0, drop_flat=False
+    )
+    assert [t.advantage for t in table] == pytest.approx(np.repeat(expected, [1, 3]), abs=1e-4)
+    assert [t.policy_weight for t in table] == pytest.approx(np.repeat(weights, [1, 3]))
+
+
+def test_held_out_errands_are_new_and_need_the_tools_that_they_name():
+    train, test = (world_tasks(f"errands/{split}") for split in ("train", "test"))
+    assert not {task.question for task in train} & {task.question for task in test}
+    assert {len(task.gold["tools"]) for task in test} == {1, 2, 3}
+    for task in test:
+        found = task.question.split()[-2]
+        for name in task.gold["tools"]:
+            assert name not in task.question
+            found = errands.TOOLS[name](task.without_gold(), found)
+        assert (found,) == task.answers
+
+
+FORMAT = " When ready, output the final answer enclosed in <answer> and </answer> tags."
+INVENTED = {
+    "2wiki": (
+        {"query": "Who founded Zed?" + FORMAT, "answer": ["Ann Lee", "A. Lee"]},
+        "a. lee",
+        "Bo",
+    ),
+    "hotpotqa": ({"query": "Is Zed a town?", "answer": "yes"}, "Yes", "no"),
+    "musique": ({"query": "Where was Zed's founder born?", "answer": ["Oslo"]}, "Oslo", "Rome"),
+    "gaia": ({"query": "How many?", "answer": "17", "Level": 1, "file_name": ""}, "17", "71"),
+    "aime24": ({"query": "Find n.", "answer": 204}, "so \\boxed{204}", "\\boxed{24}"),
+    "amc23": ({"query": "Find x.", "answer": -1}, "$-\\frac{2}{2}$", "1"),
+    "gpqa": (
+        {"query": "Which?", "choices": ["Xe", "Ne", "Ar", "He"], "answer": "Ne", "answer_idx": 1},
+        "B",
+        "A",
+    ),
+}
+
+
+def score(text, task):
+    return answer_reward(Episode(text), task, metric="em").outcome
+
+
+@pytest.mark.parametrize("name", INVENTED)
+def test_a_benchmark_in_agentflows_layout_loads_and_scores(name, tmp_path):
+    row, right, wrong = INVENTED[name]
+    (tmp_path / "data.json").write_text(json.dumps([{"pid": "0", **row}], indent=4))
+    (task,) = read_tasks(tmp_path / "data.json")
+    assert (score(right, task), score(wrong, task)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["bamboogle/test.json", "gameof24/test.json", "medqa/test.json.gz"]
+)
+def test_a_real_benchmark_of_agentflows_scores_its_own_answers(name, real_data):
+    tasks = read_tasks(real_data / name)
+    assert {score(task.answers[0], task) for task in tasks} == {1}
+    assert {score("I do not know", task) for task in tasks} == {0}
