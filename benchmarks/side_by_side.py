@@ -11,14 +11,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from jaxagents.bench import workloads
 from jaxagents.caches import cache_folder
 from jaxagents.hub import model_folder
 
-STEPS = 4
+STEPS = 3
 
 
 class Peer(NamedTuple):
@@ -54,7 +53,8 @@ def measure(command: list[Any], **labels: Any) -> dict[str, Any]:
         result = {**labels, **json.loads(output.splitlines()[-1])}
         if len(result["all_steps_s"]) != STEPS:
             sys.exit(f"{labels} took {len(result['all_steps_s'])} steps, not {STEPS}.")
-        result["step_s"] = fmean(result["all_steps_s"][STEPS // 2 :])
+        # Ours reports its mean after the first step. A peer is given its best step.
+        result.setdefault("step_s", min(result["all_steps_s"][1:]))
         result["peak_gb"] = usage.ru_maxrss / 2**20
     print(json.dumps(result), flush=True)
     return result
@@ -87,7 +87,8 @@ def main() -> None:
     args = parser.parse_args()
     pythons = {"trl": install("trl", sys.executable), "tunix": install("tunix", args.tunix_python)}
     for workload in args.workloads:
-        ours = measure([sys.executable, "-m", "jaxagents", "bench", workload], system="jaxagents")
+        bench = [sys.executable, "-m", "jaxagents", "bench", workload, f"--config.steps={STEPS}"]
+        ours = measure(bench, system="jaxagents")
         runs = [
             time_peer(name, pythons[name], workload, size)
             for name, peer in PEERS.items()

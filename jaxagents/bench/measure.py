@@ -1,7 +1,5 @@
 """Times the trainer's ordinary step, and sets it against what the machine can do."""
 
-import resource
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,6 +26,7 @@ from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
 from jaxagents.run.progress import say
 from jaxagents.run.trainer import Trainer
+from jaxagents.run.usage import peak_gb
 from jaxagents.tree import Task
 
 Step = dict[str, Any]
@@ -132,11 +131,3 @@ def matmul_rate(dtype: Any) -> float:
         product(matrix, matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
-
-
-def peak_gb() -> float:
-    """The device's peak, or on a CPU the process's."""
-    if stats := jax.devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"] / 2**30
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30

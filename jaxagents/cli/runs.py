@@ -2,6 +2,11 @@
 
 import argparse
 import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +25,8 @@ def register(commands: argparse._SubParsersAction) -> None:
     train = command("train", _train, "Train a team, or resume its run.")
     train.add_argument("recipe", help="a name such as mhgpo:demo, or a path to a recipe")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
+
+    train.add_argument("--distributed", action="store_true", help="this is one of several hosts")
 
     evaluate = command("eval", _eval, "Score a run, or an untrained recipe, on task files.")
     evaluate.add_argument("run_folder", metavar="DIR", help="a run folder or a recipe")
@@ -47,9 +54,31 @@ def _train(args: argparse.Namespace) -> None:
 
     # Before the slow import, so that a typo is reported at once.
     config = build_config(args.recipe, parse_flags(args.overrides))
-    from jaxagents.api import train
+    with _as_one_host() if args.distributed else nullcontext():
+        from jaxagents.api import train
 
-    print(json.dumps({"workdir": args.workdir, "step": train(config, args.workdir).step}))
+        print(json.dumps({"workdir": args.workdir, "step": train(config, args.workdir).step}))
+
+
+@contextmanager
+def _as_one_host() -> Iterator[None]:
+    from jaxagents.run import hosts, progress
+
+    hosts.connect()
+    if not hosts.is_first():
+        progress.silence()
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, UserError | OSError | KeyboardInterrupt):
+            traceback.print_exc()
+        cause = str(error).partition("\n")[0] or "interrupted"
+        print(
+            f"jaxagents: {cause}\nAll hosts stop. The same command resumes the run.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # An ordinary exit would wait minutes for the other hosts.
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -66,8 +95,8 @@ def _eval(args: argparse.Namespace) -> None:
         args.overrides
     )
     from jaxagents.api import load
+    from jaxagents.files import write_lines
     from jaxagents.run.evaluation import macro_mean
-    from jaxagents.run.files import write_lines
     from jaxagents.run.progress import show_scores
     from jaxagents.run.trained import TrainedTeam
 

@@ -7,6 +7,7 @@ def defaults() -> dict[str, Any]:
     return {
         "seed": 0,
         "steps": 100,
+        "token_budget": 0,
         "model": {
             "name": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "dtype": "auto",

@@ -1,6 +1,6 @@
 """Finds a recipe by name or path, and builds its config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -62,8 +62,8 @@ def _read_recipe(recipe: str) -> Any:
     return module.get_config(size) if size else module.get_config()
 
 
-def sized(size: str, common: Mapping[str, Any], **sizes: Mapping[str, Any]) -> ConfigDict:
-    """For a recipe's `get_config`: what all sizes share, then the named size."""
+def sized(size: str, common: Mapping[str, Any], **sizes: Sequence[Mapping[str, Any]]) -> ConfigDict:
+    """For a recipe's `get_config`: what all sizes share, then the layers of the named size."""
     if size not in sizes:
         raise unknown("recipe size", size, sizes)
-    return build_config(with_defaults(common, sizes[size]))
+    return build_config(with_defaults(common, *sizes[size]))

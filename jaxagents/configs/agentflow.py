@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
+from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
 
 _COMMON = {
     "team": "jaxagents.teams.flow:flow_team",
@@ -17,26 +18,22 @@ _COMMON = {
 
 _PAPER = {
     "steps": 500,
-    "model": {"name": "Qwen/Qwen2.5-7B-Instruct", "remat": "full"},
+    "model.name": "Qwen/Qwen2.5-7B-Instruct",
     "data": {
-        "train": [
-            "hf:RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl",
-            "hf:zwhe99/DeepMath-103K:train",
-        ],
+        "train": [NQ, "hf:zwhe99/DeepMath-103K:train"],
         "eval": "hf:RUC-NLPIR/FlashRAG_datasets/bamboogle/test.jsonl",
-        "corpus": "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz",
+        "corpus": WIKIPEDIA,
     },
     # The paper also has wikipedia, web_search and read_page, which send queries to others.
     "tools": ["think", "python", "search"],
     "team_options": {"turns": 3, "result_tokens": 1024},
-    "eval": {"every": 25, "team_options.turns": 10},
+    "eval.team_options.turns": 10,
     "role": {"max_prompt_tokens": 6144, "max_tokens": 2048},
     "roles.planner.temperature": 0.5,
     "rollout": {"tasks": 32, "overlap": True, "tool_timeout": 600},
-    "loss": {"kl": 0.001, "importance_cap": 2.0},
     "optimizer.learning_rate": 1e-6,
     "learner.pack_tokens": [4096, 8192],
-    "sampler": {"pool_tokens": 262_144, "decode_rows": [16, 64], "prefill_tokens": [512, 4096]},
+    "sampler": {"pool_tokens": 262_144, "decode_rows": [16, 64]},
 }
 
 _SMALL = {
@@ -44,9 +41,9 @@ _SMALL = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
-        "train": ["hf:hotpotqa/hotpot_qa/distractor:train", "hf:openai/gsm8k/main:train"],
+        "train": [HOTPOTQA, "hf:openai/gsm8k/main:train"],
         "weights": [3, 1],
-        "eval": ["hf:hotpotqa/hotpot_qa/distractor:validation", "hf:openai/gsm8k/main:test"],
+        "eval": [HOTPOTQA_DEV, "hf:openai/gsm8k/main:test"],
         "eval_limit": 100,
     },
     "tools": ["think", "python", "search"],
@@ -64,8 +61,8 @@ _SMALL = {
 }
 
 _DEMO = {
-    "steps": 180,
-    "model": {"name": "tiny:errands", "remat": "none"},
+    "steps": 120,
+    "model.name": "tiny:errands",
     "data": {"train": "world:errands/train", "eval": "world:errands/test"},
     "tools": [
         f"jaxagents.tasks.worlds.errands:{name}"
@@ -77,18 +74,14 @@ _DEMO = {
     "warm_start": {
         "source": "jaxagents.teams.flow_warm_start:demonstrations",
         "steps": 500,
-        "batch": 12,
-        "learning_rate": 3e-3,
     },
     "rollout.tasks": 16,
-    "loss": {"kl": 0.02, "drop_flat": True},
-    "optimizer": {"learning_rate": 7e-4, "warmup_steps": 5, "decay_steps": 400},
-    "learner.pack_tokens": [1024],
-    "sampler": {"decode_rows": [128], "prefill_tokens": [1024], "steps_per_dispatch": 8},
-    "eval": {"every": 60, "samples": 2},
+    "loss.kl": 0.02,
+    "optimizer": {"learning_rate": 7e-4, "decay_steps": 400},
+    "eval.every": 60,
     "checkpoint.every": 60,
 }
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return sized(size, _COMMON, paper=_PAPER, small=_SMALL, demo=_DEMO)
+    return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
+from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, TINY, WIKIPEDIA
 
 _COMMON = {
     "team": "jaxagents.teams.search:search_team",
@@ -20,22 +21,18 @@ _COMMON = {
 
 _PAPER = {
     "steps": 177,  # One epoch of HotpotQA's 90,447 questions.
-    "model": {"name": "meta-llama/Llama-3.1-8B-Instruct", "remat": "full"},
+    "model.name": "meta-llama/Llama-3.1-8B-Instruct",
     "data": {
-        "train": "hf:hotpotqa/hotpot_qa/distractor:train",
-        "eval": "hf:hotpotqa/hotpot_qa/distractor:validation",
+        "train": HOTPOTQA,
+        "eval": HOTPOTQA_DEV,
         "eval_limit": 1000,
-        "corpus": "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz",
+        "corpus": WIKIPEDIA,
         "encoder": "intfloat/e5-base-v2",  # The paper's Contriever is published only as a pickle.
     },
     "role": {"max_prompt_tokens": 3968, "max_tokens": 128},
     "rollout.tasks": 512,
     "branching.rule": "rr",
-    "loss": {"kl": 0.001, "importance_cap": 2.0},
     "optimizer.learning_rate": 5e-7,
-    "learner.pack_tokens": [2048, 4096],
-    "sampler": {"pool_tokens": 131_072, "decode_rows": [32, 128], "prefill_tokens": [512, 4096]},
-    "eval.every": 25,
 }
 
 _SMALL = {
@@ -63,25 +60,18 @@ _SMALL = {
 
 _DEMO = {
     "steps": 150,
-    "model": {"name": "tiny", "remat": "none"},
+    "model.name": "tiny",
     "data": {"train": "world:train", "eval": "world:test"},
     "team_options": {"prompts": "terse", "queries": 2, "hits": 3, "pick": 3},
     "role": {"max_prompt_tokens": 56, "max_tokens": 8},
     "warm_start": {
         "source": "jaxagents.teams.search_warm_start:demonstrations",
         "steps": 2000,
-        "batch": 12,
-        "learning_rate": 3e-3,
     },
     "rollout.tasks": 32,
-    "loss": {"kl": 0.005, "drop_flat": True},
-    "optimizer": {"learning_rate": 5e-4, "warmup_steps": 5, "decay_steps": 300},
-    "learner.pack_tokens": [1024],
-    "sampler": {"decode_rows": [128], "prefill_tokens": [1024], "steps_per_dispatch": 8},
-    "eval": {"every": 50, "samples": 2},
-    "checkpoint.every": 50,
+    "loss.kl": 0.005,
 }
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return sized(size, _COMMON, paper=_PAPER, small=_SMALL, demo=_DEMO)
+    return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

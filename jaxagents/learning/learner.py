@@ -19,7 +19,7 @@ from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
-from jaxagents.model.sharding import by_row, param_shardings, replicated
+from jaxagents.model.sharding import from_every_host, param_shardings, replicated
 from jaxagents.stopwatch import dispatch
 from jaxagents.tree import Call
 
@@ -44,19 +44,19 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
     params = passes.trained_shapes(settings)
     shapes = TrainState(params, jax.eval_shape(optimizer.init, params))
     state = param_shardings(shapes, settings.arch, mesh)
-    scalar, rows = replicated(mesh), by_row(mesh)
+    whole = replicated(mesh)  # Scores are small, and every host reads them.
     return Programs(
-        score=jax.jit(partial(passes.score, settings), out_shardings=rows),
+        score=jax.jit(partial(passes.score, settings), out_shardings=whole),
         accumulate=jax.jit(
             partial(passes.accumulate, settings),
             static_argnums=0,
             donate_argnums=2,
-            out_shardings=(state.params, scalar, rows),
+            out_shardings=(state.params, whole, whole),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
-        apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, scalar)),
+        apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, whole)),
         state_layout=jax.tree.map(
             lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to),
             shapes,
@@ -97,6 +97,7 @@ class Prepared:
     tries: Sequence[Trie]
     pack: Pack
     fixed: Fixed
+    sampled_log_probs: np.ndarray
     log_probs: Any = None
 
 
@@ -118,7 +119,7 @@ class Learner:
         """A score for each token of each reply. Forced tokens have zero."""
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
         results = [
-            (tries, dispatch("annotate", scorer, jax.device_put(pack, by_row(self._mesh))))
+            (tries, dispatch("annotate", scorer, from_every_host(pack, self._mesh)))
             for tries, pack in self._packs([Target(call) for call in scores if decided(call)])
         ]
         for tries, result in results:
@@ -158,9 +159,9 @@ class Learner:
         anchor = anchor if any(target.kl_weight for target in targets) else None
         prepared = []
         for some, on_host in self._packs(targets):
-            pack = jax.device_put(on_host, by_row(self._mesh))
+            pack = from_every_host(on_host, self._mesh)
             scores = [scorer and dispatch("reference", scorer, pack) for scorer in (old, anchor)]
-            prepared.append(Prepared(some, pack, Fixed(*scores)))
+            prepared.append(Prepared(some, pack, Fixed(*scores), on_host.rows.sampled_log_prob))
         return prepared
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
@@ -207,13 +208,12 @@ def _report(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Repor
         old, anchor = prepared.fixed
         log_probs = np.asarray(prepared.log_probs if old is None else old)
         anchored = np.full(log_probs.shape, np.nan) if anchor is None else np.asarray(anchor)
-        sampled = np.asarray(prepared.pack.rows.sampled_log_prob)
         report.padded_tokens += log_probs.size
         for index, trie in enumerate(prepared.tries):
             rows = len(trie.rows)
             report.tokens += len(trie.tokens)
             report.roles += [target.call.role for target, _, _ in trie.rows]
-            report.sampled_log_probs += sampled[index, :rows].tolist()
+            report.sampled_log_probs += prepared.sampled_log_probs[index, :rows].tolist()
             report.log_probs += log_probs[index, :rows].tolist()
             report.anchor_log_probs += anchored[index, :rows].tolist()
     return report

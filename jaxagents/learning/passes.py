@@ -44,7 +44,7 @@ def starting_params(settings: PassSettings, start: Params, key: jax.Array) -> Pa
     arch = settings.arch
     params = init_adapter(arch, settings.lora, key) if settings.lora else start
     if settings.critic:
-        params = {name: leaf for name, leaf in params.items() if name != "head"}
+        params = jax.tree.map(jnp.copy, {key: params[key] for key in params.keys() - {"head"}})
         params["value"] = jnp.zeros(arch.width + 1)
     return params
 

@@ -38,16 +38,23 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
 
 
 def replica_meshes(mesh: Mesh) -> list[Mesh]:
-    """One mesh for each copy of the sampler. It has only the tensor axis, so it gathers nothing."""
+    """A mesh for each of this host's samplers. With only the tensor axis, they gather nothing."""
     groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
-    return [Mesh(devices, AXES) for devices in groups]
+    hosts = [{device.process_index for device in devices.flat} for devices in groups]
+    if max(map(len, hosts)) > 1 or len(set.union(*hosts)) < jax.process_count():
+        raise UserError(
+            "The mesh must use every host, and mesh.tensor must divide a host's "
+            f"{jax.local_device_count()} devices."
+        )
+    here = [devices for devices, on in zip(groups, hosts, strict=True) if jax.process_index() in on]
+    return [Mesh(devices, AXES) for devices in here]
 
 
 def splits_heads(arch: Architecture, mesh: Mesh) -> bool:
     return arch.kv_heads % mesh.shape["tensor"] == 0
 
 
-def param_shardings(params: Any, arch: Architecture, mesh: Mesh) -> Any:
+def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True) -> Any:
     """Shardings for weights, or for any tree that holds them, such as an optimizer's state.
 
     A dimension that its axis does not divide is replicated, so every mesh works.
@@ -58,13 +65,31 @@ def param_shardings(params: Any, arch: Architecture, mesh: Mesh) -> Any:
         if name not in _MATRIX_AXES:
             return replicated(mesh)
         whole_heads = splits_heads(arch, mesh) or name not in ("q", "k", "v", "o")
+        splits = {"tensor": whole_heads, "fsdp": fsdp}
         axes = [
-            axis if size % mesh.shape[axis] == 0 and (whole_heads or axis != "tensor") else None
+            axis if size % mesh.shape[axis] == 0 and splits[axis] else None
             for axis, size in zip(_MATRIX_AXES[name], leaf.shape[-2:], strict=True)
         ]
         return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 2), *axes))
 
     return jax.tree.map_with_path(sharding, params)
+
+
+def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
+    """The same buffers, as an array of one sampler's. It must be split over `tensor` alone."""
+    shards = {shard.device: shard.data for shard in array.addressable_shards}
+    sharding = NamedSharding(replica, array.sharding.spec)  # type: ignore[attr-defined]
+    own = [shards[device] for device in replica.devices.flat]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, own)
+
+
+def from_every_host(batch: Any, mesh: Mesh) -> Any:
+    """Puts a batch that every host has whole on the devices, by row."""
+    if jax.process_count() == 1:
+        return jax.device_put(batch, by_row(mesh))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, by_row(mesh), x.__getitem__), batch
+    )
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

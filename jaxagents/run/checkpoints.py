@@ -16,6 +16,7 @@ from jaxagents.errors import UserError
 from jaxagents.hub import read_json
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.model.decoder import Params
+from jaxagents.run.hosts import is_first
 
 START, CRITIC = "start", "critic"
 
@@ -43,7 +44,7 @@ class Checkpoints:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Saves happen inside this. The last one is whole when it ends."""
-        for draft in self._folder.glob("*"):
+        for draft in self._folder.glob("*") if is_first() else ():
             if not draft.name.isdecimal() and draft.name[0].isdecimal():  # A crash left it.
                 shutil.rmtree(draft)
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
@@ -63,10 +64,11 @@ class Checkpoints:
     def _save(self, step: int, items: Mapping[str, Any]) -> None:
         """Returns once the arrays are off the devices."""
         self.wait()
-        shutil.rmtree(self._folder / str(step), ignore_errors=True)
         saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._explained():
-            self._writer.save(self._folder / str(step), args=ocp.args.Composite(**saves))
+            self._writer.save(
+                self._folder / str(step), args=ocp.args.Composite(**saves), force=True
+            )
 
     def wait(self) -> None:
         with self._explained():

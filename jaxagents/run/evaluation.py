@@ -8,15 +8,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.generation import Generator
-from jaxagents.rollout.growing import Seed, grow
+from jaxagents.rollout.growing import Seed
 from jaxagents.rollout.setting import Setting
 from jaxagents.run.datasets import Corpora, Dataset
 from jaxagents.run.health import Warnings, refuse_outages
+from jaxagents.run.hosts import grow_together
 from jaxagents.run.metrics import part_names, part_values
 from jaxagents.run.progress import counting
 from jaxagents.run.records import result_text
 from jaxagents.tasks.scorers import exact_match, hotpotqa_f1
-from jaxagents.tree import Episode, Reply, Task
+from jaxagents.tree import Episode, Reply, Task, Tree
 
 _EPISODES_AT_ONCE = 512
 
@@ -25,6 +26,8 @@ _EPISODES_AT_ONCE = 512
 class Evaluation:
     summary: dict[str, Any]
     items: list[dict[str, Any]]
+    trees: list[Tree]
+    """The first run of each task."""
 
 
 def greedy(setting: Setting) -> Setting:
@@ -48,7 +51,9 @@ def evaluate(
     trees = []
     with counting(f"Evaluating {data.name}", len(seeds)) as advance:
         for start in range(0, len(seeds), _EPISODES_AT_ONCE):
-            trees += grow(setting, generator, seeds[start : start + _EPISODES_AT_ONCE], advance)
+            trees += grow_together(
+                setting, generator, seeds[start : start + _EPISODES_AT_ONCE], advance
+            )
             refuse_outages(trees, config.rollout.max_excluded)
     runs = [
         [episode for tree in trees[start : start + samples] for episode in tree.scored]
@@ -68,7 +73,7 @@ def evaluate(
         "excluded": len(trees) - len(scored),
         "corpus": corpus.name,
     }
-    return Evaluation(summary, items)
+    return Evaluation(summary, items, trees[::samples])
 
 
 def _item(dataset: str, task: Task, episodes: Sequence[Episode], parts: Sequence[str]) -> dict:

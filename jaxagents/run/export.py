@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from jaxagents.errors import UserError
+from jaxagents.files import building
 from jaxagents.hub import read_json
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import save_weights
-from jaxagents.run.files import building
 from jaxagents.run.models import Model
 
 

@@ -16,11 +16,11 @@ from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, is_open, with_defaults
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
+from jaxagents.files import read_lines, write_lines, write_text
 from jaxagents.hub import read_json
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
-from jaxagents.run.files import read_lines, write_lines, write_text
 
 FORMAT = 1
 
@@ -29,7 +29,7 @@ FORMAT = 1
 _MAY_CHANGE = (
     *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
     *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
-    *("sampler", "model.fused_attention", "rollout.overlap"),
+    *("sampler", "model.fused_attention", "rollout.overlap", "token_budget"),
 )
 
 
@@ -40,6 +40,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config_file = self.path / "config.json"
         self.model = self.path / "model"
+        self.usage = self.path / "usage.json"
+        self.report = self.path / "report.html"
         self.teacher = self.path / "teacher"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
@@ -50,6 +52,9 @@ class RunFolder:
 
     def eval_items(self, step: int) -> Path:
         return self.path / "evals" / f"{step:06d}.jsonl"
+
+    def eval_trees(self, step: int) -> Path:
+        return self.path / "eval_episodes" / f"{step:06d}.jsonl"
 
     def stored(self) -> dict[str, Any]:
         stored = read_json(self.config_file)
@@ -106,7 +111,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes what a run left that stopped before it had trained anything."""
-        for name in ("checkpoints", "model"):
+        for name in ("checkpoints", "model", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         self.forget_after(-1)
 
@@ -128,7 +133,11 @@ class RunFolder:
         """Drops what was logged after a checkpoint, as those steps will be taken again."""
         for log in (self.metrics, self.evals):
             write_lines(log, [line for line in read_lines(log) if line["step"] <= step])
-        for folder in (self.episodes(0).parent, self.eval_items(0).parent):
+        for folder in (
+            self.episodes(0).parent,
+            self.eval_items(0).parent,
+            self.eval_trees(0).parent,
+        ):
             for file in folder.glob("[0-9]*.jsonl"):
                 if file.stem.isdecimal() and int(file.stem) > step:
                     file.unlink()

@@ -1,8 +1,9 @@
 """The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
 
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,20 +12,19 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxagents.errors import UserError
+from jaxagents.files import read_lines
 from jaxagents.learning.learner import Scorer
-from jaxagents.run import datasets
+from jaxagents.run import datasets, hosts
 from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
-from jaxagents.run.evaluation import evaluate, paired_gain
-from jaxagents.run.files import append_line, read_lines, write_lines
+from jaxagents.run.evaluation import evaluate
 from jaxagents.run.folder import RunFolder
-from jaxagents.run.health import Warnings
 from jaxagents.run.interrupts import deferred_interrupts
+from jaxagents.run.log import Log, is_due
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
 from jaxagents.run.progress import counting, say
-from jaxagents.run.records import tree_record
 from jaxagents.run.roles import trained_weights
 from jaxagents.run.teacher import check_teacher, stage_one
 from jaxagents.run.trainer import Trainer
@@ -51,7 +51,7 @@ class Run:
         self._data_digest = datasets.digest(training)
         self._resumes = folder.can_resume(config, self._data_digest)
 
-        self._corpora, self._warnings = Corpora(config), Warnings(config)
+        self._corpora = Corpora(config)
         corpus = self._corpora.for_sets(training)
         if config.data.corpus:
             corpus.open()
@@ -62,46 +62,62 @@ class Run:
         in_training = players.setting(self._model.chat, training=True)
         in_training = replace(in_training, open_search=corpus.open)
         self._trainer = Trainer(config, self._model, method, in_training)
-        self._teacher = _teacher(config, folder, self._model) if "teacher" in method.needs else None
+        taught = "teacher" in method.needs and config.teacher.source != START
+        self._teacher = _teacher(config, folder, self._model) if taught else None
+        self._log: Log | None = None
+        self._tokens: float = 0
 
     def train(self, on_step: OnStep | None = None) -> None:
         folder = self._folder
-        with folder.locked():
+        hosts.meet()  # All have read the folder before the first one changes it.
+        with ExitStack() as stack:
+            if hosts.is_first():
+                stack.enter_context(folder.locked())
             with folder.checkpoints.writing():
                 done = self._resume() if self._resumes else self._begin()
+                if hosts.is_first():
+                    log = Log(self._config, folder, self._model.chat.vocabulary, done)
+                    self._log = stack.enter_context(closing(log))
                 self._evaluate_and_prune(done)
                 self._take_steps(done, on_step)
-            self._prune()
+            if self._log:
+                self._log.prune()
+        hosts.meet()
 
-    def _take_steps(self, done: int, on_step: OnStep | None) -> None:
+    def _take_steps(self, step: int, on_step: OnStep | None) -> None:
         config, checkpoints = self._config, self._folder.checkpoints
-        with counting("Step", config.steps, done) as advance, deferred_interrupts() as stops:
-            for step in range(done + 1, config.steps + 1):
+        with counting("Step", config.steps, step) as advance, deferred_interrupts() as stops:
+            while not self._is_last(step):
+                step += 1
                 metrics = self._take_step(step)
                 advance(_status(metrics))
+                stopping = any(hosts.share(bool(stops)))
+                due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
-                stopping = bool(stops)
-                due = _due(step, config.checkpoint.every) or self._evaluates(step)
-                if due or stopping or step == config.steps:
+                if due or stopping or self._is_last(step):
                     checkpoints.save(step, self._trainer.states)
-                    if not stopping:
-                        self._evaluate_and_prune(step)
-                if stopping:
-                    checkpoints.wait()
-                    say(f"Saved step {step}. The same command resumes the run.")
-                    break
+                    if stopping:
+                        checkpoints.wait()
+                        say(f"Saved step {step}. The same command resumes the run.")
+                        stops.append(signal.SIGTERM)  # Another host may have had the signal.
+                        hosts.meet()
+                        break
+                    self._evaluate_and_prune(step)
                 if on_step:
                     on_step(metrics)
-            checkpoints.wait()
+
+    def _is_last(self, step: int) -> bool:
+        return step >= self._config.steps or 0 < self._config.token_budget <= self._tokens
 
     def _begin(self) -> int:
         folder, model = self._folder, self._model
-        folder.clear()
-        folder.store(self._config, self._data_digest)
-        teacher = self._teacher and self._teacher()
+        if hosts.is_first():
+            folder.clear()
+            folder.store(self._config, self._data_digest)
+            folder.model.mkdir()
+            model.describe_in(folder.model)
+        teacher = self._teacher() if self._teacher else None
         start = starting_weights(model, self._setting, self._config)
-        folder.model.mkdir()
-        model.describe_in(folder.model)
         folder.checkpoints.save_start(start)
         self._trainer.begin(start, teacher)
         return 0
@@ -110,28 +126,25 @@ class Run:
         folder, model = self._folder, self._model
         step = folder.step(None)
         say(f"Resuming from step {step}.")
+        self._tokens = sum(m["tokens"] for m in read_lines(folder.metrics) if m["step"] <= step)
         # A run that has no step left to take needs no teacher, which may have been deleted.
-        teacher = self._teacher() if self._teacher and step < self._config.steps else None
+        teacher = self._teacher() if self._teacher and not self._is_last(step) else None
         restore = partial(folder.checkpoints.state, step) if step else None
         layout = model.layout(model.start_dtype)
         self._trainer.begin(folder.checkpoints.weights(0, START, layout), teacher, restore)
-        folder.store(self._config, self._data_digest)
-        folder.forget_after(step)
+        if hosts.is_first():
+            folder.store(self._config, self._data_digest)
         return step
 
-    def _take_step(self, step: int) -> dict[str, float]:
-        config, start = self._config, time.perf_counter()
+    def _take_step(self, step: int) -> dict[str, Any]:
+        start = time.perf_counter()
         with self._profiling(step):
-            result = self._trainer.step(step, self._tasks.batch(step - 1, config.rollout.tasks))
+            tasks = self._tasks.batch(step - 1, self._config.rollout.tasks)
+            result = self._trainer.step(step, tasks)
         metrics = {**result.metrics, "time/step": time.perf_counter() - start}
-        append_line(self._folder.metrics, metrics)
-        if metrics["non_finite_updates"]:
-            say(f"Step {step}: the gradient was not finite, and was not applied.")
-        self._warnings.check(result.trees)
-        if config.log.episodes_every and (step == 1 or _due(step, config.log.episodes_every)):
-            vocabulary, trees = self._model.chat.vocabulary, result.trees[: config.log.trees]
-            records = [tree_record(tree, result.credits, vocabulary) for tree in trees]
-            write_lines(self._folder.episodes(step), records)
+        self._tokens += metrics["tokens"]
+        if self._log:
+            self._log.step(result, metrics)
         return metrics
 
     def _profiling(self, step: int) -> AbstractContextManager:
@@ -140,32 +153,18 @@ class Run:
         return nullcontext()
 
     def _evaluates(self, step: int) -> bool:
-        config = self._config
-        return bool(self._held_out) and (step in (0, config.steps) or _due(step, config.eval.every))
+        due = step == 0 or self._is_last(step) or is_due(step, self._config.eval.every)
+        return bool(self._held_out) and due
 
     def _evaluate_and_prune(self, step: int) -> None:
         """Pruning waits until it is known whether this step is the best."""
-        folder = self._folder
-        if self._evaluates(step) and not folder.eval_items(step).exists():
-            self._evaluate(step)
-        self._prune()
-
-    def _prune(self) -> None:
-        folder = self._folder
-        latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
-        folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
-
-    def _evaluate(self, step: int) -> None:
-        folder, items = self._folder, []
-        before = read_lines(folder.eval_items(0)) if step else []
-        lines = [line for line in read_lines(folder.evals) if line["step"] != step]
-        for data in self._held_out:
-            done = evaluate(self._setting, self._trainer.sampler, data, self._corpora, self._config)
-            lines.append({"step": step, **done.summary, **paired_gain(done.items, before)})
-            items += done.items
-            say(_scores(lines[-1]))
-        write_lines(folder.evals, lines)
-        write_lines(folder.eval_items(step), items)
+        if hosts.share(self._evaluates(step) and not self._folder.eval_items(step).exists())[0]:
+            sampler, rest = self._trainer.sampler, (self._corpora, self._config)
+            done = [evaluate(self._setting, sampler, data, *rest) for data in self._held_out]
+            if self._log:
+                self._log.evaluation(step, done)
+        if self._log:
+            self._log.prune()
 
 
 def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[[], Scorer]:
@@ -184,19 +183,10 @@ def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[
     return train_and_load
 
 
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
-
-
 def _status(metrics: Mapping[str, float]) -> str:
     seconds = metrics["time/step"]
-    speed = (metrics.get("tokens/prompt", 0) + metrics.get("tokens/decoded", 0)) / seconds
+    speed = metrics["tokens"] / seconds
     return f"reward {metrics['reward']:.3f}  {seconds:.1f} s/step  {speed:,.0f} tokens/s"
-
-
-def _scores(line: Mapping[str, Any]) -> str:
-    text = f"Step {line['step']}, {line['dataset']}: {line['score']:.3f} ± {line['score_se']:.3f}"
-    return text + (f" ({line['gain']:+.3f} ± {line['gain_se']:.3f})" if "gain" in line else "")
 
 
 def _warn_of_overlap(training: Sequence[Dataset], held_out: Sequence[Dataset]) -> None:

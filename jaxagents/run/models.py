@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from jaxagents.buckets import round_up
 from jaxagents.caches import cache_folder
 from jaxagents.errors import UserError
+from jaxagents.files import building
 from jaxagents.hub import model_folder, read_json
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.losses import LossSettings
@@ -26,7 +27,6 @@ from jaxagents.rollout.chat import Chat
 from jaxagents.rollout.setting import ENDPOINT
 from jaxagents.rollout.vocabulary import Vocabulary
 from jaxagents.run.backend import compute_dtype, pass_settings, tune_backend
-from jaxagents.run.files import building
 from jaxagents.run.roles import all_roles, from_section
 from jaxagents.sampling.replica import Replica, SamplerSettings
 from jaxagents.sampling.sampler import Sampler

@@ -15,6 +15,10 @@ _LOG_EVERY_SECONDS = 10
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
+def silence() -> None:
+    _console.quiet = True
+
+
 def say(message: str) -> None:
     _console.print(message, soft_wrap=True)
 
@@ -55,11 +59,18 @@ def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, floa
     samples = summaries[0]["samples"]
     headings = {"score": f"avg@{samples}", "em": "EM", "f1": "F1", "pass": f"pass@{samples}"}
     names = [name for name in headings if name in macro]
-    table = Table("Data", "n", *(headings[name] for name in names), "Corpus", box=None)
+    lines = [["Data", "n", *(headings[name] for name in names), "Corpus"]]
+    for row in [*summaries, {"dataset": "Macro mean", "n": "", "corpus": "", **macro}]:
+        scores = (f"{row[name]:.3f}±{row[f'{name}_se']:.3f}" for name in names)
+        lines.append([row["dataset"], str(row["n"]), *scores, row["corpus"]])
+    show_table(lines)
+
+
+def show_table(lines: Sequence[Sequence[str]]) -> None:
+    """The first line holds the headings."""
+    table = Table(*lines[0], box=None)
     for column in table.columns:
         column.overflow = "fold"
-    rows = [*summaries, {"dataset": "Macro mean", "n": "", "corpus": "", **macro}]
-    for row in rows:
-        scores = (f"{row[name]:.3f}±{row[f'{name}_se']:.3f}" for name in names)
-        table.add_row(*map(Text, (row["dataset"], str(row["n"]), *scores, row["corpus"])))
+    for line in lines[1:]:
+        table.add_row(*map(Text, line))
     _console.print(table, width=None if _console.is_terminal else 160, crop=False)

@@ -29,6 +29,7 @@ def tree_record(tree: Tree, credits: Mapping[Call, Credit], vocabulary: Vocabula
             "thinking": call.reply.thinking,
             "cut": call.reply.cut,
             "ids": call.reply.ids,
+            "tokens": [vocabulary.decode([token]) for token in call.reply.ids],
             "log_probs": [round(value, 4) for value in call.log_probs],
             "reward": None if credit is None or credit.reward is None else float(credit.reward),
             "group": None if credit is None or credit.group is None else describe(credit.group),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxagents.errors import UserError
 from jaxagents.model.decoder import Params
@@ -34,7 +35,7 @@ class StoredWeights:
         programs = self.model.learner().programs
         if self.step and not callable(self.folder):
             return self.folder.checkpoints.weights(self.step, name, programs.state_layout.params)
-        return programs.start({}, jax.random.key(0)) if self.model.lora else self.start()
+        return programs.start({}, np.zeros(2, np.uint32)) if self.model.lora else self.start()
 
     def whole(self, name: str = POLICY) -> Params:
         """A plain model in float32, with any adapter merged."""

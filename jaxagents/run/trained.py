@@ -1,5 +1,6 @@
 """A team with its weights, ready to answer, be evaluated or be exported."""
 
+import html
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,14 +12,15 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import with_defaults
 from jaxagents.errors import UserError, unknown
+from jaxagents.files import building
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import save_adapter
+from jaxagents.report.page import render
 from jaxagents.rollout.growing import Seed, grow
 from jaxagents.rollout.setting import ENDPOINT, FROZEN, POLICY
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import Evaluation, evaluate, greedy
 from jaxagents.run.export import export_model, refuse_used
-from jaxagents.run.files import building
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
@@ -86,6 +88,14 @@ class TrainedTeam:
             say("The adapter goes on the warm-started model, which an export of step 0 writes.")
         with building(path) as draft:
             save_adapter(self._stored.trained(name), self._model.arch, draft, base)
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, a trained team shows its run's report."""
+        if self._folder is None:
+            return None
+        page = html.escape(render([self._folder.path]))
+        style = "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
     def _weights_of(self, role: str | None) -> str:
         named, trained = roles_of(self.config)[1], trained_weights(self.config)

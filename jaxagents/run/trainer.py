@@ -2,25 +2,24 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from jaxagents.credit.rules import Credit, Models
 from jaxagents.credit.table import Target, value_table
-from jaxagents.learning.learner import Report, Scorer
+from jaxagents.learning.learner import Learner, Report, Scorer
 from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
-from jaxagents.rollout.growing import grow
 from jaxagents.rollout.setting import FROZEN, Setting
-from jaxagents.run.checkpoints import CRITIC
+from jaxagents.run.checkpoints import CRITIC, START
 from jaxagents.run.health import refuse_outages
+from jaxagents.run.hosts import grow_together, share
 from jaxagents.run.method import Method
 from jaxagents.run.metrics import critic_metrics, rollout_metrics, update_metrics
 from jaxagents.run.models import Model
@@ -59,27 +58,20 @@ class Trainer:
         if samples_from_start(self._config):
             self.sampler.publish(FROZEN, start)
         self._base = start if model.lora else None
-        if "start" in self._method.needs:
-            self._fixed["start"] = self.learner.scorer(self._base or model.frozen(start))
-        if teacher:
+        if START in self._method.needs or self._config.teacher.source == START:
+            self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
+        if teacher := teacher or self._fixed.get(START):
             self._fixed["teacher"] = teacher
         learners = dict.fromkeys(self._policies, self.learner)
         learners |= {CRITIC: self._critic} if self._critic else {}
-        if restore:
-            del start
-            self.states = {
-                name: restore(name, learner.programs.state_layout)
-                for name, learner in learners.items()
-            }
-        else:
-            for name, learner in learners.items():
-                key = jax.random.fold_in(
-                    jax.random.key(self._config.seed), zlib.crc32(name.encode())
-                )
-                own = model.lora or name == CRITIC
-                self.states[name] = learner.init(
-                    learner.programs.start(start, key) if own else start
-                )
+        for name, learner in learners.items():
+            if restore:
+                self.states[name] = restore(name, learner.programs.state_layout)
+            elif model.lora or name == CRITIC:
+                key = np.array([self._config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
+                self.states[name] = learner.init(learner.programs.start(start, key))
+            else:
+                self.states[name] = learner.init(start)
         self.publish()
 
     def publish(self) -> None:
@@ -87,61 +79,60 @@ class Trainer:
             self.sampler.publish(name, self.states[name].params, FROZEN if self._base else None)
 
     def step(self, step: int, tasks: Sequence[Task]) -> StepResult:
-        config, seconds = self._config, dict[str, float]()
+        seconds: dict[str, float] = {}
         with _timed(seconds, "rollout"):
-            trees = grow(self._setting, self.sampler, self._method.seeds(step, tasks))
-            refuse_outages(trees, config.rollout.max_excluded)
-        sampled = {f"tokens/{name}": count for name, count in sorted(self.sampler.counts.items())}
+            trees = grow_together(self._setting, self.sampler, self._method.seeds(step, tasks))
+            refuse_outages(trees, self._config.rollout.max_excluded)
+        sampled = sum(map(Counter, share(self.sampler.counts)), Counter[str]())
         self.sampler.withdraw(self._policies)
         with _timed(seconds, "credit"):
             credits, targets = self._method.credit(step, trees, self._models())
-        schedule = config.optimizer
-        rate = partial(
-            learning_rate,
-            step,
-            warmup_steps=schedule.warmup_steps,
-            decay_steps=schedule.decay_steps,
-        )
         with _timed(seconds, "update"):
-            reports = [
-                self._update(
-                    name,
-                    [t for t in targets if t.call.weights == name],
-                    rate(schedule.learning_rate),
-                )
-                for name in self._policies
-            ]
-            of_critic = {}
-            if self._critic:
-                fitted = self._update(
-                    CRITIC, value_table(trees, credits), rate(config.critic.learning_rate)
-                )
-                of_critic = critic_metrics(credits, fitted)
+            learned = self.learn(step, trees, credits, targets)
         self.publish()
         metrics = {
             "step": step,
             **rollout_metrics(trees, credits),
-            **update_metrics(Report.of_all(reports)),
-            **of_critic,
-            "learning_rate": rate(schedule.learning_rate),
-            **sampled,
+            **learned,
+            "tokens": sampled["prompt"] + sampled["decoded"],
+            **{f"tokens/{name}": count for name, count in sorted(sampled.items())},
             **seconds,
         }
         return StepResult(trees, credits, metrics)
 
-    def _update(self, name: str, targets: Sequence[Target], rate: float) -> Report:
-        config = self._config
-        learner = self._critic if name == CRITIC and self._critic else self.learner
-        self.states[name], report = learner.update(
-            self.states[name],
-            targets,
-            rate,
-            base=self._base,
-            anchor=self._fixed.get(config.loss.anchor),
-            minibatches=config.learner.minibatches,
-            epochs=config.learner.epochs,
-        )
-        return report
+    def learn(
+        self,
+        step: int,
+        trees: Sequence[Tree],
+        credits: Mapping[Call, Credit],
+        targets: Sequence[Target],
+    ) -> dict[str, float]:
+        config, schedule = self._config, self._config.optimizer
+        scale = learning_rate(step, 1.0, schedule.warmup_steps, schedule.decay_steps)
+
+        def update(name: str, learner: Learner, own: Sequence[Target], peak: float) -> Report:
+            self.states[name], report = learner.update(
+                self.states[name],
+                own,
+                scale * peak,
+                base=self._base,
+                anchor=self._fixed.get(config.loss.anchor),
+                minibatches=config.learner.minibatches,
+                epochs=config.learner.epochs,
+            )
+            return report
+
+        reports = []
+        for name in self._policies:
+            own = [target for target in targets if target.call.weights == name]
+            reports.append(update(name, self.learner, own, schedule.learning_rate))
+        metrics = update_metrics(Report.of_all(reports))
+        if self._critic:
+            fits = value_table(trees, credits)
+            report = update(CRITIC, self._critic, fits, config.critic.learning_rate)
+            metrics |= critic_metrics(credits, report)
+            metrics["non_finite_updates"] += report.non_finite
+        return metrics | {"learning_rate": scale * schedule.learning_rate}
 
     def _models(self) -> Models:
         def teacher(calls: Sequence[Call]) -> dict[Call, np.ndarray]:

@@ -12,12 +12,12 @@ from jaxagents.caches import cache_folder
 from jaxagents.config.functions import resolve
 from jaxagents.credit.table import imitation_table
 from jaxagents.errors import ActionError, UserError
+from jaxagents.files import building
 from jaxagents.learning.optimizer import Optimizer, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import load_weights, save_weights
 from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.rollout.setting import Setting
-from jaxagents.run.files import building
 from jaxagents.run.models import Model, is_tiny
 from jaxagents.run.progress import counting, say
 from jaxagents.tree import Call
@@ -70,7 +70,8 @@ def _warm_start(model: Model, setting: Setting, config: ConfigDict) -> Params:
 def _cache_entry(model: Model, config: ConfigDict, first_batch: Sequence[Call]) -> Path | None:
     """Only the shipped demos are cached. A user's source may change in ways that no key shows."""
     section = config.warm_start
-    if not is_tiny(config.model.name) or not str(section.source).startswith("jaxagents."):
+    shipped = is_tiny(config.model.name) and str(section.source).startswith("jaxagents.")
+    if not shipped or jax.process_count() > 1:
         return None
     examples = [(call.prompt, call.reply.ids, call.allowed) for call in first_batch]
     numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Layer, Params, head_name, rms_norm, rotation
 from jaxagents.model.head import log_prob_and_entropy, policy_logits
+from jaxagents.model.sharding import param_shardings
 from jaxagents.sampling.pool import LayerPool, Reads, attend_pool
 
 Pool = list[LayerPool]
@@ -44,13 +46,15 @@ def empty_pool(layers: int, shape: tuple[int, ...], dtype: Any, sharding: Any) -
     return [LayerPool(zeros(), zeros()) for _ in range(layers)]
 
 
-@partial(jax.jit, static_argnums=1)
-def unstack(params: Params, dtype: Any) -> Params:
-    """The trainer's weights in the sampler's layout."""
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def unstack(arch: Architecture, mesh: Mesh, dtype: Any, params: Params) -> Params:
+    """The trainer's weights in the sampler's layout, split only over the tensor axis."""
     cast = jax.tree.map(lambda leaf: leaf.astype(dtype), params)
     stacked = {name: jnp.unstack(leaf) for name, leaf in cast["layers"].items()}
     layers = [dict(zip(stacked, one, strict=True)) for one in zip(*stacked.values(), strict=True)]
-    return {**cast, "layers": layers}
+    weights = {**cast, "layers": layers}
+    layout = param_shardings(weights, arch, mesh, fsdp=False)
+    return jax.lax.with_sharding_constraint(weights, layout)
 
 
 @partial(jax.jit, static_argnums=0)  # So that it is traced once, not once for each layer.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 from jax.sharding import Mesh
@@ -10,7 +11,7 @@ from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Request
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
-from jaxagents.model.sharding import param_shardings, replica_meshes
+from jaxagents.model.sharding import on_replica, replica_meshes
 from jaxagents.sampling import kernels
 from jaxagents.sampling.replica import Replica, SamplerSettings
 from jaxagents.stopwatch import dispatch
@@ -27,7 +28,7 @@ class Sampler:
             )
         self.counts: Counter[str] = Counter()
         """Tokens of each kind since the last reset."""
-        self._settings = settings
+        self._settings, self._mesh = settings, mesh
         self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
 
     def publish(self, name: str, params: Params, base: str | None = None) -> None:
@@ -36,11 +37,11 @@ class Sampler:
         With `base`, they are an adapter on the weights of that name, whose arrays it shares.
         """
         self.reset()
-        weights = dispatch("publish", kernels.unstack, params, self._settings.dtype)
+        how = (self._settings.arch, self._mesh, self._settings.dtype)
+        weights = dispatch("publish", kernels.unstack, *how, params)
         for replica in self._replicas:
-            layout = param_shardings(weights, self._settings.arch, replica.mesh)
-            below = None if base is None else replica.weights[base]
-            replica.weights[name] = overlay(below, jax.device_put(weights, layout))
+            own = jax.tree.map(partial(on_replica, replica=replica.mesh), weights)
+            replica.weights[name] = overlay(None if base is None else replica.weights[base], own)
 
     def withdraw(self, names: Sequence[str]) -> None:
         """Frees these weights and the pool, so that an update can use their memory."""

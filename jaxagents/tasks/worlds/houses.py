@@ -40,7 +40,7 @@ WORDS = [
     *(value for values in VALUES.values() for value in values),
     *dict.fromkeys(" ".join(QUESTIONS.values()).replace("{}", "").split()),
     *(MASTER, CONFIRMED, RUMOURED),
-    *("search", "pick", "answer"),
+    *("search", "pick", "answer", "report", "read", "plan", "ask", "check"),
 ]
 
 _SPLITS = {"train": (0, 0, 96), "test": (0, 96, 128), "tune": (1, 96, 128)}

@@ -1,0 +1,64 @@
+"""`report` and `compare`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from jaxagents.errors import UserError
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    summary = "Write the HTML report of one run, or a comparison of several."
+    report = commands.add_parser("report", help=summary, description=summary)
+    report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: DIR/report.html")
+    report.set_defaults(run=_report)
+
+    summary = "Train recipes over config values and seeds, and print a table with intervals."
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    compare.add_argument("recipes", nargs="+", metavar="RECIPE", help="or a study's name")
+    compare.add_argument("--workdir", required=True, type=Path, metavar="DIR")
+    compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
+    compare.add_argument(
+        "--vary",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="an arm for each value",
+    )
+    compare.add_argument("--jobs", type=int, default=1, metavar="N", help="seeds to run at once")
+    compare.set_defaults(run=_compare, overrides={})
+
+
+def _report(args: argparse.Namespace) -> None:
+    from jaxagents.report.page import write_report
+
+    alone = len(args.folders) == 1
+    out = args.out or (args.folders[0] / "report.html" if alone else Path("comparison.html"))
+    write_report(args.folders, out)
+    print(json.dumps({"report": str(out)}))
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from jaxagents.report.comparison import as_table, compare
+    from jaxagents.report.page import write_report
+    from jaxagents.run.progress import show_table
+    from jaxagents.studies.runner import Arm, grid, run_all
+    from jaxagents.studies.shipped import STUDIES
+
+    varied = {key: values for key, *values in args.vary}
+    if not all(varied.values()) or args.jobs < 1 or "seed" in {**varied, **args.overrides}:
+        raise UserError(
+            "Write --vary KEY VALUE..., give seeds with --seeds, and --jobs of 1 or more."
+        )
+    if both := varied.keys() & args.overrides.keys():
+        raise UserError(f"{min(both)} is both varied and set with --config.")
+    named = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
+    seeds = list(dict.fromkeys(args.seeds))
+    arms = run_all(grid(named, varied), seeds, args.workdir, args.overrides, args.jobs)
+    rows = compare(arms)
+    for row in rows:
+        print(json.dumps(row))
+    write_report([run.path for runs in arms.values() for run in runs], args.workdir / "report.html")
+    show_table(as_table(rows))

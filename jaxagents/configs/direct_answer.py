@@ -1,0 +1,11 @@
+"""Direct answer: no retrieval. In the generated world it is the negative control."""
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.recipes import build_config
+
+_CHANGES = {"team_options.hits": 0}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return build_config(f"retrieve_answer:{size}", _CHANGES)

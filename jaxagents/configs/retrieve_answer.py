@@ -1,0 +1,16 @@
+"""Retrieve, then answer: one search for the question itself, and GRPO on the answer."""
+
+from ml_collections import ConfigDict
+
+from jaxagents.configs._shared import search_recipe
+
+_COMMON = {
+    "team": "jaxagents.teams.baselines:retrieve_then_answer",
+    "reward": "jaxagents.teams.baselines:searched_reward",
+}
+# A question names no topic, so only all of a house's passages are sure to hold the fact.
+_DEMO = {"team_options.hits": 15}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return search_recipe(size, _COMMON, small={"team_options.hits": 3}, demo=_DEMO)

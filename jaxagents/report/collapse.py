@@ -1,0 +1,50 @@
+"""Signs in a run's metrics that training has gone wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+# For each of a role's metrics: when its early and late means are alarming, and what that means.
+_SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
+    "entropy": (lambda early, late: late < early / 10, "it has almost stopped exploring"),
+    "kl": (lambda early, late: late > 2, "it has moved far from its reference"),
+    "reply_tokens": (
+        lambda early, late: not early / 3 < late < early * 3,
+        "its replies have changed length sharply",
+    ),
+    "cut": (lambda early, late: late > max(early + 0.2, 0.5), "most replies run out of tokens"),
+    "valid": (lambda early, late: late < early - 0.2, "fewer of its replies are valid"),
+    "flat_groups": (lambda early, late: late > 0.9, "nearly all its groups teach nothing"),
+}
+
+
+def warnings_of(metrics: Sequence[Mapping[str, float]]) -> list[str]:
+    """Compares the first and the last tenth of the steps."""
+    if len(metrics) < 6:
+        return []
+    span = max(3, len(metrics) // 10)
+
+    def mean(name: str, lines: Sequence[Mapping[str, float]]) -> float:
+        values = [line[name] for line in lines if name in line]
+        return fmean(values) if values else float("nan")
+
+    found = []
+    for name in sorted(metrics[0].keys() & metrics[-1].keys()):
+        owner, _, kind = name.rpartition("/")
+        trained = any(
+            f"{owner}/reward" in line or f"{owner}/trained_tokens" in line
+            for line in metrics[:span]
+        )
+        if owner.startswith("roles/") and kind in _SIGNS and trained:
+            early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
+            if _SIGNS[kind][0](early, late):
+                found.append(
+                    f"{owner.removeprefix('roles/')}: {kind.replace('_', ' ')} went from "
+                    f"{early:.2f} to {late:.2f}, so {_SIGNS[kind][1]}."
+                )
+    rewards = [mean("reward", metrics[n : n + span]) for n in range(0, len(metrics), span)]
+    best, late = max(rewards), mean("reward", metrics[-span:])
+    if late < best - abs(best) / 2 and best > rewards[0]:
+        found.append(f"The reward fell from {best:.2f} to {late:.2f}.")
+    if count := sum(line.get("non_finite_updates", 0) for line in metrics):
+        found.append(f"{count} gradients were not finite, and were not applied.")
+    return found

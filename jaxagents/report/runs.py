@@ -1,0 +1,65 @@
+"""A run as its logs tell it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from jaxagents.errors import UserError
+from jaxagents.files import read_lines
+from jaxagents.hub import read_json
+
+
+@dataclass
+class LoggedRun:
+    path: Path
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        stored = read_json(self.path / "config.json")
+        if "format" not in stored or "config" not in stored:
+            raise UserError(f"{self.path} is not a run folder: it has no config.json of a run.")
+        return stored["config"]
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.path / "metrics.jsonl")
+
+    @cached_property
+    def evals(self) -> list[dict[str, Any]]:
+        return read_lines(self.path / "evals.jsonl")
+
+    def files(self, kind: str) -> dict[int, Path]:
+        """The files of `episodes`, `evals` or `eval_episodes`, by step."""
+        found = (self.path / kind).glob("*.jsonl")
+        return dict(sorted((int(file.stem), file) for file in found if file.stem.isdecimal()))
+
+    def score(self, last: bool) -> float | None:
+        """The macro mean of the first or the last evaluation."""
+        if not self.evals:
+            return None
+        step = self.evals[-1 if last else 0]["step"]
+        return fmean(line["score"] for line in self.evals if line["step"] == step)
+
+    def total(self, metric: str) -> float:
+        """Summed over the steps, and over those of a teacher that the run trained."""
+        stage_one = read_lines(self.path / "teacher" / "metrics.jsonl")
+        return sum(line.get(metric, 0) for line in (*stage_one, *self.metrics))
+
+    @property
+    def peak_gb(self) -> float | None:
+        return read_json(self.path / "usage.json").get("peak_gb")
+
+
+def find_runs(paths: Sequence[Path]) -> list[LoggedRun]:
+    """Each path is a run, or a folder with runs up to two levels below it."""
+    runs = []
+    for path in paths:
+        patterns = ("config.json", "*/config.json", "*/*/config.json")
+        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in patterns)), [])
+        if not found:
+            raise UserError(f"{path} is not a run folder, and holds none.")
+        runs += [file.parent for file in found]
+    return [LoggedRun(path) for path in dict.fromkeys(runs)]

@@ -1,0 +1,79 @@
+"""Several hosts. Each rolls out its share of the tasks, and then all of them know every tree.
+
+From there on they compute the same credit and the same packs, so groups, divisors, metrics and
+shapes agree with no further talk. The update is one global program.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxagents.errors import UserError
+from jaxagents.generation import Generator
+from jaxagents.rollout.growing import Seed, grow
+from jaxagents.rollout.setting import Setting
+from jaxagents.run.wire import from_wire, to_wire
+from jaxagents.tree import Tree
+
+_HEARTBEAT_SECONDS = 60
+
+
+def connect() -> None:
+    """Joins the other processes. JAX finds them by itself under Slurm and on Cloud TPU."""
+    count, index = (os.environ.get(f"JAXAGENTS_{name}") for name in ("PROCESSES", "PROCESS_ID"))
+    # SIGTERM must reach our handler, which saves, and not JAX's.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            num_processes=int(count) if count else None,
+            process_id=int(index) if index else None,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"Cannot join the other hosts: {error}") from error
+
+
+def is_first() -> bool:
+    """The first host alone writes logs."""
+    return jax.process_index() == 0
+
+
+def share(value: Any) -> list[Any]:
+    """Every host's JSON value. It returns once all hosts have called it."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(zlib.compress(json.dumps(value).encode(), 1), np.uint8)
+    sizes = multihost_utils.process_allgather(np.int32(len(data)))
+    # Few sizes, as each one is a compiled program.
+    room = 4096
+    while room < sizes.max():
+        room *= 4
+    rows = multihost_utils.process_allgather(np.pad(data, (0, room - len(data))))
+    return [
+        json.loads(zlib.decompress(row[:n].tobytes())) for row, n in zip(rows, sizes, strict=True)
+    ]
+
+
+def meet() -> None:
+    share(None)
+
+
+def grow_together(
+    setting: Setting,
+    generator: Generator,
+    seeds: Sequence[Seed],
+    on_episode: Callable[[], None] = lambda: None,
+) -> list[Tree]:
+    count = jax.process_count()
+    mine = grow(setting, generator, seeds[jax.process_index() :: count], on_episode)
+    if count == 1:
+        return mine
+    # A host reads back its own trees too, so that a credit rule sees the same on every host.
+    shares = share([to_wire(tree) for tree in mine])
+    return [from_wire(shares[n % count][n // count], seed.task) for n, seed in enumerate(seeds)]

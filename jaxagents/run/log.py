@@ -1,0 +1,91 @@
+"""What a run writes besides its checkpoints. Only the first host has a log."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+from tensorboardX import SummaryWriter
+
+from jaxagents.files import append_line, read_lines, write_lines, write_text
+from jaxagents.hub import read_json
+from jaxagents.report.page import write_report
+from jaxagents.rollout.vocabulary import Vocabulary
+from jaxagents.run.evaluation import Evaluation, paired_gain
+from jaxagents.run.folder import RunFolder
+from jaxagents.run.health import Warnings
+from jaxagents.run.progress import say
+from jaxagents.run.records import tree_record
+from jaxagents.run.trainer import StepResult
+from jaxagents.run.usage import peak_gb
+
+_REPORT_EVERY_SECONDS = 60
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+class Log:
+    def __init__(
+        self, config: ConfigDict, folder: RunFolder, vocabulary: Vocabulary, done: int
+    ) -> None:
+        """Drops what was logged after step `done`, as those steps will be taken again."""
+        self._config, self._folder, self._vocabulary = config, folder, vocabulary
+        folder.forget_after(done)
+        self._warnings, self._reported = Warnings(config), time.monotonic()
+        self._board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+
+    def step(self, result: StepResult, metrics: Mapping[str, Any]) -> None:
+        config, step = self._config, metrics["step"]
+        append_line(self._folder.metrics, metrics)
+        self._plot("", metrics)
+        if metrics["non_finite_updates"]:
+            say(f"Step {step}: the gradient was not finite, and was not applied.")
+        self._warnings.check(result.trees)
+        if config.log.episodes_every and (step == 1 or is_due(step, config.log.episodes_every)):
+            trees = result.trees[: config.log.trees]
+            records = [tree_record(tree, result.credits, self._vocabulary) for tree in trees]
+            write_lines(self._folder.episodes(step), records)
+        if time.monotonic() - self._reported > _REPORT_EVERY_SECONDS:
+            self._report()
+
+    def evaluation(self, step: int, evaluations: Sequence[Evaluation]) -> None:
+        folder = self._folder
+        before = read_lines(folder.eval_items(0)) if step else []
+        lines = [line for line in read_lines(folder.evals) if line["step"] != step]
+        for done in evaluations:
+            lines.append({"step": step, **done.summary, **paired_gain(done.items, before)})
+            self._plot(f"eval/{done.summary['dataset']}/", lines[-1])
+            say(_scores(lines[-1]))
+        write_lines(folder.evals, lines)
+        shown = [tree for done in evaluations for tree in done.trees[: self._config.log.trees]]
+        write_lines(folder.eval_trees(step), (tree_record(t, {}, self._vocabulary) for t in shown))
+        # Written last, as it marks the evaluation as done.
+        write_lines(folder.eval_items(step), (item for done in evaluations for item in done.items))
+
+    def prune(self) -> None:
+        folder = self._folder
+        latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
+        folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
+
+    def close(self) -> None:
+        self._board.close()
+        peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
+        write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
+        self._report()
+
+    def _plot(self, prefix: str, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if isinstance(value, int | float) and name != "step":
+                self._board.add_scalar(prefix + name, value, values["step"])
+
+    def _report(self) -> None:
+        write_report([self._folder.path], self._folder.report)
+        self._reported = time.monotonic()
+
+
+def _scores(line: Mapping[str, Any]) -> str:
+    text = f"Step {line['step']}, {line['dataset']}: {line['score']:.3f} ± {line['score_se']:.3f}"
+    return text + (f" ({line['gain']:+.3f} ± {line['gain_se']:.3f})" if "gain" in line else "")

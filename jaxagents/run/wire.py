@@ -1,0 +1,75 @@
+"""Trees as JSON that loses nothing a credit rule or an update needs, to pass between hosts."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from jaxagents.rollout.tools import describe
+from jaxagents.tree import Call, Episode, Reply, Reward, Task, ToolUse, Tree
+
+
+@dataclass(frozen=True)
+class Shown:
+    """Stands for a team's result that is not text, of which only its text was sent."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def to_wire(tree: Tree) -> dict[str, Any]:
+    index_of = {call: index for index, call in enumerate(tree.calls)}
+
+    def call(one: Call) -> dict[str, Any]:
+        links = {"reply": vars(one.reply), "parents": [index_of[p] for p in one.parents]}
+        return vars(one) | links | {"inputs": ()}
+
+    def episode(one: Episode) -> dict[str, Any]:
+        local = [{k: float(v) for k, v in one.reward.local_to(c).items()} for c in one.calls]
+        return {
+            "result": None if one.result is None else str(one.result),
+            "is_text": isinstance(one.result, str | Reply | None),
+            "calls": [index_of[c] for c in one.calls],
+            "tools": [
+                vars(use) | {"result": json.loads(describe(use.result))} for use in one.tools
+            ],
+            "reward": vars(one.reward) | {"local": local},
+            "status": one.status,
+            "error": one.error,
+            "notes": [(index_of[c], note) for c, note in one.notes.items()],
+        }
+
+    return {"calls": list(map(call, index_of)), "episodes": list(map(episode, tree.episodes))}
+
+
+def from_wire(sent: dict[str, Any], task: Task) -> Tree:
+    calls: list[Call] = []
+    for one in sent["calls"]:
+        parents = tuple(calls[index] for index in one["parents"])
+        calls.append(
+            Call(**_tuples(one) | {"reply": Reply(**_tuples(one["reply"])), "parents": parents})
+        )
+
+    def episode(one: dict[str, Any]) -> Episode:
+        own = [calls[index] for index in one["calls"]]
+        local = dict(zip(own, one["reward"]["local"], strict=True))
+        return Episode(
+            one["result"] if one["is_text"] else Shown(one["result"]),
+            own,
+            [ToolUse(**use | {"place": tuple(use["place"])}) for use in one["tools"]],
+            Reward(**one["reward"] | {"local": local}),
+            one["status"],
+            one["error"],
+            {calls[index]: note for index, note in one["notes"]},
+        )
+
+    return Tree(task, list(map(episode, sent["episodes"])))
+
+
+def _tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tuples(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return tuple(map(_tuples, value) if value and isinstance(value[0], list) else value)
+    return value

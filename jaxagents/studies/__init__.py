@@ -1,0 +1,1 @@
+"""Comparisons over recipes, config values and seeds."""

@@ -1,0 +1,81 @@
+"""Trains each arm of a comparison on each seed. Run again, it goes on where it stopped."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from jaxagents.config.overrides import parse_flags
+from jaxagents.config.recipes import build_config
+from jaxagents.errors import UserError
+from jaxagents.files import write_text
+from jaxagents.hub import read_json
+from jaxagents.report.comparison import Arms
+from jaxagents.report.runs import LoggedRun
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    recipe: str
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """Config values, as they are written on the command line."""
+    teacher: str = ""
+    """An earlier arm, whose run of the same seed teaches this one."""
+
+
+def grid(recipes: Sequence[Arm], varied: Mapping[str, Sequence[str]]) -> list[Arm]:
+    """Each arm with each combination of the values."""
+    arms = []
+    for arm, values in product(recipes, product(*varied.values())):
+        own = dict(zip(varied, values, strict=True))
+        suffix = "".join(f" {key}={value}" for key, value in own.items())
+        teacher = arm.teacher and arm.teacher + suffix
+        arms.append(Arm(arm.name + suffix, arm.recipe, {**arm.flags, **own}, teacher))
+    return arms
+
+
+def run_all(
+    arms: Sequence[Arm], seeds: Sequence[int], workdir: Path, flags: Mapping[str, str], jobs: int
+) -> Arms:
+    """Each run has a process, and so a peak memory, of its own. `jobs` seeds run at once."""
+
+    def folder_of(name: str, seed: int) -> Path:
+        return workdir.absolute() / re.sub(r"[^\w=.+-]+", "-", name).strip("-.") / f"seed-{seed}"
+
+    def flags_of(arm: Arm, seed: int) -> dict[str, str]:
+        teacher = {"teacher.source": str(folder_of(arm.teacher, seed))} if arm.teacher else {}
+        return {**arm.flags, **teacher, **flags, "seed": str(seed)}
+
+    if len({folder_of(arm.name, 0) for arm in arms}) < len(arms):
+        raise UserError("Two arms of the comparison have the same name.")
+    configs = {
+        (arm.name, seed): build_config(arm.recipe, parse_flags(flags_of(arm, seed)))
+        for arm, seed in product(arms, seeds)
+    }
+
+    def run_seed(seed: int) -> None:
+        for arm in arms:
+            command = [arm.recipe, *(f"--config.{k}={v}" for k, v in flags_of(arm, seed).items())]
+            _train(folder_of(arm.name, seed), command, str(configs[arm.name, seed]))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(run_seed, seeds))
+    return {arm.name: [LoggedRun(folder_of(arm.name, seed)) for seed in seeds] for arm in arms}
+
+
+def _train(folder: Path, arguments: Sequence[str], config: str) -> None:
+    mark: Any = {"config": re.sub(" at 0x\\w+", "", config)}
+    if read_json(folder / ".finished") == mark:
+        return
+    print(f"Training {folder}", file=sys.stderr, flush=True)
+    command = [sys.executable, "-m", "jaxagents", "train", *arguments, "--workdir", str(folder)]
+    if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+        raise UserError(f"The run in {folder} stopped. The same command goes on from there.")
+    write_text(folder / ".finished", json.dumps(mark))
