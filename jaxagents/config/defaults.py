@@ -87,7 +87,13 @@ def defaults() -> dict[str, Any]:
             "steps_per_dispatch": 16,
         },
         "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},
-        "eval": {"every": 0, "samples": 1, "sample": False, "team_options": {}},
+        "eval": {
+            "every": 0,
+            "samples": 1,
+            "sample": False,
+            "team_options": {},
+            "reward_options": {},
+        },
         "checkpoint": {"every": 25, "keep": 2},
         "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
@@ -98,7 +104,7 @@ ROLE_ONLY = {"kl": 0.0, "credit": ""}
 """Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
 
 OPEN_SECTIONS = (
-    r"(eval\.)?team_options|reward_options|credit\.options|data\.fields|tool_options\.[^.]+"
+    r"(eval\.)?(team|reward)_options|credit\.options|data\.fields|tool_options\.[^.]+"
     r"|role\.template_args"
     r"|roles\.[^.]+\.(template_args|credit_options)"
 )

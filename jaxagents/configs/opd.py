@@ -4,32 +4,29 @@ from ml_collections import ConfigDict
 
 from jaxagents.configs._shared import search_recipe
 
-_COMMON = {
+TEAM = {
     "team": "jaxagents.teams.hierarchy:leader_team",
     "reward": "jaxagents.teams.hierarchy_rewards:leader_reward",
-    "roles": {
-        "leader.credit": "local",
-        "searcher": {"credit": "teacher", "kl": 0.0},
-        "answerer.credit": "candidates",
-    },
-    "loss": {"anchor": "teacher", "kl": 0.001},
+    "roles": {"leader.credit": "local", "answerer.credit": "candidates"},
     "eval.team_options.candidates": 1,
 }
-_PAPER = {"teacher": {"recipe": "cmas", "steps": 200}}
-_SMALL = {
-    "teacher": {"recipe": "cmas:small", "steps": 15},
-    "steps": 10,
-    "team_options": {"waves": 1, "width": 2, "searches": 2},
-    "reward_options.format_penalty": 0.2,
-    "roles.leader.max_tokens": 20,
-    "credit.advantage": "mean",
+_SHORT = {"team_options": {"waves": 1, "width": 2, "searches": 2}, "credit.advantage": "mean"}
+SMALL = _SHORT | {"steps": 10, "reward_options.format_penalty": 0.2, "roles.leader.max_tokens": 20}
+DEMO = _SHORT | {"rollout.tasks": 16}
+
+_TAUGHT = {
+    "roles.searcher": {"credit": "teacher", "kl": 0.0},
+    "loss.anchor": "teacher",
+    "teacher": {"recipe": "cmas", "steps": 200},
 }
+_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 15}
 _DEMO = {
-    "teacher": {"recipe": "cmas:demo", "steps": 100},
-    "team_options": {"waves": 2, "width": 2, "searches": 2},
-    "rollout.tasks": 16,
+    "teacher.recipe": "cmas:demo",
+    "teacher.steps": 100,
+    # In so short a run, the Leader's gradient would drown a Searcher's of the paper's size.
+    "roles.searcher.credit_options.coefficient": 1.0,
 }
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return search_recipe(size, _COMMON, paper=_PAPER, small=_SMALL, demo=_DEMO)
+    return search_recipe(size, TEAM | _TAUGHT, small=SMALL | _SMALL, demo=DEMO | _DEMO)

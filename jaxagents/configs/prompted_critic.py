@@ -2,18 +2,17 @@
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.recipes import build_config
+from jaxagents.configs import opd
+from jaxagents.configs._shared import search_recipe
 from jaxagents.teams.loop_warm_start import RUBRIC
 
-_CHANGES = {
-    "roles.searcher": {"credit": "judge", "credit_options.judged": 0.5, "kl": 0.001},
+_COMMON = {
+    "roles.searcher": {"credit": "judge", "credit_options.judged": 0.5},
     "roles.judge": {"weights": "frozen", "temperature": 0.0},
     "reward_options": {"searcher_team_weight": 0.4, "searcher_format_weight": 0.1},
-    "loss.anchor": "start",
-    "teacher.recipe": "",
 }
+_DEMO = {"roles.searcher.credit_options.rubric": RUBRIC}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    rubric = {"roles.searcher.credit_options.rubric": RUBRIC} if size == "demo" else {}
-    return build_config(f"opd:{size}", _CHANGES | rubric)
+    return search_recipe(size, opd.TEAM | _COMMON, small=opd.SMALL, demo=opd.DEMO | _DEMO)

@@ -39,6 +39,7 @@ class Run:
         """Checks what is quick to check before it loads a model."""
         self._config, self._folder = config, folder
         players, method = Players(config), Method(config)
+        players.check_reward()
         if config.steps and not trained_weights(config):
             raise UserError("No role is trained, so there is nothing to take steps for.")
         training = read_datasets(config.data.train, config)
@@ -172,7 +173,8 @@ def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[
     first = stage_one(config)
     if first is None:
         return check_teacher(config.teacher.source, student, config)
-    Players(first), Method(first)
+    Players(first).check_reward()
+    Method(first)
 
     def train_and_load() -> Scorer:
         say("Stage 1: the teacher.")

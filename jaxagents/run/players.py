@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -39,22 +38,23 @@ class Players:
     """The team, its tools and its reward. The reward is imported only if there is scoring to do."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self._config = config
-        team = resolve("team", config.team)
-        if not _is_async(team):
+        self._config, self._tools = config, _toolbox(config)
+        if not _is_async(resolve("team", config.team)):
             raise UserError("The team must be an `async def` function of a Team and a Task.")
-        options = config.team_options.to_dict()
-        self._in_training = with_options(team, options, "team_options")
-        options |= config.eval.team_options.to_dict()
-        self._in_use = with_options(team, options, "eval.team_options")
-        self._tools = _toolbox(config)
+        self._bound("team", training=False)
 
-    @cached_property
-    def reward(self) -> Callable[..., Any]:
+    def check_reward(self) -> None:
         reward = resolve("reward", self._config.reward)
         if "team" in inspect.signature(reward).parameters and not _is_async(reward):
             raise UserError("A reward that takes `team` must be an `async def` function.")
-        return with_options(reward, self._config.reward_options.to_dict(), "reward_options")
+        self._bound("reward", training=False)
+
+    def _bound(self, key: str, training: bool) -> Callable[..., Any]:
+        """The team or the reward with its options. Outside training, `eval` may change some."""
+        config, section = self._config, f"{key}_options"
+        function = with_options(resolve(key, config[key]), config[section].to_dict(), section)
+        changes = {} if training else config.eval[section].to_dict()
+        return with_options(function, changes, f"eval.{section}")
 
     def setting(self, chat: Chat, *, scored: bool = True, training: bool = False) -> Setting:
         rollout = self._config.rollout
@@ -63,8 +63,8 @@ class Players:
             if role.weights == ENDPOINT and (scored or name != JUDGE):
                 service_of(role, rollout.tool_timeout)
         return Setting(
-            self._in_training if training else self._in_use,
-            self.reward if scored else None,
+            self._bound("team", training),
+            self._bound("reward", training) if scored else None,
             chat,
             named,
             default,

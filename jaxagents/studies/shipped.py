@@ -35,6 +35,11 @@ STUDIES: dict[str, list[Arm]] = {
             _TEACHER,
         ),
     ],
+    "collab_credit": [
+        Arm(f"{task} {rule}", f"collab_{task}:demo", {"credit.rule": rule, "eval.every": "0"})
+        for task in ("writing", "coding")
+        for rule in ("joint", "counterfactual", "central", "factorised")
+    ],
     "baselines": [
         Arm("Direct answer", "direct_answer:demo"),
         Arm("Retrieve, then answer", "retrieve_answer:demo"),

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import jaxagents
@@ -7,11 +9,14 @@ from jaxagents.config.recipes import build_config
 from jaxagents.run.method import Method
 from jaxagents.run.players import Players
 
+RECIPES = [file.stem for file in (Path(jaxagents.__file__).parent / "configs").glob("[!_]*.py")]
 
-@pytest.mark.parametrize("recipe", ["mhgpo", "mhgpo:small", "mhgpo:demo"])
-def test_a_recipe_names_functions_that_take_its_options(recipe):
-    config = build_config(recipe)
-    assert callable(Players(config).reward)
+
+@pytest.mark.parametrize("size", ["", ":small", ":demo"])
+@pytest.mark.parametrize("recipe", sorted(RECIPES))
+def test_a_recipe_names_functions_that_take_its_options(recipe, size, bubblewrap):
+    config = build_config(recipe + size)
+    Players(config).check_reward()
     assert Method(config).seeds(1, [jaxagents.Task("q")])[0].plan.forks
 
 

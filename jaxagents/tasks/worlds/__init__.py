@@ -1,13 +1,25 @@
 """Generated worlds, each with the words of a tiny model that can learn in it."""
 
-from types import ModuleType
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxagents.errors import unknown
-from jaxagents.tasks.worlds import errands, houses
+from jaxagents.tasks.worlds import errands, houses, workshop
 from jaxagents.tree import Task
 
+
+class _World(NamedTuple):
+    tasks: Callable[[str], list[Task]]
+    words: list[str]
+
+
 PREFIX = "world:"
-_WORLDS = {"houses": houses, "errands": errands}
+_WORLDS = {
+    "houses": _World(houses.tasks, houses.WORDS),
+    "errands": _World(errands.tasks, errands.WORDS),
+    "texts": _World(workshop.texts, workshop.WORDS),
+    "programs": _World(workshop.programs, workshop.WORDS),
+}
 _SPLITS = ("train", "test", "tune")
 
 
@@ -20,10 +32,10 @@ def world_tasks(name: str) -> list[Task]:
 
 
 def words_of(world: str) -> list[str]:
-    return _world(world).WORDS
+    return _world(world).words
 
 
-def _world(name: str) -> ModuleType:
+def _world(name: str) -> _World:
     if name and name not in _WORLDS:
         raise unknown("generated world", name, _WORLDS)
     return _WORLDS[name or "houses"]

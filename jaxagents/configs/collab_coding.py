@@ -1,0 +1,24 @@
+"""Collaborative coding (arXiv 2512.24609)."""
+
+from ml_collections import ConfigDict
+
+from jaxagents.configs._collab import collab_recipe
+
+_MBPP = "hf:google-research-datasets/mbpp/full"
+_COMMON = {
+    "team": "jaxagents.teams.collab.coding:coding_team",
+    "reward": "jaxagents.teams.collab.coding:coding_reward",
+    "data": {
+        "train": f"{_MBPP}:train",
+        "eval": [f"{_MBPP}:test", "hf:openai/openai_humaneval:test"],
+    },
+}
+_DEMO = {
+    "model.name": "tiny:programs",
+    "data": {"train": "world:programs/train", "eval": "world:programs/test"},
+    "warm_start.source": "jaxagents.teams.collab.warm_start:coding_demonstrations",
+}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return collab_recipe(size, _COMMON, demo=_DEMO)

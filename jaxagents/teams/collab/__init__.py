@@ -1,0 +1,1 @@
+"""Collaborative writing and coding: roles that act in rounds on one shared workspace."""

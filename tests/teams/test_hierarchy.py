@@ -1,0 +1,79 @@
+from functools import partial
+
+import pytest
+
+from jaxagents import Batch, Fork, Passage, Task
+from jaxagents.credit.groups import candidates, local
+from jaxagents.rollout.setting import Role
+from jaxagents.teams.baselines import searched_reward, searching_agent
+from jaxagents.teams.hierarchy import cascade_team, leader_team
+from jaxagents.teams.hierarchy_rewards import cascade_reward, leader_reward
+from tests.scripted import roll
+
+
+async def library(queries, k):
+    return [[Passage("Hit", f"about {query}")] for query in queries]
+
+
+def run(chat, team, reward, script, *forks):
+    settings = {"default_role": Role(max_prompt_tokens=2000), "open_search": lambda: library}
+    tasks = [Task("Q", "Paris")]
+    return roll(chat, team, *forks, tasks=tasks, script=script, reward=reward, **settings)[0][0]
+
+
+def searcher(prompt, searches):
+    if prompt.count("Results:") < searches:
+        return "I wonder. <search>x</search>"
+    return "<report>found</report>" if "<report>" in prompt else "<answer>Paris</answer>"
+
+
+def led(prompt, rng):
+    if "You lead" in prompt:
+        waves = ["<subtask>need 2</subtask><subtask>need 1</subtask>", "<subtask>need 1</subtask>"]
+        return [*waves, "<evidence>3, 1</evidence>"][prompt.count("<|im_start|>user") - 1]
+    if "need" in prompt:
+        return searcher(prompt, int(prompt.partition("need ")[2][0]))
+    return rng.choice(["Paris", "Rome"])
+
+
+def test_the_worked_leader_reward_and_candidates_compared_within_an_episode(chat):
+    tree = run(chat, leader_team, leader_reward, led, Fork(4))
+    credits = local(Batch([tree])) | candidates(Batch([tree], roles=frozenset({"answerer"})))
+    assert {episode.reward.outcome for episode in tree.episodes} == {0, 1}
+    for episode in tree.episodes:
+        assert [len(wave) for wave in episode.result.waves] == [2, 1]
+        # C is 3: the first wave's searches took two steps, and the second's one.
+        assert credits[episode.calls[0]].reward == pytest.approx(0.95)
+        answers = episode.calls_of("answerer")
+        assert episode.reward.outcome == (answers[0].reply.text == "Paris")
+        assert [credits[c].reward for c in answers] == [c.reply.text == "Paris" for c in answers]
+        assert sum(credits[c].advantage for c in answers) == pytest.approx(0, abs=1e-9)
+
+
+def test_the_step_budget_ends_the_waves(chat):
+    (episode,) = run(chat, partial(leader_team, steps=6), leader_reward, led).episodes
+    assert len(episode.result.waves) == 1
+    assert episode.reward.local_to(episode.calls_of("leader")[-1])["format"] == -1
+
+
+@pytest.mark.parametrize(("searches", "reward"), [(0, 0.9), (1, 0.95), (3, 1.0), (9, -0.1)])
+def test_the_cascades_searcher_earns_the_teams_score_and_a_bonus(chat, searches, reward):
+    def script(prompt, rng):
+        return searcher(prompt, searches) if "<search>" in prompt else "Paris"
+
+    tree = run(chat, cascade_team, cascade_reward, script)
+    assert local(Batch([tree]))[tree.calls[0]].reward == pytest.approx(reward)
+
+
+@pytest.mark.parametrize("condense", [False, True])
+def test_one_agents_context_grows_with_hits_or_their_summary(chat, condense):
+    def script(prompt, rng):
+        return "gist" if "State briefly" in prompt else searcher(prompt, 2)
+
+    team = partial(searching_agent, condense=condense)
+    (episode,) = run(chat, team, searched_reward, script).episodes
+    _, second, last = episode.calls_of("agent")
+    assert last.prompt[: len(second.prompt + second.reply.ids)] == second.prompt + second.reply.ids
+    text = chat.vocabulary.decode(last.prompt)
+    assert (text.count("gist"), text.count("about x")) == ((2, 0) if condense else (0, 2))
+    assert episode.reward.outcome == 1
