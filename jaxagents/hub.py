@@ -12,11 +12,7 @@ _WEIGHT_FILES = ["model*.safetensors"]
 
 def model_folder(name: str) -> Path:
     """The local folder of a model. It never fetches a pickle or code."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = _download(name)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"Model {name!r} has no config.json.")
+    folder = _folder(name, _TEXT_FILES + _WEIGHT_FILES)
     if not any(folder.glob("*.safetensors")):
         raise UserError(
             f"Model {name!r} has no safetensors weights. Pickled weights are never loaded; "
@@ -25,13 +21,27 @@ def model_folder(name: str) -> Path:
     return folder
 
 
-def _download(name: str) -> Path:
+def model_config(name: str) -> dict[str, Any]:
+    """It fetches no weights."""
+    return read_json(_folder(name, ["config.json"]) / "config.json")
+
+
+def _folder(name: str, files: list[str]) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name, files)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"Model {name!r} has no config.json.")
+    return folder
+
+
+def _download(name: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     if name.startswith((".", "/", "~")):
         raise UserError(f"Model folder {name!r} does not exist.")
     try:
-        return Path(snapshot_download(name, allow_patterns=_TEXT_FILES + _WEIGHT_FILES))
+        return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Model {name!r} is no folder, and its download failed: {cause}") from error

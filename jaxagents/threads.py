@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -41,12 +41,25 @@ class Worker:
                 future.set_exception(RuntimeError(repr(error)))
             except BaseException as error:
                 future.set_exception(error)
+            del function, future  # An idle thread must not keep arguments or results alive.
+
+
+_idle: list[Worker] = []
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Runs a blocking function off the event loop."""
-    with closing(Worker()) as worker:
-        return await worker.run(function, *args, **kwargs)
+    """Runs a blocking function off the event loop, and never makes it wait for a thread."""
+    try:
+        worker = _idle.pop()
+    except IndexError:
+        worker = Worker()
+    try:
+        result = await worker.run(function, *args, **kwargs)
+    except BaseException:
+        worker.close()  # It may still be busy.
+        raise
+    _idle.append(worker)
+    return result
 
 
 @cache

@@ -24,16 +24,19 @@ def test_the_docs_name_every_config_key_and_public_name():
         ({"team": "research", "reward": "reward", "warm_start.source": "demonstrations"}, 8),
         ({"team": "debate", "credit.rule": "last_call_only"}, 20),
         ({"team": "count_up", "branching.rule": "fork_at_turn_3"}, 6),
+        ({"team": "use_a_tool", "reward": "polite"}, 8),
     ],
 )
 def test_the_examples_of_writing_a_team_train(functions, calls, tmp_path):
-    examples = {}
-    for code in re.findall(r"```python\n(.*?)```", (DOCS / "teams.md").read_text(), re.S):
+    examples, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md"))
+    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
         exec(code, examples)
     config = {
         "model.name": "tiny",
         "data.train": "world:train",
         "role": {"max_prompt_tokens": 56, "max_tokens": 8},
+        "tools": [examples["convert"]],
+        "roles.judge.weights": "frozen" if "polite" in functions.values() else "policy",
         "sampler": {"decode_rows": [32], "prefill_tokens": [64]},
         "learner.pack_tokens": [64],
         "rollout.tasks": 1,

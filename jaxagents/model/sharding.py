@@ -20,21 +20,24 @@ _MATRIX_AXES = {
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
     """A mesh on the first devices. One size may be -1, which takes all that are left."""
-    devices, sizes = jax.devices(), [data, fsdp, tensor]
+    devices = jax.devices()
+    shape, automatic = mesh_shape(len(devices), data, fsdp, tensor), (jax.sharding.AxisType.Auto,)
+    return jax.make_mesh(shape, AXES, automatic * len(AXES), devices=devices[: np.prod(shape)])
+
+
+def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, ...]:
+    sizes = [data, fsdp, tensor]
     given = int(np.prod([size for size in sizes if size != -1]))
     if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
         raise UserError("Mesh sizes must be positive, and at most one of them may be -1.")
-    if given > len(devices):
-        count = len(devices)
+    if given > count:
         factors = [n for n in range(1, count + 1) if count % n == 0]
         valid = [f"{d}x{count // d // t}x{t}" for t in factors for d in factors if d * t in factors]
         raise UserError(
             f"The mesh needs {given} devices and there are {count}. "
             f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
         )
-    shape = tuple(len(devices) // given if size == -1 else size for size in sizes)
-    automatic = (jax.sharding.AxisType.Auto,) * len(AXES)
-    return jax.make_mesh(shape, AXES, automatic, devices=devices[: np.prod(shape)])
+    return tuple(count // given if size == -1 else size for size in sizes)
 
 
 def replica_meshes(mesh: Mesh) -> list[Mesh]:

@@ -38,7 +38,7 @@ function chart(title, series, colour = (name, index) => PALETTE[index % PALETTE.
   const all = series.flatMap(([, points]) => points);
   const last = Math.max(1, ...all.map((p) => p[0]));
   const low = Math.min(0, ...all.map((p) => p[1] - (p[2] ?? 0)));
-  const high = Math.max(...all.map((p) => p[1] + (p[2] ?? 0)), low + 1e-9) || 1;
+  const top = Math.max(...all.map((p) => p[1] + (p[2] ?? 0))), high = top > low ? top : low + 1;
   const x = (step) => 38 + (step / last) * 270, y = (v) => 128 - ((v - low) / (high - low)) * 120;
   const path = (points, side) => points.map((p) => `${x(p[0])},${y(p[1] + side * (p[2] ?? 0))}`);
   const picture = svg("svg", { viewBox: "0 0 320 146", role: "img", "aria-label": title },

@@ -1,7 +1,8 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const grid = (kind, ...cards) => el("div", { class: `grid ${kind}` }, cards);
 const heading = (text) => el("h2", {}, text);
-const plusMinus = (value, error, form = short) => (value == null ? "" : `${form(value)} \u00b1 ${short(1.96 * error)}`);
+const plusMinus = (value, error) =>
+  value == null ? "" : `${value.toFixed(3)} \u00b1 ${(1.96 * error).toFixed(3)}`;
 
 function curves(pattern) {
   return Object.entries(data.curves).flatMap(([name, points]) => {
@@ -21,7 +22,7 @@ function runPage() {
   const scores = sets.map((name) => {
     const [first, last] = [linesOf(name)[0], linesOf(name).at(-1)];
     return [name, last.metric, last.n, plusMinus(first.score, first.score_se),
-      `${plusMinus(last.score, last.score_se)} at step ${last.step}`, plusMinus(last.gain, last.gain_se, signed)];
+      `${plusMinus(last.score, last.score_se)} at step ${last.step}`, plusMinus(last.gain, last.gain_se)];
   });
   return [
     heading("Score"),

@@ -13,6 +13,8 @@ from jaxagents.learning.passes import PassSettings
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.fused_attention import choose_kernel
 
+ACCELERATOR_LOGIT_ROWS = 1024
+
 
 @cache
 def tune_backend() -> None:
@@ -45,5 +47,5 @@ def pass_settings(arch: Architecture, dtype: Any, mesh: Mesh, fused: bool = True
         dtype,
         attention_block=512,
         fused_attention=None if kernel is None else (kernel, mesh),
-        logit_rows=1024,
+        logit_rows=ACCELERATOR_LOGIT_ROWS,
     )

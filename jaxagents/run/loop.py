@@ -1,5 +1,6 @@
 """The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
 
+import gc
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from jaxagents.run.evaluation import evaluate
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.interrupts import deferred_interrupts
 from jaxagents.run.log import Log, is_due
+from jaxagents.run.memory import estimate, refuse_what_cannot_fit
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
@@ -59,6 +61,8 @@ class Run:
         self._model = Model(
             folder.model if self._resumes else find_model(config.model.name), config
         )
+        model = self._model
+        refuse_what_cannot_fit(estimate(config, model.arch, model.mesh, model.dtype, method.needs))
         self._setting = players.setting(self._model.chat)
         in_training = players.setting(self._model.chat, training=True)
         in_training = replace(in_training, open_search=corpus.open)
@@ -79,6 +83,9 @@ class Run:
                 if hosts.is_first():
                     log = Log(self._config, folder, self._model.chat.vocabulary, done)
                     self._log = stack.enter_context(closing(log))
+                # Otherwise each full collection walks every object of the imported libraries.
+                gc.freeze()
+                stack.callback(gc.unfreeze)
                 self._evaluate_and_prune(done)
                 self._take_steps(done, on_step)
             if self._log:

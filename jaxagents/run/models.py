@@ -55,6 +55,21 @@ def is_tiny(name: str) -> bool:
     return name.partition(":")[0] == "tiny"
 
 
+def lora_of(config: ConfigDict) -> Lora | None:
+    rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
+    return Lora(rank, targets) if rank else None
+
+
+def _longest_call(config: ConfigDict) -> int:
+    local = [role for role in all_roles(config) if role.weights != ENDPOINT]
+    return max((role.max_prompt_tokens + role.max_tokens for role in local), default=2)
+
+
+def pack_sizes(config: ConfigDict) -> list[int]:
+    sizes, longest = list(config.learner.pack_tokens), _longest_call(config)
+    return sizes if longest <= max(sizes) else [*sizes, round_up(longest, 256)]
+
+
 class Model:
     """All of a model but its weights, on the config's mesh."""
 
@@ -63,16 +78,14 @@ class Model:
         self.folder, self.config = folder, config
         self.mesh = make_mesh(**config.mesh)
         self.arch = Architecture.from_config(read_json(folder / "config.json"))
-        rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
-        self.lora = Lora(rank, targets) if rank else None
-        if rank:
-            self.arch = replace(self.arch, adapter_scale=config.lora.alpha / rank)
+        self.lora = lora_of(config)
+        if self.lora:
+            self.arch = replace(self.arch, adapter_scale=config.lora.alpha / self.lora.rank)
         self.chat = Chat(Vocabulary(folder))
         self.dtype = compute_dtype(config.model.dtype)
-        self.start_dtype = self.dtype if rank else jnp.dtype("float32")
+        self.start_dtype = self.dtype if self.lora else jnp.dtype("float32")
         """Under adapters the starting weights are never trained, so they need no more."""
-        local = [role for role in all_roles(config) if role.weights != ENDPOINT]
-        self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in local), default=2)
+        self.max_length = _longest_call(config)
         if self.max_length > self.arch.max_positions:
             raise UserError(
                 f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
@@ -105,11 +118,8 @@ class Model:
             "lora": self.lora,
         }
         usual = pass_settings(self.arch, self.dtype, self.mesh, fused=config.model.fused_attention)
-        buckets = list(config.learner.pack_tokens)
-        if max(buckets) < self.max_length:
-            buckets.append(round_up(self.max_length, 256))
         optimizer = optimizer or from_section(Optimizer, config.optimizer)
-        return kind(replace(usual, **own | changes), optimizer, self.mesh, buckets)
+        return kind(replace(usual, **own | changes), optimizer, self.mesh, pack_sizes(config))
 
     def layout(self, dtype: Any) -> Params:
         """The shape, type and sharding of the whole model's weights."""

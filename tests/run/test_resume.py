@@ -1,6 +1,8 @@
 import json
+import shlex
 import shutil
 import signal
+import subprocess
 import time
 
 import jax
@@ -11,7 +13,7 @@ import jaxagents
 from jaxagents import UserError
 from jaxagents.bench.compilations import counting_compilations
 from jaxagents.run.folder import RunFolder
-from tests.run.quick import flags, lines, start, train, weights, write_tasks
+from tests.run.quick import command, flags, lines, start, train, weights, write_tasks
 
 
 @pytest.fixture
@@ -122,3 +124,16 @@ def test_an_evaluation_that_was_cut_short_is_made_up(finished_run, copied_run):
     (copied_run / "evals/000004.jsonl").unlink()
     train(copied_run, on_step=lambda metrics: pytest.fail("a step was taken again"))
     assert_same_run(copied_run, finished_run)
+
+
+def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(finished_run, tmp_path, bubblewrap):
+    """The folder is a small file system, with room for the run and not for one more checkpoint."""
+    size = sum(4096 + path.stat().st_size for path in finished_run.rglob("*")) + 600_000
+    words = command("train", "mhgpo:demo", "--workdir", tmp_path / "run", *flags(steps=6))
+    script = (
+        f"cp -r {finished_run} {tmp_path}/run; {shlex.join(words)}; ls {tmp_path}/run/checkpoints"
+    )
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", str(size), "--tmpfs", tmp_path]
+    done = subprocess.run([*small, "sh", "-c", script], capture_output=True, text=True)
+    assert "the disk is full. Those of steps [0, 2, 4] are whole" in done.stderr.splitlines()[-1]
+    assert [name for name in done.stdout.split() if name.isdecimal()] == ["0", "2", "4"]

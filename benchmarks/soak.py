@@ -1,0 +1,80 @@
+"""Kills a run again and again, and checks that it ends as an unbroken one does.
+
+It also prints the unbroken run's memory over its steps.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import jaxagents as ja
+
+
+def logged(folder: Path) -> list[dict]:
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if "time/" not in k} for line in lines]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", default="mhgpo:demo")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=20)
+    args, rng = parser.parse_args(), random.Random(0)
+    settings = {"steps": args.steps, "rollout.tasks": 4, "checkpoint.every": 5, "eval.every": 0}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        whole, broken, memory = Path(scratch, "whole"), Path(scratch, "broken"), []
+        ja.train(
+            args.recipe,
+            whole,
+            settings,
+            on_step=lambda _: memory.append(psutil.Process().memory_info().rss),
+        )
+        command = [sys.executable, "-m", "jaxagents", "train", args.recipe, "--workdir", broken]
+        command += [f"--config.{key}={value}" for key, value in settings.items()]
+        log, during_saves = broken / "metrics.jsonl", 0
+
+        def saving() -> bool:
+            return any(broken.glob("checkpoints/*tmp*"))
+
+        for kill, step in enumerate(sorted(rng.sample(range(args.steps - 20), args.kills))):
+            with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+                while not (log.exists() and log.read_text().count("\n") > step) or (
+                    kill % 2 and not saving()
+                ):
+                    if process.poll() is not None:
+                        sys.exit("The run ended by itself.")
+                    time.sleep(0.005)
+                time.sleep(0 if kill % 2 else rng.random() / 2)
+                process.kill()
+            during_saves += saving()
+        runs = [ja.load(whole), ja.train(args.recipe, broken, settings)]
+        for number, run in enumerate(runs):
+            run.export(Path(scratch, str(number)))
+        weights = {Path(scratch, name, "model.safetensors").read_bytes() for name in "01"}
+        same = len(weights) == 1 and logged(whole) == logged(broken)
+    by_tenth = [round(max(part) / 2**20) for part in np.array_split(memory, 10)]
+    print(
+        json.dumps(
+            {
+                "identical": same,
+                "kills": args.kills,
+                "during_saves": during_saves,
+                "megabytes": by_tenth,
+            }
+        )
+    )
+    sys.exit(not same)
+
+
+if __name__ == "__main__":
+    main()

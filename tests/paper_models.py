@@ -1,0 +1,12 @@
+"""The shapes of the papers' models, as their config.json files give them."""
+
+_KEYS = (
+    *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
+    *("num_key_value_heads", "vocab_size", "tie_word_embeddings", "max_position_embeddings"),
+)
+_SHAPES = {
+    "mhgpo": ("llama", 32, 4096, 14336, 32, 8, 128_256, False, 131_072),
+    "agentflow": ("qwen2", 28, 3584, 18944, 28, 4, 152_064, False, 32_768),
+    "opd": ("qwen3", 36, 2560, 9728, 32, 8, 151_936, True, 262_144),
+}
+MODEL_OF = {recipe: dict(zip(_KEYS, shape, strict=True)) for recipe, shape in _SHAPES.items()}

@@ -1,0 +1,33 @@
+"""Runs each notebook's cells, with the tiny model in place of any download."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import jaxagents
+from tests.run.quick import QUICK
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "colabs").glob("*.ipynb"))
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
+    real_train, trained = jaxagents.train, []
+
+    def small_train(recipe, workdir, overrides=None):
+        small = QUICK | {"steps": 1, "rollout.tasks": 2, "warm_start.steps": 0}
+        if recipe == "mhgpo:small":
+            small |= {"model.name": "tiny", "data.train": "world:train", "data.eval": "world:test"}
+        elif isinstance(recipe, dict):
+            small |= {"model.name": checkpoint}
+        trained.append(real_train(recipe, workdir, (overrides or {}) | small))
+        return trained[-1]
+
+    monkeypatch.setattr(jaxagents, "train", small_train, raising=False)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads(notebook.read_text())["cells"]:
+        if cell["cell_type"] == "code" and not cell["source"][0].startswith("%pip"):
+            exec("".join(cell["source"]), names)
+    assert {(team.step, team._repr_html_()[:7]) for team in trained} == {(1, "<iframe")}
