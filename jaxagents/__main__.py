@@ -2,6 +2,6 @@
 
 import sys
 
-from jaxagents.cli import main
+from jaxagents.cli.launch import launch
 
-sys.exit(main())
+sys.exit(launch())

@@ -41,4 +41,5 @@ def test_prompts_have_the_stated_length_and_flops_follow_the_parameters(smollm):
         lengths = {len(Vocabulary(smollm).encode(prompt)) for prompt in workload.prompts(2)}
         assert lengths == {workload.prompt_tokens}
     arch = Architecture.from_config(read_json(smollm / "config.json"))
-    assert forward_flops(arch, 1, 1) == pytest.approx(2 * 134_515_008, rel=1e-3)
+    assert forward_flops(arch, 1, 1, 0) == pytest.approx(2 * 134_515_008, rel=1e-3)
+    assert forward_flops(arch, 0, 0, 1) == 30 * 2 * 2 * 576

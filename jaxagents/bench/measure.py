@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxagents.errors import UserError
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import project
 from jaxagents.model.weights import load_weights
+from jaxagents.run.backend import compute_dtype
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
@@ -38,7 +39,9 @@ def bench_single_role(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]
     model, trainer = _start(config)
     size = config.rollout.tasks
     tasks = [Task(prompt) for prompt in workload.prompts(size * config.steps)]
-    steps = [_time(trainer, n + 1, tasks[n * size : (n + 1) * size]) for n in range(config.steps)]
+    steps = [
+        _time(trainer, config, n + 1, tasks[n * size : (n + 1) * size]) for n in range(config.steps)
+    ]
     return {"workload": name, **_summary(steps, model)}
 
 
@@ -51,7 +54,9 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
         say(f"Path: {path}")
         trainer.sampler, trainer.learner = model.sampler(replica), model.learner(kind=learner)
         trainer.publish()
-        paths[path] = _summary([_time(trainer, 1, tasks) for _ in range(config.steps)], model)
+        paths[path] = _summary(
+            [_time(trainer, config, 1, tasks) for _ in range(config.steps)], model
+        )
     tuned = paths["tree_packing"]
     shown = ("step_s", "rollout_s", "update_s", "padding_share")
     return {
@@ -73,14 +78,16 @@ def _start(config: ConfigDict, sets: Sequence[Dataset] = ()) -> tuple[Model, Tra
     return model, trainer
 
 
-def _time(trainer: Trainer, number: int, tasks: Sequence[Task]) -> Step:
+def _time(trainer: Trainer, config: ConfigDict, number: int, tasks: Sequence[Task]) -> Step:
     start = time.perf_counter()
     with counting_compilations() as compiled, stopwatch.recording() as phases:
         metrics = trainer.step(number, tasks).metrics
     seconds = time.perf_counter() - start
     say(f"Step {number}: {seconds:.1f} s")
     age = time.time() - psutil.Process().create_time()
-    return {**metrics, "s": seconds, "phases": phases, "compiled": compiled.count, "age": age}
+    own = {"s": seconds, "phases": phases, "compiled": compiled.count, "age": age}
+    # Measured beside each step, since a machine's speed drifts.
+    return {**metrics, **own, "rates": matmul_rates(compute_dtype(config.model.dtype))}
 
 
 def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:
@@ -93,12 +100,14 @@ def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:
     phases = {name: fmean(step["phases"][name] for step in warm) for name in warm[0]["phases"]}
     rows = sum(mean(key) for key in warm[0] if key.endswith("/trained_tokens"))
     passes = 3 + ("reference" in phases)  # A backward pass is worth two forward ones.
-    needed = passes * forward_flops(model.arch, mean("tokens/trained"), rows)
+    needed = passes * forward_flops(
+        model.arch, mean("tokens/trained"), rows, mean("attention_pairs")
+    )
     update = mean("time/update")
-    peak, rate = peak_gb(), matmul_rate(model.dtype) * model.mesh.size
+    rate = median(rate for step in warm for rate in step["rates"]) * model.mesh.size
     return {
         "step_s": mean("s"),
-        "peak_gb": peak,
+        "peak_gb": peak_gb(),
         "all_steps_s": [step["s"] for step in steps],
         "rollout_s": mean("time/rollout"),
         "update_s": update,
@@ -115,19 +124,19 @@ def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:
     }
 
 
-def forward_flops(arch: Architecture, tokens: float, rows: float) -> float:
-    """The weights' products only. Attention is left out, so a share from this is a lower bound."""
-    attention = 2 * (arch.heads + arch.kv_heads) * arch.head_size
-    layer = arch.width * (attention + 3 * arch.mlp_width)
-    return 2 * (tokens * arch.layers * layer + rows * arch.vocab * arch.width)
+def forward_flops(arch: Architecture, tokens: float, rows: float, pairs: float) -> float:
+    """The products that a packed tree needs: no padding, no hidden pair and no unused logits."""
+    projections = 2 * (arch.heads + arch.kv_heads) * arch.head_size + 3 * arch.mlp_width
+    layer = tokens * arch.width * projections + pairs * 2 * arch.heads * arch.head_size
+    return 2 * (arch.layers * layer + rows * arch.vocab * arch.width)
 
 
-def matmul_rate(dtype: Any) -> float:
-    """One device's operations a second on a large square product, at its best of several tries."""
+def matmul_rates(dtype: Any) -> list[float]:
+    """One device's operations a second on a large square product, in each of several tries."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, product, seconds = jnp.ones((size, size), dtype), jax.jit(project), []
+    matrix, product, rates = jnp.ones((size, size), dtype), jax.jit(project), []
     for _ in range(8):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+        rates.append(2 * size**3 / (time.perf_counter() - start))
+    return rates[1:]

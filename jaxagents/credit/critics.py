@@ -63,8 +63,8 @@ def central(batch: Batch, *, gamma: float = 1.0, lam: float = 0.95) -> dict[Call
     for episode, readings in states.items():
         values = np.array([scores[reading][0] for reading in readings])
         advantages = gae(values, episode.reward.outcome, gamma, lam)
-        for calls, *of_round in zip(rounds(episode), readings, values, advantages, strict=True):
-            reading, value, advantage = of_round
+        by_round = zip(rounds(episode), readings, values, advantages, strict=True)
+        for calls, reading, value, advantage in by_round:
             fits = [Fit(reading, value + advantage, value)]
             shares += [(call, episode, advantage, fits) for call in calls]
     return _averaged(shares)

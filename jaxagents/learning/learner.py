@@ -75,6 +75,8 @@ class Report:
     non_finite: int = 0
     tokens: int = 0
     padded_tokens: int = 0
+    pairs: int = 0
+    """Of a token and one that it attends to."""
     roles: list[str] = field(default_factory=list)
     sampled_log_probs: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
@@ -212,6 +214,7 @@ def _report(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Repor
         for index, trie in enumerate(prepared.tries):
             rows = len(trie.rows)
             report.tokens += len(trie.tokens)
+            report.pairs += len(trie.positions) + sum(trie.positions)
             report.roles += [target.call.role for target, _, _ in trie.rows]
             report.sampled_log_probs += prepared.sampled_log_probs[index, :rows].tolist()
             report.log_probs += log_probs[index, :rows].tolist()

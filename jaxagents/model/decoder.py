@@ -91,7 +91,7 @@ class Layer(nn.Module):
     def _linear(self, name: str, x: jax.Array, size: int) -> jax.Array:
         y = project(x, self.param(name, _init_matrix, (size, x.shape[-1])))
         if self.has_variable("params", f"{name}_a"):
-            down, up = (self.get_variable("params", f"{name}_{half}") for half in "ab")
+            down, up = (self.variables["params"][f"{name}_{half}"] for half in "ab")
             y += project(project(x, down), up) * self.arch.adapter_scale
         if name in self.arch.biased:
             y += self.param(f"{name}_bias", nn.initializers.zeros, (size,)).astype(y.dtype)

@@ -28,7 +28,8 @@ def pool_seeds(runs: Sequence[LoggedRun]) -> Arms:
     for run in runs:
         text = json.dumps(run.config | {"seed": 0}, sort_keys=True)
         alike.setdefault(re.sub(r"/seed-\d+", "", text), []).append(run)
-    root, arms = os.path.commonpath([run.path.resolve().parent for run in runs]), {}
+    root = os.path.commonpath([run.path.resolve().parent for run in runs])
+    arms: dict[str, list[LoggedRun]] = {}
     for same in alike.values():
         names = [os.path.relpath(run.path.resolve(), root) for run in same]
         stems = {re.sub(r"[-_/]*(seed)?[-_]*\d+$", "", name) for name in names} - {"", *arms}
@@ -41,10 +42,10 @@ def compare(arms: Arms) -> list[dict[str, Any]]:
     first, *_ = arms.values()
     baseline, rows = {run.config["seed"]: run for run in first}, []
     for name, runs in arms.items():
-        columns = {
+        columns: dict[str, list] = {
             "start": [run.score(last=False) for run in runs],
             "score": [run.score(last=True) for run in runs],
-            "gain": [run.score(True) - run.score(False) for run in runs if run.evals],  # type: ignore[operator]
+            "gain": [_less(run.score(last=True), run.score(last=False)) for run in runs],
             "versus_first": [_ahead(run, baseline.get(run.config["seed"])) for run in runs],
             "tokens": [run.total("tokens") for run in runs],
             "seconds": [run.total("time/step") for run in runs],
@@ -61,8 +62,11 @@ def _ahead(run: LoggedRun, other: LoggedRun | None) -> float | None:
     """Scores on different tasks or metrics do not compare."""
     if other is None or other is run or _evaluated_on(run) != _evaluated_on(other):
         return None
-    mine, theirs = run.score(last=True), other.score(last=True)
-    return None if mine is None or theirs is None else mine - theirs
+    return _less(run.score(last=True), other.score(last=True))
+
+
+def _less(score: float | None, other: float | None) -> float | None:
+    return None if score is None or other is None else score - other
 
 
 def _evaluated_on(run: LoggedRun) -> set[tuple]:

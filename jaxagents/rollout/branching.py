@@ -44,7 +44,7 @@ BranchingRule = Callable[[Branching], Sequence[Plan]]
 
 def fork_on_first(branching: Branching) -> list[Plan]:
     """FoF: a group of samples at the first role, or else at the start, and one each afterwards."""
-    return [Plan((Fork(branching.group, *branching.roles[:1]),))]
+    return [Plan((Fork(branching.group, next(iter(branching.roles), None)),))]
 
 
 def oversampled(branching: Branching) -> list[Plan]:

@@ -1,6 +1,6 @@
 """Grows a scored tree of episodes for each task."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 
 from jaxagents.generation import Generator
@@ -13,7 +13,7 @@ from jaxagents.rollout.setting import Setting
 from jaxagents.threads import run_to_end
 from jaxagents.tree import Episode, Task, Tree
 
-Annotator = Callable[[EpisodeState, Task, str], Awaitable[None]]
+Annotator = Callable[[EpisodeState, Task, str], Coroutine]
 """Writes `Episode.notes` for one role of a finished episode."""
 
 

@@ -71,6 +71,7 @@ def update_metrics(report: Report) -> dict[str, float]:
         "empty_batch": int(not report.roles),
         "non_finite_updates": report.non_finite,
         "tokens/trained": report.tokens,
+        "attention_pairs": report.pairs,
         "tokens/padding": report.padded_tokens - report.tokens,
     }
     roles, log_probs = np.array(report.roles), np.array(report.log_probs)

@@ -22,7 +22,7 @@ def _is_async(function: Callable) -> bool:
 
 
 def _toolbox(config: ConfigDict) -> dict[str, Tool]:
-    options, tools = config.tool_options.to_dict(), {}
+    options, tools = config.tool_options.to_dict(), dict[str, Tool]()
     for given in config.tools:
         function = resolve("tools", given, SHIPPED)
         tool = Tool(function, options.get(getattr(function, "__name__", ""), {}))

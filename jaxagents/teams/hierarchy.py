@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jaxagents.rollout.team import Team
@@ -82,9 +83,9 @@ async def leader_team(
         order = await leader.order(team, may_send=len(done) < waves and left >= 3)
         if not order.subtasks:
             break
-        allowed = {"searches": min(searches, left - 2), "hits": hits}
+        search = partial(search_loop, team, style, searches=min(searches, left - 2), hits=hits)
         jobs = [Job("searcher", subtask, "report") for subtask in order.subtasks]
-        done.append(await team.gather(*(search_loop(team, style, job, **allowed) for job in jobs)))
+        done.append(await team.gather(*map(search, jobs)))
         left -= 2 + max(len(report.results) for report in done[-1])
         leader.hear(order, [report.text for report in done[-1]])
     reports = [report for wave in done for report in wave]

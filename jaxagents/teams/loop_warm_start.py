@@ -31,7 +31,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
 
 
 def _one_of(options: Sequence[T], rng: np.random.Generator) -> T:
-    return options[rng.integers(len(options))]
+    return options[int(rng.integers(len(options)))]
 
 
 def _top_hits(task: Task, query: str) -> list[Passage]:
@@ -96,7 +96,7 @@ def _leader(task: Task, rng: np.random.Generator) -> list[Demonstration]:
     questions = [question.format(pupil, house) for question in houses.QUESTIONS.values()]
     subtasks = [_one_of([task.question, *questions], rng) for _ in range(2)]
     shown = [
-        Demonstration("leader", list(leader.messages), [rng.integers(2)], leader.counts()),
+        Demonstration("leader", list(leader.messages), [int(rng.integers(2))], leader.counts()),
         Demonstration("leader", list(leader.messages), subtasks[0], prefix=leader.opening),
     ]
     reports = [_one_of([*_FACTS, *houses.MASTERS], rng) for _ in subtasks]
@@ -108,6 +108,6 @@ def _leader(task: Task, rng: np.random.Generator) -> list[Demonstration]:
         ),
         Demonstration("leader", leader.messages, subtasks[1], prefix=leader.opening),
         Demonstration(
-            "leader", leader.messages, [rng.integers(2)], leader.labels(), leader.pick_opening
+            "leader", leader.messages, [int(rng.integers(2))], leader.labels(), leader.pick_opening
         ),
     ]

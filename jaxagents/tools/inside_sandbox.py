@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-_SCALARS = (bool, int, float, complex, str, bytes)
+_SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes)
 _HANDLE = ...  # `(_HANDLE, number)` stands for an object that stays with the code.
 _SET_DUMPABLE = 4
 

@@ -78,7 +78,8 @@ def draw_task(rng: np.random.Generator, houses: list[str] = HOUSES, name: str = 
     }
     for topic, values in VALUES.items():
         facts[topic] = dict(zip(people, rng.permutation(values).tolist(), strict=True))
-    topic, chain = (list(some)[rng.integers(len(some))] for some in (_VERBS, _CHAINS))
+    topic = list(_VERBS)[rng.integers(len(_VERBS))]
+    chain = list(_CHAINS)[rng.integers(len(_CHAINS))]
     answer = people[0]
     for tool in (*chain, topic):
         answer = facts[tool][answer]

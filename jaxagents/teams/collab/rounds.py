@@ -38,7 +38,7 @@ def cast_of(maker: str, count: int, checker: str, checks: Sequence[str]) -> Cast
     return {"planner": PLANNER, **makers, checker: ("integrate", *checks)}
 
 
-def turn_order(cast: Cast, schedule: str, rounds: int) -> list[Cast]:
+def turn_order(cast: Cast, schedule: str, rounds: int) -> Sequence[Cast]:
     """Who acts together. Every schedule has the same number of turns."""
     if schedule not in _SCHEDULES:
         raise unknown("schedule", schedule, _SCHEDULES)
