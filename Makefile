@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/jaxagents train mhgpo:demo --workdir runs/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

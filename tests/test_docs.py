@@ -22,9 +22,9 @@ def test_the_docs_name_every_config_key_and_public_name():
     ("functions", "calls"),
     [
         ({"team": "research", "reward": "reward", "warm_start.source": "demonstrations"}, 8),
-        ({"team": "debate", "credit.rule": "last_call_only"}, 20),
+        ({"team": "debate"}, 20),
         ({"team": "count_up", "branching.rule": "fork_at_turn_3"}, 6),
-        ({"team": "use_a_tool", "reward": "polite"}, 8),
+        ({"team": "use_a_tool", "reward": "polite", "credit.rule": "last_call_only"}, 8),
     ],
 )
 def test_the_examples_of_writing_a_team_train(functions, calls, tmp_path):

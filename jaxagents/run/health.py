@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from jaxagents.errors import UserError
+from jaxagents.rollout.judging import JUDGE
 from jaxagents.run.progress import say
 from jaxagents.tree import Tree
 
@@ -25,7 +26,7 @@ class Warnings:
     """Says each thing once."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self._named = {*config.roles, *config.branching.roles}
+        self._named = {*config.roles, *config.branching.roles} - {JUDGE}
         self._called: set[str] = set()
         self._said: set[str] = set()
 

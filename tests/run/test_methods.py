@@ -75,14 +75,22 @@ def test_a_teacher_may_be_a_model_folder_or_the_start_but_must_share_the_tokeniz
 def test_each_rule_teaches_both_roles_and_a_critic_can_then_be_deleted(rule, tmp_path):
     config = doors_config(**{"credit.rule": rule, "critic.learning_rate": 3e-3, "steps": 40})
     ja.train(config | {"data.eval": "", "loss.kl": 0}, tmp_path)
-    metrics, critics = (
-        lines(tmp_path / "metrics.jsonl"),
-        list(tmp_path.glob("checkpoints/*/critic*")),
-    )
-    assert bool(critics) == any(line.get("critic/explained", 0) > 0.1 for line in metrics)
+    critics = list(tmp_path.glob("checkpoints/*/critic*"))
+    assert bool(critics) == (rule in ("critic", "central", "factorised"))
     for folder in critics:
         shutil.rmtree(folder)
     assert ja.load(tmp_path, {"mesh.fsdp": 1}, step=40).ask("where") == "25"
+
+
+@pytest.mark.parametrize("rule", ["critic", "central", "factorised"])
+def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
+    """The policy stands still, and the question decides the outcome."""
+    tasks = {"data.train": [ja.Task("where"), ja.Task("what")], "data.eval": "", "loss.kl": 0}
+    rates = {"optimizer.learning_rate": 0, "critic.learning_rate": 3e-3, "credit.rule": rule}
+    config = doors_config(reward=lambda episode, task: task.question == "where", steps=40)
+    ja.train(config | tasks | rates, tmp_path)
+    first, *_, last = lines(tmp_path / "metrics.jsonl")
+    assert first["critic/explained"] < 0.5 < 0.8 < last["critic/explained"]
 
 
 def test_a_critic_is_restored_with_the_policy(tmp_path):
