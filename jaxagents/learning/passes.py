@@ -158,4 +158,7 @@ def accumulate(
     d_head = {name: grads[name] for name in trained_head}
     start = (0.0, jnp.zeros_like(pack.rows.advantage), jnp.zeros_like(hidden), d_head)
     loss, scores, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
-    return optax.tree.add(grads | d_head, pull_back(d_hidden)[0]), loss, scores
+    # Each layer's gradient is added in place, so no second whole gradient exists.
+    sums = jax.tree.map(jax.new_ref, grads | d_head)
+    pull_back.with_refs(sums)(d_hidden)
+    return jax.tree.map(jax.freeze, sums), loss, scores
