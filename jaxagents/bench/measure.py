@@ -133,10 +133,9 @@ def forward_flops(arch: Architecture, tokens: float, rows: float, pairs: float) 
 
 def matmul_rates(dtype: Any) -> list[float]:
     """One device's operations a second on a large square product, in each of several tries."""
-    # Freeing a smaller matrix would raise glibc's mmap threshold, and so the peak memory.
-    size = 3072 if jax.default_backend() == "cpu" else 8192
+    size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix, product, rates = jnp.ones((size, size), dtype), jax.jit(project), []
-    for _ in range(6):
+    for _ in range(12):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()
         rates.append(2 * size**3 / (time.perf_counter() - start))

@@ -6,13 +6,15 @@ import sys
 
 from jaxagents.cli import main
 
-_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+# On a CPU, XLA maps gigabytes anew for each pass, and faulting them in small pages is slow. The
+# thresholds are fixed because glibc would raise them, and then keep a freed KV pool.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 8 << 20, "trim_threshold": 64 << 20}
 
 
 def launch() -> int:
-    # On a CPU, XLA maps gigabytes anew for each pass, and small pages cost a tenth of a step.
-    # glibc reads this setting only when a process starts.
+    """glibc reads its settings only when a process starts, so this may start it again."""
     computes = sys.argv[1:2] in (["train"], ["eval"], ["bench"])
     if computes and platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": _HUGE_PAGES})
+        settings = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": settings})
     return main()
