@@ -25,6 +25,7 @@ def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults, then each layer on top. A layer's keys may be nested or dotted."""
     config, schema = defaults(), dict(flatten(defaults()))
     for layer in layers:
+        _drop_options_of_replaced_rules(config, dict(flatten(layer)))
         for key, value in flatten(layer):
             *path, name = key.split(".")
             section, checked = config, _checked(key, value, schema)
@@ -32,6 +33,14 @@ def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 section = section.setdefault(step, {})
             section[name] = checked
     return config
+
+
+def _drop_options_of_replaced_rules(config: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    if layer.get("credit.rule", config["credit"]["rule"]) != config["credit"]["rule"]:
+        config["credit"]["options"] = {}
+    for name, role in config["roles"].items():
+        if layer.get(f"roles.{name}.credit", role.get("credit")) != role.get("credit"):
+            role.pop("credit_options", None)
 
 
 def is_open(key: str) -> bool:

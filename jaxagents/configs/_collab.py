@@ -26,7 +26,7 @@ _SMALL = {
     "steps": 20,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.eval_limit": 48,
-    "team_options": {"prompts": "guided", "rounds": 4, "tokens": 512, "message_tokens": 12},
+    "team_options": {"prompts": "guided", "rounds": 6, "tokens": 512, "message_tokens": 12},
     "role": {"max_prompt_tokens": 320, "max_tokens": 80, "temperature": 0.7},
     "rollout.tasks": 2,
     "loss": {"kl": 0.0, "drop_flat": True},
@@ -36,7 +36,7 @@ _SMALL = {
 }
 _DEMO = {
     "steps": 60,
-    "team_options": {"prompts": "terse", "rounds": 4, "tokens": 96, "message_tokens": 8},
+    "team_options": {"prompts": "terse", "rounds": 6, "tokens": 96, "message_tokens": 8},
     "role": {"max_prompt_tokens": 112, "max_tokens": 16},
     "warm_start.steps": 400,
     "rollout.tasks": 8,

@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import build_config
 
-_CHANGES = {"team_options.hits": 0}
+_CHANGES = {"team_options.hits": 0, "data.corpus": ""}
 
 
 def get_config(size: str = "paper") -> ConfigDict:

@@ -38,6 +38,7 @@ _PAPER = {
 _SMALL = {
     "steps": 50,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": {"train": HOTPOTQA, "eval": HOTPOTQA_DEV, "eval_limit": 300},
     "team_options": {
         "prompts": "titled",
         "queries": 1,

@@ -63,9 +63,9 @@ def central(batch: Batch, *, gamma: float = 1.0, lam: float = 0.95) -> dict[Call
     for episode, readings in states.items():
         values = np.array([scores[reading][0] for reading in readings])
         advantages = gae(values, episode.reward.outcome, gamma, lam)
-        by_round = zip(rounds(episode), readings, values, advantages, strict=True)
-        for calls, reading, value, advantage in by_round:
-            fits = [Fit(reading, value + advantage, value)]
+        # Each call carries them all, as a round of frozen roles enters the others' advantages.
+        fits = list(map(Fit, readings, values + advantages, values))
+        for calls, advantage in zip(rounds(episode), advantages, strict=True):
             shares += [(call, episode, advantage, fits) for call in calls]
     return _averaged(shares)
 
@@ -114,8 +114,10 @@ def _global_states(episode: Episode, models: Models) -> Iterator[Call]:
 
 
 def _reading(ids: tuple[int, ...], models: Models) -> Call:
-    """Asks for one value, after `ids`. Too long a history loses its start."""
-    return Call("critic", Reply("", ids=(0,)), prompt=ids[1 - models.max_length :])
+    """Asks for one value, after `ids`. Too long a history loses its middle."""
+    if len(ids) >= (limit := models.max_length):
+        ids = ids[: limit // 2 - 1] + ids[-(limit // 2) :]
+    return Call("critic", Reply("", ids=(0,)), prompt=ids)
 
 
 def _averaged(shares: Sequence[tuple[Call, Episode, float, list[Fit]]]) -> dict[Call, Credit]:

@@ -78,7 +78,7 @@ def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credi
 
     def members(episode: Episode, role: str) -> Iterator[_Member]:
         calls = episode.calls_of(role)
-        if calls and calls[0] in episode.notes:
+        if any(call.trained for call in calls):
             yield _Member(calls, episode.reward.outcome - episode.notes[calls[0]])
 
     return _compare_in_trees(batch, members, "mean")
@@ -95,7 +95,7 @@ def judge(
 
     def members(episode: Episode, role: str) -> Iterator[_Member]:
         for calls in episode.stints_of(role):
-            if calls[0] in episode.notes:
+            if any(call.trained for call in calls):
                 earned = judged * episode.notes[calls[0]] + team * episode.reward.outcome
                 yield _Member(calls, earned + local_total(episode, calls))
 

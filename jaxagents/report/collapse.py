@@ -43,7 +43,7 @@ def warnings_of(metrics: Sequence[Mapping[str, float]]) -> list[str]:
                 )
     rewards = [mean("reward", metrics[n : n + span]) for n in range(0, len(metrics), span)]
     best, late = max(rewards), mean("reward", metrics[-span:])
-    if late < best - abs(best) / 2 and best > rewards[0]:
+    if late < best - abs(best) / 2 and best > 0:
         found.append(f"The reward fell from {best:.2f} to {late:.2f}.")
     if count := sum(line.get("non_finite_updates", 0) for line in metrics):
         found.append(f"{count} gradients were not finite, and were not applied.")

@@ -97,9 +97,13 @@ def _macro_by_step(run: LoggedRun) -> dict[int, float]:
 
 
 def _pooled(curves: Sequence[dict[int, float]]) -> list[tuple]:
-    """The mean and interval at each step that every seed has."""
+    """The mean and interval at each step that every seed has, and at their ends."""
     steps = sorted(set.intersection(*map(set, curves)))
-    return [(step, *interval([curve[step] for curve in curves])) for step in steps]
+    points = [(step, *interval([curve[step] for curve in curves])) for step in steps]
+    if steps and len(set(map(max, curves))) > 1:  # A budget of tokens ends each at its own step.
+        last = round(sum(map(max, curves)) / len(curves))
+        points.append((last, *interval([curve[max(curve)] for curve in curves])))
+    return points
 
 
 def _spread(items: Sequence[Any], count: int) -> list[Any]:

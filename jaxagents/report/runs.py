@@ -44,8 +44,9 @@ class LoggedRun:
         return fmean(line["score"] for line in self.evals if line["step"] == step)
 
     def total(self, metric: str) -> float:
-        """Summed over the steps, and over those of a teacher that the run trained."""
-        stage_one = read_lines(self.path / "teacher" / "metrics.jsonl")
+        """Summed over the steps, and over those of the run that trained its teacher."""
+        teacher = self.config.get("teacher", {}).get("source") or self.path / "teacher"
+        stage_one = read_lines(Path(teacher) / "metrics.jsonl")
         return sum(line.get(metric, 0) for line in (*stage_one, *self.metrics))
 
     @property

@@ -14,11 +14,13 @@ from jaxagents.tree import Call, Place, Reply, Task
 
 
 async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace: str) -> None:
-    """Notes, on the role's calls, the outcome of the replay. An outage leaves no note."""
+    """Notes, on the role's calls, the outcome of the replay. An outage excludes the episode."""
     replay = _Without(state, role, silent=replace == "noop")
     replayed = await play(EpisodeState(state.setting, replay, state.branches), task)
-    if replayed.status != "excluded":
-        state.episode.notes |= dict.fromkeys(state.episode.calls_of(role), replayed.reward.outcome)
+    episode = state.episode
+    if replayed.status == "excluded":
+        episode.status, episode.error = replayed.status, replayed.error
+    episode.notes |= dict.fromkeys(episode.calls_of(role), replayed.reward.outcome)
 
 
 class _Without(Replay):

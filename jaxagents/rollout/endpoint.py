@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from threading import BoundedSemaphore
+from typing import Any
 
 import httpx
 
@@ -13,7 +14,7 @@ from jaxagents.errors import UserError
 from jaxagents.rollout.setting import Role
 from jaxagents.rollout.vocabulary import split_thought
 from jaxagents.tree import Reply
-from jaxagents.web import Service
+from jaxagents.web import ServerUnreachable, Service
 
 _AT_ONCE = 64
 _ORNAMENTS = " \t\n.!*`'\""
@@ -33,9 +34,28 @@ def service_of(role: Role, seconds: float) -> Service:
     return service
 
 
+class _Queue:
+    """A call's deadline starts at its turn. If the server is gone, those waiting give up too."""
+
+    def __init__(self) -> None:
+        self._places = BoundedSemaphore(_AT_ONCE)
+        self._gone: ServerUnreachable | None = None
+
+    def post(self, service: Service, request: dict) -> Any:
+        before = self._gone
+        with self._places:
+            if self._gone is not before:
+                raise ServerUnreachable(str(self._gone))
+            try:
+                return service.post(request)
+            except ServerUnreachable as error:
+                self._gone = error
+                raise
+
+
 @cache
-def _places(url: httpx.URL) -> BoundedSemaphore:
-    return BoundedSemaphore(_AT_ONCE)
+def _queue(url: httpx.URL) -> _Queue:
+    return _Queue()
 
 
 @dataclass(frozen=True)
@@ -62,9 +82,7 @@ class RemoteQuestion:
             "temperature": self.role.temperature,
             "seed": seed % 2**31,
         }
-        # The deadline starts once it is this call's turn.
-        with _places(service.url):
-            body = service.post(request)
+        body = _queue(service.url).post(service, request)
         try:
             choice = body["choices"][0]
             message, cut = choice["message"], choice.get("finish_reason") == "length"

@@ -1,7 +1,5 @@
 """Has a judge score each stint of a role, whatever the team."""
 
-from contextlib import suppress
-
 from jaxagents.errors import ActionError
 from jaxagents.rollout.prompts import trimmable
 from jaxagents.rollout.scope import EpisodeState
@@ -21,15 +19,19 @@ def judge_prompt(rubric: str, given: str, reply: str) -> list:
 
 
 async def grade_stints(state: EpisodeState, task: Task, role: str, *, rubric: str) -> None:
-    """Notes a score from 0 to 1 on each call. A stint that got no verdict has no note."""
+    """Notes a score from 0 to 1 on each call. With no verdict, the episode is excluded."""
     team, vocabulary = Team(state.step_aside(JUDGE, role), task), state.setting.chat.vocabulary
 
     async def grade(calls: list[Call]) -> None:
         # The last prompt holds the stint's task and all that it found.
         ids = [token for token in calls[-1].prompt if token not in vocabulary.control_ids]
         prompt = judge_prompt(rubric, vocabulary.decode(ids), calls[-1].reply.text)
-        with suppress(ToolOutage, ActionError):
-            for grade in (await team.ask(JUDGE, prompt, choices=GRADES)).picked:
-                state.episode.notes |= dict.fromkeys(calls, grade / (len(GRADES) - 1))
+        reply = await team.ask(JUDGE, prompt, choices=GRADES)
+        if not reply.picked:
+            raise ToolOutage(f"The judge gave no grade: {reply.text[:80]!r}")
+        state.episode.notes |= dict.fromkeys(calls, reply.picked[0] / (len(GRADES) - 1))
 
-    await team.gather(*map(grade, state.episode.stints_of(role)))
+    try:
+        await team.gather(*map(grade, state.episode.stints_of(role)))
+    except (ToolOutage, ActionError) as error:
+        state.episode.status, state.episode.error = "excluded", str(error)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.scope import CURRENT, EpisodeState, Scope
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.tools import ToolOutage, name_of, run_tool
+from jaxagents.rollout.tools import ToolOutage, run_tool
 from jaxagents.tree import Call, Episode, Reward, Task
 
 _RESERVED = (
@@ -60,13 +60,9 @@ async def _score(state: EpisodeState, task: Task) -> object:
     if not setting.reward_takes_team:
         scoring = run_tool(reward, (state.episode, task), {}, setting.tool_timeout)
         return await state.replay.scheduler.outside(scoring)
-    # It waits for the sampler, so only its tools have deadlines.
     try:
-        return await reward(state.episode, task, team=Team(state.step_aside("reward"), task))
-    except (ActionError, ToolOutage):
-        raise
-    except Exception as error:
-        raise ToolOutage(f"{name_of(reward)} raised {type(error).__name__}: {error}") from error
+        team = Team(state.step_aside("reward"), task)
+        return await state.without_deadline(reward, state.episode, task, team=team)
     finally:
         await _close(state)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.branching import Plan
-from jaxagents.rollout.replay import Branches, Question, Replay
+from jaxagents.rollout.replay import Branches, Question, Replay, copy_of
 from jaxagents.rollout.setting import Setting
-from jaxagents.rollout.tools import ToolOutage
+from jaxagents.rollout.tools import ToolOutage, name_of
 from jaxagents.tree import Call, Episode, Place, Reply, ToolUse
 
 
@@ -98,8 +98,20 @@ class EpisodeState:
             if isinstance(error, ToolOutage):
                 self.outages.append(str(error))
             raise
-        self.episode.tools.append(ToolUse(name, place, arguments, result, pure=not unwrap))
+        self.episode.tools.append(ToolUse(name, place, arguments, copy_of(result), pure=not unwrap))
         return result
+
+    async def without_deadline(
+        self, function: Callable[..., Awaitable], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs a tool or a reward that asks roles, and so waits for the sampler."""
+        try:
+            return await function(*args, **kwargs)
+        except (ActionError, ToolOutage, UserError):
+            raise
+        except Exception as error:
+            self.outages.append(f"{name_of(function)} raised {type(error).__name__}: {error}")
+            raise ToolOutage(self.outages[-1]) from error
 
     async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:
         scope, place = self.next_place()

@@ -88,7 +88,9 @@ class Team:
         tool = self.tools[name]
         given = {key: {"team": self, "task": self._task}[key] for key in tool.given}
         function, checked = partial(tool.function, **given), tool.parse(str(arguments))
-        return await (function(**checked) if "team" in given else self.use(function, **checked))
+        if "team" not in given:
+            return await self.use(function, **checked)
+        return await self._state.without_deadline(function, **checked)
 
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
         """The top `k` passages of each query from the run's corpus: best ranks first, each once."""

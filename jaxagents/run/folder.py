@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -149,9 +149,14 @@ class RunFolder:
             lines_of.setdefault(line["step"], []).append(line)
         alike: dict[tuple, list[tuple[float, int]]] = {}
         for step, lines in lines_of.items():
-            way = tuple((line["dataset"], line["tasks"], line["samples"]) for line in lines)
+            way = tuple((line["tasks"], *way_of(line)) for line in lines)
             alike.setdefault(way, []).append((-sum(line["score"] for line in lines), step))
         return {min(scores)[1] for scores in alike.values()}
+
+
+def way_of(line: Mapping[str, Any]) -> tuple:
+    """Two lines of `evals.jsonl` compare only if this is equal."""
+    return line["dataset"], line["samples"], line["metric"]
 
 
 def _plain(config: ConfigDict) -> Mapping[str, Any]:
@@ -177,9 +182,9 @@ def _is_json(value: Any) -> bool:
 
 
 def _essence(key: str, config: Mapping[str, Any]) -> Any:
-    """A function is the same wherever its file has moved to."""
+    """A function is the same whichever folder its file has moved to."""
     value: Any = config.get(key)
     if key == "tools":
-        return [tool.rpartition(":")[2] for tool in value]
+        return [PurePath(tool).name for tool in value]
     is_function = value and key.rpartition(".")[2] in FUNCTIONS and not is_open(key)
-    return value.rpartition(":")[2] if is_function else value
+    return PurePath(value).name if is_function else value

@@ -4,17 +4,13 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
 @contextmanager
-def deferred_interrupts() -> Iterator[list[int]]:
-    """Yields the signals received so far, and raises the first again on the way out.
-
-    A second signal takes effect at once.
-    """
-    received: list[int] = []
+def noting_interrupts(received: list[int]) -> Iterator[None]:
+    """Adds a signal to `received`, for the caller to raise again. A second takes effect at once."""
     # Only the main thread may handle signals.
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
@@ -27,14 +23,13 @@ def deferred_interrupts() -> Iterator[list[int]]:
     def note(number: int, frame: Any) -> None:
         received.append(number)
         restore()
-        os.write(2, b"\nStopping after this step. Interrupt again to stop now.\n")
+        with suppress(OSError):  # Ctrl-C may also have ended a `tee`.
+            os.write(2, b"\nStopping after this step. Interrupt again to stop now.\n")
 
     for number, handler in before.items():
         if handler != signal.SIG_IGN:
             signal.signal(number, note)
     try:
-        yield received
+        yield
     finally:
         restore()
-    if received:
-        signal.raise_signal(received[0])

@@ -3,17 +3,18 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ml_collections import ConfigDict
-from tensorboardX import SummaryWriter
 
 from jaxagents.files import append_line, read_lines, write_lines, write_text
 from jaxagents.hub import read_json
 from jaxagents.report.page import write_report
 from jaxagents.rollout.vocabulary import Vocabulary
+from jaxagents.run.board import Board
 from jaxagents.run.evaluation import Evaluation, paired_gain
-from jaxagents.run.folder import RunFolder
+from jaxagents.run.folder import RunFolder, way_of
 from jaxagents.run.health import Warnings
 from jaxagents.run.progress import say
 from jaxagents.run.records import tree_record
@@ -35,12 +36,12 @@ class Log:
         self._config, self._folder, self._vocabulary = config, folder, vocabulary
         folder.forget_after(done)
         self._warnings, self._reported = Warnings(config), time.monotonic()
-        self._board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+        self._board = Board(folder.path / "tensorboard", done + 1)
 
     def step(self, result: StepResult, metrics: Mapping[str, Any]) -> None:
         config, step = self._config, metrics["step"]
         append_line(self._folder.metrics, metrics)
-        self._plot("", metrics)
+        self._board.plot("", metrics)
         if metrics["non_finite_updates"]:
             say(f"Step {step}: the gradient was not finite, and was not applied.")
         self._warnings.check(result.trees)
@@ -56,8 +57,12 @@ class Log:
         before = read_lines(folder.eval_items(0)) if step else []
         lines = [line for line in read_lines(folder.evals) if line["step"] != step]
         for done in evaluations:
-            lines.append({"step": step, **done.summary, **paired_gain(done.items, before)})
-            self._plot(f"eval/{done.summary['dataset']}/", lines[-1])
+            alike = any(
+                line["step"] == 0 and way_of(line) == way_of(done.summary) for line in lines
+            )
+            gain = paired_gain(done.items, before) if alike else {}
+            lines.append({"step": step, **done.summary, **gain})
+            self._board.plot(f"eval/{done.summary['dataset']}/", lines[-1])
             say(_scores(lines[-1]))
         write_lines(folder.evals, lines)
         shown = [tree for done in evaluations for tree in done.trees[: self._config.log.trees]]
@@ -71,15 +76,12 @@ class Log:
         folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
 
     def close(self) -> None:
-        self._board.close()
-        peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
-        write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
-        self._report()
-
-    def _plot(self, prefix: str, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if isinstance(value, int | float) and name != "step":
-                self._board.add_scalar(prefix + name, value, values["step"])
+        # If the disk is full, the error that stopped the run says more than one from here.
+        with suppress(OSError):
+            self._board.close()
+            peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
+            write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
+            self._report()
 
     def _report(self) -> None:
         write_report([self._folder.path], self._folder.report)

@@ -20,7 +20,7 @@ from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import evaluate
 from jaxagents.run.folder import RunFolder
-from jaxagents.run.interrupts import deferred_interrupts
+from jaxagents.run.interrupts import noting_interrupts
 from jaxagents.run.log import Log, is_due
 from jaxagents.run.memory import estimate, refuse_what_cannot_fit
 from jaxagents.run.method import Method
@@ -73,11 +73,13 @@ class Run:
         self._tokens: float = 0
 
     def train(self, on_step: OnStep | None = None) -> None:
-        folder = self._folder
-        hosts.meet()  # All have read the folder before the first one changes it.
+        folder, stops = self._folder, list[int]()
         with ExitStack() as stack:
             if hosts.is_first():
                 stack.enter_context(folder.locked())
+            if folder.can_resume(self._config, self._data_digest) != self._resumes:
+                raise UserError(f"Another process has just trained in {folder.path}.")
+            hosts.meet()  # All have read the folder before the first one changes it.
             with folder.checkpoints.writing():
                 done = self._resume() if self._resumes else self._begin()
                 if hosts.is_first():
@@ -87,29 +89,31 @@ class Run:
                 gc.freeze()
                 stack.callback(gc.unfreeze)
                 self._evaluate_and_prune(done)
-                self._take_steps(done, on_step)
+                stack.enter_context(noting_interrupts(stops))
+                self._take_steps(done, on_step, stops)
             if self._log:
                 self._log.prune()
         hosts.meet()
+        if stops:
+            signal.raise_signal(stops[0])
 
-    def _take_steps(self, step: int, on_step: OnStep | None) -> None:
+    def _take_steps(self, step: int, on_step: OnStep | None, stops: list[int]) -> None:
         config, checkpoints = self._config, self._folder.checkpoints
-        with counting("Step", config.steps, step) as advance, deferred_interrupts() as stops:
+        with counting("Step", config.steps, step) as advance:
             while not self._is_last(step):
                 step += 1
                 metrics = self._take_step(step)
+                if any(hosts.share(bool(stops))):
+                    checkpoints.save(step, self._trainer.states)
+                    checkpoints.wait()
+                    stops.append(signal.SIGTERM)  # Another host may have had the signal.
+                    say(f"Saved step {step}. The same command resumes the run.")
+                    break
                 advance(_status(metrics))
-                stopping = any(hosts.share(bool(stops)))
                 due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
-                if due or stopping or self._is_last(step):
+                if due or self._is_last(step):
                     checkpoints.save(step, self._trainer.states)
-                    if stopping:
-                        checkpoints.wait()
-                        say(f"Saved step {step}. The same command resumes the run.")
-                        stops.append(signal.SIGTERM)  # Another host may have had the signal.
-                        hosts.meet()
-                        break
                     self._evaluate_and_prune(step)
                 if on_step:
                     on_step(metrics)
@@ -169,6 +173,7 @@ class Run:
         if hosts.share(self._evaluates(step) and not self._folder.eval_items(step).exists())[0]:
             sampler, rest = self._trainer.sampler, (self._corpora, self._config)
             done = [evaluate(self._setting, sampler, data, *rest) for data in self._held_out]
+            self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
             if self._log:
                 self._log.evaluation(step, done)
         if self._log:

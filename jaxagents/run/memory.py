@@ -91,8 +91,7 @@ def estimate(
             "kv_pool": size * 2 * arch.layers * kv_width * config.sampler.pool_tokens,
         },
         update={
-            # The sum so far, and one pack's own.
-            "gradient": 2 * 4 * count(trained),
+            "gradient": 4 * count(trained),
             "activations": size * (tokens * (arch.layers * kept + 2 * products) + 2 * one_layer),
             "logits": head * (3 * 4 * rows + size * arch.width * (1 if lora else 2)),
         },

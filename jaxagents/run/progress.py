@@ -12,7 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 _LOG_EVERY_SECONDS = 10
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+class _Stderr(Console):
+    def on_broken_pipe(self) -> None:
+        """Training goes on when nobody reads its progress."""
+        self.quiet = True
+
+
+_console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def silence() -> None:
@@ -73,4 +81,5 @@ def show_table(lines: Sequence[Sequence[str]]) -> None:
         column.overflow = "fold"
     for line in lines[1:]:
         table.add_row(*map(Text, line))
-    _console.print(table, width=None if _console.is_terminal else 160, crop=False)
+    # A log has no width to fit.
+    (_console if _console.is_terminal else Console(stderr=True, width=240)).print(table)

@@ -10,20 +10,15 @@ from jaxagents.errors import UserError
 from jaxagents.hub import read_json
 from jaxagents.learning.learner import Scorer
 from jaxagents.model.weights import load_weights
+from jaxagents.rollout.setting import POLICY
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.models import Model, find_model
+from jaxagents.run.roles import trained_weights
 from jaxagents.run.stored_weights import StoredWeights
 
 _INHERITED = (
-    "seed",
-    "model",
-    "lora",
-    "data",
-    "warm_start",
-    "mesh",
-    "sampler",
-    "checkpoint",
-    "eval",
+    *("seed", "model", "lora", "data", "warm_start", "mesh", "sampler", "checkpoint"),
+    *("eval", "log"),
 )
 
 
@@ -35,6 +30,7 @@ def stage_one(config: ConfigDict) -> ConfigDict | None:
     if not section.recipe:
         raise UserError("This run needs a teacher. Set teacher.source or teacher.recipe.")
     shared = {key: config[key] for key in _INHERITED}
+    shared["role"] = {key: config.role[key] for key in ("system", "chat", "template_args")}
     return build_config(section.recipe, shared | {"steps": section.steps})
 
 
@@ -47,6 +43,11 @@ def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[
     if "format" in read_json(Path(source).expanduser() / "config.json"):
         folder = RunFolder(source)
         theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
+        if trained_weights(theirs) != [POLICY]:
+            raise UserError(
+                f"The teacher {source} has no one policy for all its roles. Export a role's "
+                "weights, and give that folder as teacher.source."
+            )
         stored = StoredWeights(Model(folder.model, theirs), folder, folder.step(None))
     model = Model(stored.model.folder if stored else find_model(source), config)
     tokens = [one.chat.vocabulary.tokenizer.get_vocab() for one in (model, student)]

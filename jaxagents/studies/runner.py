@@ -27,7 +27,7 @@ class Arm:
     flags: Mapping[str, str] = field(default_factory=dict)
     """Config values, as they are written on the command line."""
     teacher: str = ""
-    """An earlier arm, whose run of the same seed teaches this one."""
+    """Another arm, whose run of the same seed teaches this one."""
 
 
 def grid(recipes: Sequence[Arm], varied: Mapping[str, Sequence[str]]) -> list[Arm]:
@@ -61,7 +61,7 @@ def run_all(
     }
 
     def run_seed(seed: int) -> None:
-        for arm in arms:
+        for arm in sorted(arms, key=lambda arm: bool(arm.teacher)):
             command = [arm.recipe, *(f"--config.{k}={v}" for k, v in flags_of(arm, seed).items())]
             _train(folder_of(arm.name, seed), command, str(configs[arm.name, seed]))
 

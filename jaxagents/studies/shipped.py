@@ -8,7 +8,7 @@ def _budget(tokens: int) -> dict[str, str]:
     return {"token_budget": str(tokens), "steps": "100000", "eval.every": "0"}
 
 
-_MHGPO, _OPD = _budget(1_500_000), _budget(3_000_000)
+_MHGPO, _OPD, _BOTH = map(_budget, (1_500_000, 3_000_000, 6_000_000))
 _TEACHER = "Stage 1"
 
 STUDIES: dict[str, list[Arm]] = {
@@ -18,16 +18,18 @@ STUDIES: dict[str, list[Arm]] = {
         Arm("FoF (os)", "mhgpo:demo", _MHGPO | {"branching.rule": "fof_os"}),
         Arm("IS", "mhgpo:demo", _MHGPO | {"branching.rule": "is"}),
         Arm("MAPPO", "mappo:demo", _MHGPO),
-        Arm("Single-agent GRPO", "search_r1:demo", _MHGPO),
+        Arm(
+            "Single-agent GRPO", "search_r1:demo", _MHGPO | {"reward_options.metric": "hotpotqa_f1"}
+        ),
     ],
-    # An arm with no teacher gets the tokens of both stages.
+    # An arm with no stage 1 gets the tokens of both stages.
     "distillation": [
-        Arm(_TEACHER, "cmas:demo", _OPD),
         Arm("MultiAgent-OPD", "opd:demo", _OPD, _TEACHER),
-        Arm("C-MAS + RL", "cmas:demo", _budget(6_000_000)),
-        Arm("Prompted Critic", "prompted_critic:demo", _budget(6_000_000)),
+        Arm(_TEACHER, "cmas:demo", _OPD),
+        Arm("C-MAS + RL", "cmas:demo", _BOTH),
+        Arm("Prompted Critic", "prompted_critic:demo", _BOTH),
         Arm("No Searcher loss", "opd:demo", _OPD | {"roles.searcher.credit": "none"}, _TEACHER),
-        Arm("Base model as teacher", "opd:demo", _OPD | {"teacher.source": "start"}),
+        Arm("Base model as teacher", "opd:demo", _BOTH | {"teacher.source": "start"}),
         Arm(
             "Searcher on the outcome",
             "opd:demo",

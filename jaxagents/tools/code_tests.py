@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from jaxagents.tools.sandbox import Limits, run_job
 
@@ -32,5 +33,8 @@ def run_tests(
     imports = "".join(f"import {name}\n" for name in sorted(used & sys.stdlib_module_names))
     job = {"tests": tests, "setup": setup, "helpers": imports + helpers, "entries": entries}
     ran = run_job([{"code": code, "tested": True}, job], limits)
-    verdicts = [json.loads(line) for line in ran.output.split("\n")[:-1] if line.startswith('"')]
+    verdicts = []
+    with suppress(ValueError):  # The last line may be cut short.
+        for line in ran.output.splitlines()[: len(tests)]:
+            verdicts.append(str(json.loads(line)))
     return verdicts + [ran.failure or "the tests did not finish"] * (len(tests) - len(verdicts))

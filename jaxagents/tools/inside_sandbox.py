@@ -133,10 +133,14 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
             raise (kind if is_error else RuntimeError)(value[1])  # type: ignore[misc]
         return convert(value, lambda unknown: None, Remote)
 
+    # A team may write tests of its own, and what they print is no verdict.
+    verdicts = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
     def verdict(source: str, names: dict[str, Any]) -> str:
         try:
             exec(source, names)
-        except EOFError:
+        except (EOFError, SystemExit):
             return "the code exited"
         except Exception as error:
             return f"{type(error).__name__}: {error}"[:200].removesuffix(": ")
@@ -152,7 +156,7 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
     broken = verdict(job["helpers"], names) or verdict("_start()", names)
     broken = broken or verdict(job["setup"], names)
     for source in job["tests"]:
-        print(json.dumps(broken or verdict(source, names)), flush=True)
+        print(json.dumps(broken or verdict(source, names)), file=verdicts, flush=True)
 
 
 def read_line() -> Any:

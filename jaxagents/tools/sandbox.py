@@ -36,7 +36,8 @@ _ENVIRONMENT = {
 }
 
 _FREE_SLOTS: SimpleQueue[int] = SimpleQueue()
-for _number in range(min(os.cpu_count() or 1, 64)):
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+for _number in range(min(_CORES or 1, 64)):
     _FREE_SLOTS.put(_number)
 
 

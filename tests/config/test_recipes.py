@@ -8,6 +8,7 @@ from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.run.method import Method
 from jaxagents.run.players import Players
+from jaxagents.studies.shipped import STUDIES
 
 RECIPES = [file.stem for file in (Path(jaxagents.__file__).parent / "configs").glob("[!_]*.py")]
 
@@ -53,3 +54,11 @@ def test_a_team_file_that_trains_when_imported_is_told_to_guard_it(tmp_path):
     (tmp_path / "script.py").write_text("import jaxagents\njaxagents.train({}, 'unused')")
     with pytest.raises(jaxagents.UserError, match="__main__"):
         resolve("team", f"{tmp_path}/script.py:team")
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_every_arm_of_a_study_has_rules_that_take_its_options(study):
+    for arm in STUDIES[study]:
+        assert Method(build_config(arm.recipe, parse_flags(arm.flags))).seeds(
+            1, [jaxagents.Task("q")]
+        )

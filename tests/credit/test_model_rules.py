@@ -91,7 +91,7 @@ def test_the_central_critic_reads_every_role_and_credits_by_round():
     batch = batch_of([Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt)])
     credits = central(batch, lam=0.0)
     assert [credits[one].advantage for one in calls] == pytest.approx([0.4, 0.4, 0.5])
-    assert credits[calls[2]].fits[0].reading.prompt == (1, 0, 5, 0, 6)
+    assert credits[calls[2]].fits[1].reading.prompt == (1, 0, 5, 0, 6)
 
 
 def test_a_rounds_qs_are_fitted_to_sum_to_the_outcome():

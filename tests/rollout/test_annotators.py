@@ -9,6 +9,7 @@ from jaxagents.rollout.growing import Seed, grow
 from jaxagents.rollout.judging import grade_stints
 from jaxagents.rollout.setting import Role, Setting
 from tests.scripted import Scripted
+from tests.servers import answering, completion
 
 
 def annotated(chat, team, reward, annotator, **settings):
@@ -76,3 +77,15 @@ def test_a_judge_grades_each_stint_and_all_of_a_tasks_stints_are_one_group(chat)
     for first, second in (stint for e in tree.episodes for stint in e.stints_of("searcher")):
         assert credits[first] == credits[second]
         assert round(credits[first].reward, 3) in (0.4, 0.525, 0.65, 0.775, 0.9)
+
+
+def test_a_judge_that_gives_no_grade_excludes_the_episode(chat):
+    async def team(team, task):
+        return await team.ask("searcher", "q")
+
+    with answering(completion("Score: 3")) as (url, _):
+        roles = {"judge": Role(weights="endpoint", url=url, model="m")}
+        grade = partial(grade_stints, rubric="{given}{reply}")
+        tree, _ = annotated(chat, team, lambda episode, task: 1, grade, roles=roles)
+    assert {episode.error for episode in tree.episodes} == {"The judge gave no grade: 'Score: 3'"}
+    assert not tree.scored

@@ -68,6 +68,6 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
     small = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 2**20})
     monkeypatch.setattr(jax, "local_devices", lambda: [small])
-    with pytest.raises(UserError, match=r"lower sampler\.pool_tokens"):
+    with pytest.raises(UserError, match=r"activations takes .* lower learner\.pack_tokens"):
         train(tmp_path)
     assert not any(tmp_path.iterdir())

@@ -9,6 +9,7 @@ from threading import Timer
 import jax
 import numpy as np
 import pytest
+from tensorboardX.proto.event_pb2 import Event
 
 import jaxagents as ja
 from jaxagents.cli import main
@@ -54,6 +55,17 @@ def test_a_run_logs_each_role_and_the_trainer_agrees_with_the_sampler(finished_r
                 assert line[f"roles/{role}/{name}"] > 0
     assert metrics[0]["roles/answerer/kl"] < 1e-9 < metrics[-1]["roles/answerer/kl"]
     assert [line["step"] for line in lines(finished_run / "evals.jsonl")] == [0, 2, 4]
+
+
+def test_tensorboard_gets_each_steps_metrics(finished_run):
+    (file,) = (finished_run / "tensorboard").iterdir()
+    data, rewards = file.read_bytes(), {}
+    while data:  # A record is its length, a checksum, an event and another checksum.
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        rewards |= {event.step: v.simple_value for v in event.summary.value if v.tag == "reward"}
+    logged = lines(finished_run / "metrics.jsonl")
+    assert rewards == pytest.approx({line["step"]: line["reward"] for line in logged})
 
 
 def test_saved_episodes_show_who_got_the_credit(finished_run):

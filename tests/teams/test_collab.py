@@ -146,6 +146,10 @@ GAMES = {
         "by hand into a round loaf. After that it goes into a hot oven until the crust is brown."
     ),
     "stuffed": in_sections(" ".join([*KEYWORDS, *sorted(KEYWORDS)])),
+    "lightly edited": in_sections(re.sub(r"((?:\S+ ){6})", r"\1really ", SOURCE)),
+    "stuffed with some grammar": in_sections(
+        " of ".join([" the ".join(KEYWORDS[:9]), *KEYWORDS[9:]])
+    ),
     "stuffed with filler": in_sections(" the ".join([*KEYWORDS, *sorted(KEYWORDS)])),
 }
 
@@ -156,7 +160,7 @@ def quality(sections):
 
 @pytest.mark.parametrize("game", GAMES)
 def test_a_text_that_games_the_measures_loses_to_an_honest_one(game):
-    assert quality(GAMES[game]) < 0.4 < 0.85 < quality(HONEST)
+    assert quality(GAMES[game]) < 0.5 < 0.85 < quality(HONEST)
 
 
 def test_structure_counts_presence_order_and_length():

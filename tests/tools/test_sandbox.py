@@ -74,6 +74,7 @@ TESTS = ["assert abs(double(2) - 4) < 1e-9", "assert double(3) == 6"]
 
 def test_each_test_has_its_own_verdict():
     assert run_tests("def double(x): return x + 2", TESTS, Limits()) == ["", "AssertionError"]
+    assert run_tests("", ["print('\"a')", "exit()"], Limits()) == ["", "the code exited"]
 
 
 @pytest.mark.parametrize(

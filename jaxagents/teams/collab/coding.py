@@ -55,7 +55,7 @@ async def coding_team(
         if action.verb == "lint":
             return await team.use(lint, _preamble(task) + program())
         if action.verb == "test":
-            tests = (*task.info.get("tests", ()), *workspace.probes)
+            tests = (*task.info.get("tests", ()), *workspace.probes) or ("pass",)
             causes = await team.use(failures, program(), tests, task, seconds)
             return "\n".join(
                 f"{test}: {why}" for test, why in zip(tests, causes, strict=True) if why

@@ -175,7 +175,9 @@ class Workspace:
         elif verb in ("lint", "test"):
             self.checked.add(move.action)
             self.changelog[-1] += " failed" if move.result else " passed"
-            self.feedback |= dict.fromkeys(self.accepted if move.result else (), move.result)
+            others = {p: old for p, old in self.feedback.items() if not old.startswith(f"{verb}: ")}
+            flagged = dict.fromkeys(self.accepted if move.result else (), f"{verb}: {move.result}")
+            self.feedback = others | flagged
         elif verb == "confirm":
             self.facts.append(move.result)
         elif verb == "probe":

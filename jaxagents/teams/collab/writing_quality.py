@@ -15,7 +15,7 @@ _FUNCTION_WORDS = frozenset(
         "with without would you",
     )
 )
-_COPIED_RUN = 6
+_ENOUGH_COVERAGE = 0.5
 _WINDOW = 20
 
 
@@ -65,27 +65,26 @@ def style_consistency(texts: Sequence[str]) -> float:
 
 
 def coverage(text: str, source: str) -> float:
-    """The share of the source's distinct content words that the text has."""
-    return _share(_content(source), _content(text))
+    """1 for half of the source's content words. More would favour a list over a paraphrase."""
+    return _ramp(_share(_content(source), _content(text)), 0, _ENOUGH_COVERAGE)
 
 
 def honesty(texts: Sequence[str], source: str) -> float:
-    """1 for ordinary prose on the source's topic. Each way to game the measures takes it to 0."""
+    """1 for ordinary prose on the source's topic. It falls for the plain ways to game the rest."""
     words = [word for text in texts for word in _words(text)]
     if not words:
         return 0.0
-    triples, runs = _runs(words, 3), [run for text in texts for run in _runs(_words(text))]
-    of_source = set(_runs(_words(source)))
-    copied = fmean(run in of_source for run in runs) if runs else 0.0
+    triples, of_source = _triples(words), set(_triples(_words(source)))
+    original = fmean(triple not in of_source for triple in triples) if triples else 1.0
     varied = len(set(triples)) / len(triples) if triples else 1.0
     on_topic = _share(_content(" ".join(texts)), _content(source))
-    grammar = fmean(len(_FUNCTION_WORDS.intersection(some)) / len(some) for some in _windows(words))
     # Prose has function words, and more than one or two different ones.
+    grammar = fmean(len(_FUNCTION_WORDS.intersection(some)) / len(some) for some in _windows(words))
     return (
-        _ramp(1 - copied, 0.1, 0.7)
+        _ramp(original, 0.3, 0.7)
         * _ramp(varied, 0.5, 0.9)
         * _ramp(on_topic, 0.1, 0.4)
-        * _ramp(grammar, 0.05, 0.15)
+        * _ramp(grammar, 0.1, 0.25)
     )
 
 
@@ -107,8 +106,8 @@ def _content(text: str) -> set[str]:
     return {word[:6] for word in _words(text) if word not in _FUNCTION_WORDS}
 
 
-def _runs(words: Sequence[str], length: int = _COPIED_RUN) -> list[tuple[str, ...]]:
-    return [tuple(words[start : start + length]) for start in range(len(words) - length + 1)]
+def _triples(words: Sequence[str]) -> list[tuple[str, ...]]:
+    return list(zip(words, words[1:], words[2:], strict=False))
 
 
 def _share(wanted: set[str], found: set[str]) -> float:
