@@ -37,22 +37,22 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 30,
+    "steps": 36,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
         "train": [HOTPOTQA, "hf:openai/gsm8k/main:train"],
         "weights": [3, 1],
         "eval": [HOTPOTQA_DEV, "hf:openai/gsm8k/main:test"],
-        "eval_limit": 100,
+        "eval_limit": 60,
     },
     "tools": ["think", "python", "search"],
     "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},
-    "team_options": {"prompts": "guided", "turns": 2, "result_tokens": 64},
+    "team_options": {"prompts": "guided", "turns": 2, "result_tokens": 80},
     # So small a model is no judge, and is seldom exactly right.
     "reward_options.metric": "hotpotqa_f1",
     "role": {"max_prompt_tokens": 576, "max_tokens": 12},
-    "roles": {"executor.max_tokens": 64, "thinker.max_tokens": 24},
+    "roles.executor.max_tokens": 20,
     "rollout.tasks": 4,
     "loss": {"kl": 0.001, "drop_flat": True},
     "optimizer": {"learning_rate": 3e-4, "warmup_steps": 2},

@@ -50,6 +50,7 @@ class Tool:
         """If it takes just one text, that parameter's name. Its arguments are then not JSON."""
         shown = [p.replace(annotation=hint) for p, hint in zip(written, hints, strict=True)]
         self.description = f"{self.name}{inspect.Signature(shown)}: {doc}".replace("typing.", "")
+        self.purpose = doc.partition("\n")[0]
         if check := getattr(function, "check", None):
             check(**options)
 

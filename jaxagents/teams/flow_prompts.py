@@ -11,6 +11,7 @@ from jaxagents.rollout.toolbox import Tool
 from jaxagents.tree import Reply
 
 CONTINUE, STOP = "CONTINUE", "STOP"
+_CONTEXT_TOKENS = 24
 _HEADING = re.compile(r"^[\s*#-]*(context|sub-?goal|tool)[\s*]*:[*]*", re.I | re.M)
 
 
@@ -117,53 +118,58 @@ class Guided(Written):
     The planner picks the tool and then writes the sub-goal. The context is the last result.
     """
 
+    tool_prefix, stop = "Next tool:", (".", "\n")
+
+    def listing(self) -> str:
+        """With no signatures, which such a model would copy into its replies."""
+        return "\n".join(f"{name}: {tool.purpose}" for name, tool in self.tools.items())
+
     def known(self) -> list[Any]:
-        results = [["\n\n", trimmable(r.result, self.result_tokens)] for r in self.memory]
-        notes = [f"\n{r.tool}: {r.goal}" for r in self.memory]
-        return [f"Question: {self.question}\nNeeded: ", self.analysis, notes, results]
+        results = dict.fromkeys(record.result for record in self.memory)
+        lines = [[trimmable(result, self.result_tokens), "\n"] for result in results]
+        return [f"We need {self.analysis}.\n", lines, f"\nQuestion: {self.question}"]
 
     async def analyse(self, team: Team) -> Reply:
         prompt = f"{self.listing()}\n\nQuestion: {self.question}"
-        return await team.ask("analyst", prompt, prefix="To answer, we need", stop=(".", "\n"))
+        return await team.ask("analyst", prompt, prefix="To answer, we need", stop=self.stop)
 
     async def plan(self, team: Team) -> Plan:
         prompt = self.planner()
-        tool = (await team.ask("planner", prompt, choices=list(self.tools))).text
-        goal = await team.ask("planner", prompt, prefix=self.goal_prefix(tool), stop=(".", "\n"))
+        names = [f" {name}" for name in self.tools]
+        tool = (
+            await team.ask("planner", prompt, prefix=self.tool_prefix, choices=names)
+        ).text.strip()
+        goal = await team.ask("planner", prompt, prefix=self.goal_prefix(tool), stop=self.stop)
         return Plan(tool, goal.text, self.memory[-1].result if self.memory else "")
 
     def planner(self) -> list[Any]:
-        return [
-            self.listing(),
-            "\n\n",
-            self.known(),
-            "\n\nName the tool to use next, and its goal.",
-        ]
+        used = "".join(f"\nUsed: {record.tool}" for record in self.memory)
+        return [self.listing(), "\n\n", self.known(), used, "\nWhich tool next, and what for?"]
 
     def goal_prefix(self, tool: str) -> str:
-        return f"{tool}: find"
+        return f"I will use {tool} to find out"
 
     async def execute(self, team: Team, plan: Plan) -> str:
-        name = self.tools[plan.tool].text_parameter
-        order = self.order(plan._replace(context=" ".join(plan.context.split()[:24])))
-        if name == "code":
-            return (await team.ask("executor", order, prefix="```python\n", stop="```")).text
-        if name:
-            opening = f'The {name} is "'
-            return (
-                await team.ask("executor", order, prefix=opening, stop=('"', "\n"), max_tokens=24)
-            ).text
-        return "{" + (await team.ask("executor", order, prefix="Arguments in JSON: {")).text
+        tool = self.tools[plan.tool]
+        if not tool.text_parameter:
+            return "{" + (await team.ask("executor", self.order(plan), prefix="JSON: {")).text
+        context = trimmable(plan.context, _CONTEXT_TOKENS)
+        order = [f"{tool.purpose}\n\n{self.question}\n", context, "\nFind out ", plan.goal, "."]
+        if tool.text_parameter == "code":
+            line = await team.ask("executor", order, prefix="```python\nprint(", stop="\n")
+            return f"print({line.text}"
+        opening = f'{tool.name.capitalize()} {tool.text_parameter}: "'
+        return (await team.ask("executor", order, prefix=opening, stop=('"', "\n"))).text
 
     async def generate(self, team: Team) -> Reply:
-        request = f"\n\nAnswer in a few words: {self.question}"
-        return await team.ask(
-            "generator", self.known(), request, prefix='The answer is "', stop=('"', "\n")
-        )
+        framing: dict[str, Any] = {"prefix": 'The answer is "', "stop": ('"', "\n")}
+        return await team.ask("generator", self.known(), **framing)
 
 
 class Terse(Guided):
     """For the generated world's tiny model. Each prompt ends in the role's verb."""
+
+    tool_prefix = ""
 
     def known(self) -> list[Any]:
         steps = [

@@ -63,7 +63,9 @@ def test_tensorboard_gets_each_steps_metrics(finished_run):
     while data:  # A record is its length, a checksum, an event and another checksum.
         size = int.from_bytes(data[:8], "little")
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        rewards |= {event.step: v.simple_value for v in event.summary.value if v.tag == "reward"}
+        for value in event.summary.value:
+            if value.tag == "reward":
+                rewards[event.step] = value.simple_value
     logged = lines(finished_run / "metrics.jsonl")
     assert rewards == pytest.approx({line["step"]: line["reward"] for line in logged})
 
