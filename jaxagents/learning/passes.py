@@ -160,5 +160,5 @@ def accumulate(
     loss, scores, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
     # Each layer's gradient is added in place, so no second whole gradient exists.
     sums = jax.tree.map(jax.new_ref, grads | d_head)
-    pull_back.with_refs(sums)(d_hidden)
+    pull_back.with_refs(sums)(d_hidden)  # type: ignore[attr-defined]
     return jax.tree.map(jax.freeze, sums), loss, scores
