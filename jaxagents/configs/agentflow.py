@@ -55,7 +55,7 @@ _SMALL = {
     "roles.executor.max_tokens": 20,
     "rollout.tasks": 4,
     "loss": {"kl": 0.001, "drop_flat": True},
-    "optimizer": {"learning_rate": 3e-4, "warmup_steps": 2},
+    "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2},
     "eval.sample": True,
     "checkpoint.every": 5,
 }

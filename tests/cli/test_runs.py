@@ -90,7 +90,7 @@ def test_transformers_loads_an_export(checkpoint, run, tmp_path):
         (["mhgpo:demo", "--config.model.name=./absent"], "does not exist"),
         (["mhgpo:demo", "--config.mesh.tensor=64"], "needs 64 devices"),
         (["mhgpo:demo", "--config.fields.question=Frage"], "Unknown config key"),
-        (["mhgpo:small"], "Set data.train"),
+        (["collab_writing:small"], "Set data.train"),
         (["mhgpo:small", "--config.data.train=absent.json"], "absent.json"),
     ],
 )
