@@ -4,12 +4,15 @@ Step 0 holds `start`, the whole model before training. A later step holds, for e
 trained, `NAME` and `NAME.optimizer`.
 """
 
+import errno
+import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from jaxagents.errors import UserError
@@ -66,6 +69,10 @@ class Checkpoints:
         self.wait()
         saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._explained():
+            # Asked first, as orbax meets a full disk with pages of tracebacks.
+            total, _, free = shutil.disk_usage(self._folder.parent)
+            if total and free < sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items))):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._writer.save(
                 self._folder / str(step), args=ocp.args.Composite(**saves), force=True
             )

@@ -135,5 +135,6 @@ def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(finished_run, tmp_
     )
     small = ["bwrap", "--dev-bind", "/", "/", "--size", str(size), "--tmpfs", tmp_path]
     done = subprocess.run([*small, "sh", "-c", script], capture_output=True, text=True)
-    assert "the disk is full. Those of steps [0, 2, 4] are whole" in done.stderr.splitlines()[-1]
+    assert "the disk is full. Those of steps [0, 2, 4] are whole" in done.stderr
+    assert "Traceback" not in done.stderr
     assert [name for name in done.stdout.split() if name.isdecimal()] == ["0", "2", "4"]
