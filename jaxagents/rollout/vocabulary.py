@@ -1,6 +1,7 @@
 """Text to ids and back. No text can become a control token here."""
 
 import json
+import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
+        # Or it would warn that torch is missing, which its tokenizers do not need.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers import AutoTokenizer
 
         try:

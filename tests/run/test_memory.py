@@ -44,7 +44,6 @@ def test_a_paper_size_update_compiles_and_needs_what_was_planned(recipe, shape):
     weights = planned.always["trained_state"] / 3
     assert weights == pytest.approx(used.argument_size_in_bytes / 2, rel=0.01)
     compiled = used.argument_size_in_bytes + used.temp_size_in_bytes
-    print(recipe, compiled / GB, {k: v / GB for k, v in planned.update.items()}, weights / GB)
     assert weights + sum(planned.update.values()) == pytest.approx(compiled, rel=0.25)
 
 
