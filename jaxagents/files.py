@@ -12,6 +12,13 @@ from typing import Any
 from jaxagents.errors import UserError
 
 
+def local_path(path: str | os.PathLike, what: str) -> Path:
+    """pathlib would take `gs://bucket` for a folder named `gs:`."""
+    if "://" in str(path):
+        raise UserError(f"{what} needs a local path, not {path}.")
+    return Path(path).expanduser()
+
+
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """A draft folder that takes the name of `folder` once it is whole."""

@@ -5,19 +5,20 @@ import json
 from pathlib import Path
 
 from jaxagents.errors import UserError
+from jaxagents.files import local_path
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     summary = "Write the HTML report of one run, or a comparison of several."
     report = commands.add_parser("report", help=summary, description=summary)
-    report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    report.add_argument("--out", type=Path, metavar="FILE", help="default: DIR/report.html")
+    report.add_argument("folders", nargs="+", metavar="DIR")
+    report.add_argument("--out", metavar="FILE", help="default: DIR/report.html")
     report.set_defaults(run=_report)
 
     summary = "Train recipes over config values and seeds, and print a table with intervals."
     compare = commands.add_parser("compare", help=summary, description=summary)
     compare.add_argument("recipes", nargs="+", metavar="RECIPE", help="or a study's name")
-    compare.add_argument("--workdir", required=True, type=Path, metavar="DIR")
+    compare.add_argument("--workdir", required=True, metavar="DIR")
     compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
     compare.add_argument(
         "--vary",
@@ -34,9 +35,20 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _report(args: argparse.Namespace) -> None:
     from jaxagents.report.page import write_report
 
-    alone = len(args.folders) == 1
-    out = args.out or (args.folders[0] / "report.html" if alone else Path("comparison.html"))
-    write_report(args.folders, out)
+    out = args.out and local_path(args.out, "--out")
+    buckets = {}
+    if remote := [name for name in args.folders if "://" in name]:
+        from jaxagents.run.folder import RunFolder
+
+        buckets = {name: RunFolder(name) for name in remote}
+        for folder in buckets.values():
+            folder.stored()
+            folder.fetch_logs()
+    paths = [buckets[name].path if name in buckets else Path(name) for name in args.folders]
+    alone = len(paths) == 1
+    beside = Path() if buckets else paths[0]
+    out = out or (beside / "report.html" if alone else Path("comparison.html"))
+    write_report(paths, out)
     print(json.dumps({"report": str(out)}))
 
 
@@ -54,11 +66,12 @@ def _compare(args: argparse.Namespace) -> None:
         )
     if both := varied.keys() & args.overrides.keys():
         raise UserError(f"{min(both)} is both varied and set with --config.")
+    workdir = local_path(args.workdir, "A comparison")
     named = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
     seeds = list(dict.fromkeys(args.seeds))
-    arms = run_all(grid(named, varied), seeds, args.workdir, args.overrides, args.jobs)
+    arms = run_all(grid(named, varied), seeds, workdir, args.overrides, args.jobs)
     rows = compare(arms)
     for row in rows:
         print(json.dumps(row))
-    write_report([run.path for runs in arms.values() for run in runs], args.workdir / "report.html")
+    write_report([run.path for runs in arms.values() for run in runs], workdir / "report.html")
     show_table(as_table(rows))

@@ -1,32 +1,35 @@
-"""Orbax checkpoints, written in the background. A step's folder gets its name once it is whole.
+"""Orbax checkpoints, written in the background, to a file system or a bucket.
 
 Step 0 holds `start`, the whole model before training. A later step holds, for each thing that is
 trained, `NAME` and `NAME.optimizer`.
 """
 
 import errno
+import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
 from jaxagents.errors import UserError
-from jaxagents.hub import read_json
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.model.decoder import Params
 from jaxagents.run.hosts import is_first
+from jaxagents.run.storage import in_bucket
 
 START, CRITIC = "start", "critic"
+_INDEX = "_CHECKPOINT_METADATA"
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: epath.Path, before_save: Callable[[], None]) -> None:
+        self._folder = folder if in_bucket(folder) else folder.resolve()
+        self._before_save = before_save
         self._writer: Any = None
 
     def steps(self) -> list[int]:
@@ -34,22 +37,25 @@ class Checkpoints:
         named = (path for path in self._folder.glob("*") if path.name.isdecimal())
         return sorted(int(path.name) for path in named if self._is_whole(path))
 
-    def _is_whole(self, path: Path) -> bool:
-        # Checked as well as the name, since a copy between machines can also stop halfway.
+    def _is_whole(self, path: epath.Path) -> bool:
+        # On a disk a folder is renamed once whole. A bucket cannot do that, and gets a mark.
+        if in_bucket(path) and not (path / "commit_success.txt").exists():
+            return False
+        # A copy between machines can also stop halfway.
         try:
-            items = read_json(path / "_CHECKPOINT_METADATA").get("item_handlers")
-        except UserError:
+            items = json.loads((path / _INDEX).read_bytes()).get("item_handlers")
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return False
         # A team runs without its critic, so that may have been deleted.
         needed = [item for item in items or () if item.partition(".")[0] != CRITIC]
-        return bool(items) and all((path / item / "_METADATA").is_file() for item in needed)
+        return bool(items) and all((path / item / "_METADATA").exists() for item in needed)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Saves happen inside this. The last one is whole when it ends."""
         for draft in self._folder.glob("*") if is_first() else ():
             if not draft.name.isdecimal() and draft.name[0].isdecimal():  # A crash left it.
-                shutil.rmtree(draft)
+                draft.rmtree()
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         try:
             yield
@@ -67,12 +73,12 @@ class Checkpoints:
     def _save(self, step: int, items: Mapping[str, Any]) -> None:
         """Returns once the arrays are off the devices."""
         self.wait()
+        self._before_save()
         saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._explained():
-            # Asked first, as orbax meets a full disk with pages of tracebacks.
-            total, _, free = shutil.disk_usage(self._folder.parent)
-            if total and free < sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items))):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items)))
+            if not in_bucket(self._folder):
+                _check_room(self._folder.parent, size)
             self._writer.save(
                 self._folder / str(step), args=ocp.args.Composite(**saves), force=True
             )
@@ -113,4 +119,20 @@ class Checkpoints:
 
     def prune(self, keep: Collection[int]) -> None:
         for step in set(self.steps()) - set(keep):
-            shutil.rmtree((self._folder / str(step)).rename(self._folder / f"{step}.deleted"))
+            path = self._folder / str(step)
+            # The first stroke makes it no checkpoint, in case the rest is cut short.
+            if in_bucket(path):
+                (path / _INDEX).unlink()
+            else:
+                path = path.rename(self._folder / f"{step}.deleted")
+            path.rmtree()
+
+    def clear(self) -> None:
+        self._folder.rmtree(missing_ok=True)
+
+
+def _check_room(folder: epath.Path, size: int) -> None:
+    """Asked first, as orbax meets a full disk with pages of tracebacks."""
+    total, _, free = shutil.disk_usage(folder)
+    if total and free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

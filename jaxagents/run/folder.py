@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from filelock import FileLock, Timeout
+from etils import epath
 from ml_collections import ConfigDict
 
 from jaxagents.config.defaults import FUNCTIONS, SOURCES
@@ -21,6 +21,7 @@ from jaxagents.hub import read_json
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
+from jaxagents.run.storage import storage_at
 
 FORMAT = 1
 
@@ -34,18 +35,19 @@ _MAY_CHANGE = (
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        if "://" in str(path):
-            raise UserError(f"A run folder must be a local path, not {path}.")
-        self.path = Path(path).expanduser()
+    def __init__(self, location: epath.PathLike) -> None:
+        self._storage = storage_at(location)
+        self._storage.fetch("config.json", "*.jsonl", "model/*")
+        self.location, self.path = self._storage.location, self._storage.path
+        """`path` is always local. For a bucket it is a copy, with no checkpoints."""
         self.config_file = self.path / "config.json"
         self.model = self.path / "model"
         self.usage = self.path / "usage.json"
         self.report = self.path / "report.html"
-        self.teacher = self.path / "teacher"
+        self.teacher = self.location / "teacher"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
 
     def episodes(self, step: int) -> Path:
         return self.path / "episodes" / f"{step:06d}.jsonl"
@@ -59,10 +61,10 @@ class RunFolder:
     def stored(self) -> dict[str, Any]:
         stored = read_json(self.config_file)
         if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
-            raise UserError(f"{self.path} is not a run folder: it has no config.json of a run.")
+            raise UserError(f"{self.location} is not a run folder: it has no config.json of a run.")
         if stored["format"] != FORMAT:
             raise UserError(
-                f"{self.path} has format {stored['format']}, and this release reads format "
+                f"{self.location} has format {stored['format']}, and this release reads format "
                 f"{FORMAT}. Upgrade jaxagents."
             )
         return stored
@@ -77,19 +79,19 @@ class RunFolder:
         steps = self.checkpoints.steps()
         if not steps or wanted not in (None, *steps):
             which = "yet" if wanted is None else f"of step {wanted}"
-            raise UserError(f"{self.path} has no checkpoint {which}. It has steps {steps}.")
+            raise UserError(f"{self.location} has no checkpoint {which}. It has steps {steps}.")
         return steps[-1] if wanted is None else wanted
 
     def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
         """True if the folder holds this run, and False if it holds no work. Refuses any other."""
         if not self.config_file.exists():
-            if any(not path.name.startswith(".") for path in self.path.glob("*")):
-                raise UserError(f"{self.path} is not empty and holds no run. Use a new folder.")
+            if any(not path.name.startswith(".") for path in self.location.glob("*")):
+                raise UserError(f"{self.location} is not empty and holds no run. Use a new folder.")
             return False
         stored, took_steps = self.stored(), bool(read_lines(self.metrics))
         steps = self.checkpoints.steps()
         if 0 not in steps and (steps or took_steps):
-            raise UserError(f"{self.path} cannot resume: its checkpoint of step 0 is missing.")
+            raise UserError(f"{self.location} cannot resume: its checkpoint of step 0 is missing.")
         if not steps:
             return False
         before, now = (dict(flatten(c)) for c in (with_defaults(stored["config"]), _plain(config)))
@@ -104,14 +106,15 @@ class RunFolder:
             changed.append(f"data.train holds other tasks than {before['data.train']!r} did")
         if changed and (took_steps or steps != [0] or before["warm_start.steps"]):
             raise UserError(
-                f"Cannot resume {self.path}: {'; '.join(changed)}. "
+                f"Cannot resume {self.location}: {'; '.join(changed)}. "
                 "Give the same settings again, or use a new folder."
             )
         return not changed
 
     def clear(self) -> None:
         """Removes what a run left that stopped before it had trained anything."""
-        for name in ("checkpoints", "model", "tensorboard"):
+        self.checkpoints.clear()
+        for name in ("model", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         self.forget_after(-1)
 
@@ -121,13 +124,18 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock", timeout=0).acquire()
-        except Timeout:
-            raise UserError(f"Another process is training in {self.path}.") from None
-        with held:
+        with self._storage.locked():
+            self.fetch_logs()
             yield
+
+    def fetch_logs(self) -> None:
+        """Brings all that a report reads to `path`."""
+        folders = ("episodes", "evals", "eval_episodes")
+        self._storage.fetch("*.json*", "teacher/metrics.jsonl", *(f"{f}/*.jsonl" for f in folders))
+
+    def publish(self) -> None:
+        """Brings what was written in `path` to `location`."""
+        self._storage.publish()
 
     def forget_after(self, step: int) -> None:
         """Drops what was logged after a checkpoint, as those steps will be taken again."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.errors import UserError
 from jaxagents.files import append_line, read_lines, write_lines, write_text
 from jaxagents.hub import read_json
 from jaxagents.report.page import write_report
@@ -72,12 +73,13 @@ class Log:
 
     def prune(self) -> None:
         folder = self._folder
+        folder.publish()  # A resumed run must know the best step as this one does.
         latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
         folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
 
     def close(self) -> None:
         # If the disk is full, the error that stopped the run says more than one from here.
-        with suppress(OSError):
+        with suppress(OSError, UserError):
             self._board.close()
             peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
             write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
@@ -85,6 +87,7 @@ class Log:
 
     def _report(self) -> None:
         write_report([self._folder.path], self._folder.report)
+        self._folder.publish()
         self._reported = time.monotonic()
 
 

@@ -78,7 +78,7 @@ class Run:
             if hosts.is_first():
                 stack.enter_context(folder.locked())
             if folder.can_resume(self._config, self._data_digest) != self._resumes:
-                raise UserError(f"Another process has just trained in {folder.path}.")
+                raise UserError(f"Another process has just trained in {folder.location}.")
             hosts.meet()  # All have read the folder before the first one changes it.
             with folder.checkpoints.writing():
                 done = self._resume() if self._resumes else self._begin()
@@ -128,6 +128,7 @@ class Run:
             folder.store(self._config, self._data_digest)
             folder.model.mkdir()
             model.describe_in(folder.model)
+            folder.publish()
         teacher = self._teacher() if self._teacher else None
         start = starting_weights(model, self._setting, self._config)
         folder.checkpoints.save_start(start)
@@ -191,6 +192,7 @@ def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[
     def train_and_load() -> Scorer:
         say("Stage 1: the teacher.")
         Run(first, RunFolder(folder.teacher)).train()
+        folder.fetch_logs()  # The report counts the teacher's tokens and time too.
         say("Stage 2: the student.")
         return check_teacher(str(folder.teacher), student, config)()
 

@@ -14,6 +14,7 @@ from jaxagents.rollout.setting import POLICY
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.roles import trained_weights
+from jaxagents.run.storage import in_bucket
 from jaxagents.run.stored_weights import StoredWeights
 
 _INHERITED = (
@@ -40,7 +41,7 @@ def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[
     `source` is a run folder, a model folder or a hub name.
     """
     stored = None
-    if "format" in read_json(Path(source).expanduser() / "config.json"):
+    if in_bucket(source) or "format" in read_json(Path(source).expanduser() / "config.json"):
         folder = RunFolder(source)
         theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
         if trained_weights(theirs) != [POLICY]:

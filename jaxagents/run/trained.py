@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import with_defaults
 from jaxagents.errors import UserError, unknown
-from jaxagents.files import building
+from jaxagents.files import building, local_path
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import save_adapter
 from jaxagents.report.page import render
@@ -76,7 +75,7 @@ class TrainedTeam:
             role: Whose weights, if roles have adapters of their own. `policy` is the shared one.
             adapter: Writes just the LoRA adapter, as peft loads it.
         """
-        path, name = Path(folder).expanduser(), self._weights_of(role)
+        path, name = local_path(folder, "An export"), self._weights_of(role)
         refuse_used(path)
         if not adapter:
             export_model(self._model, self._stored.whole(name), path)
@@ -93,6 +92,7 @@ class TrainedTeam:
         """In a notebook, a trained team shows its run's report."""
         if self._folder is None:
             return None
+        self._folder.fetch_logs()
         page = html.escape(render([self._folder.path]))
         style = "width: 100%; height: 720px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

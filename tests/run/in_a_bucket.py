@@ -1,0 +1,72 @@
+"""The body of `test_bucket`: a process of its own, as the clients read the environment once."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from gcp_storage_emulator.server import create_server
+
+import jaxagents
+from jaxagents.cli import main
+from tests.run.quick import lines, train, weights
+
+PORT, RUN = 9023, "gs://runs/one"
+os.environ |= {
+    "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{PORT}",
+    "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{PORT}",
+    "TENSORSTORE_GCS_BACKEND": "gcs",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "NO_GCE_CHECK": "true",
+    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+}
+
+
+def check(on_disk, scratch):
+    bucket, taken = epath.Path(RUN), []
+
+    def second_trainer(metrics):
+        with pytest.raises(jaxagents.UserError, match="Another process is training"):
+            train(RUN)
+
+    train(RUN, on_step=second_trainer)
+    # A save that was cut short leaves all but its mark.
+    (bucket / "checkpoints/4/commit_success.txt").unlink()
+    (bucket / ".lock").write_text(json.dumps({"holder": "dead", "until": time.time() - 1}))
+    train(RUN, on_step=lambda metrics: taken.append(metrics["step"]))
+    assert taken == [3, 4]
+    jax.tree.map(np.testing.assert_array_equal, weights(RUN), weights(on_disk))
+    for log in on_disk.rglob("*.jsonl"):
+        assert lines(bucket / log.relative_to(on_disk)) == lines(log), log
+    assert (bucket / "report.html").exists()
+
+    def taken_over(metrics):
+        (bucket / ".lock").write_text(json.dumps({"holder": "other", "until": 0}))
+
+    with pytest.raises(jaxagents.UserError, match="taken over"):
+        train(RUN, steps=6, on_step=taken_over)
+    assert jaxagents.load(RUN).step == len(lines(bucket / "metrics.jsonl")) == 4
+
+    train(RUN, steps=6, **{"checkpoint.keep": 1, "data.eval": ""})
+    kept = {path.name for path in (bucket / "checkpoints").iterdir()}
+    assert {"0", "6"} <= kept < {"0", "2", "4", "6"}
+    assert main(["report", RUN, "--out", str(scratch / "report.html")]) == 0
+    assert '"steps":6' in (scratch / "report.html").read_text()
+    with pytest.raises(jaxagents.UserError, match="local path"):
+        jaxagents.load(RUN).export("gs://runs/model")
+    with pytest.raises(jaxagents.UserError, match="gs://absent/run"):
+        train("gs://absent/run")
+
+
+if __name__ == "__main__":
+    server = create_server("127.0.0.1", PORT, in_memory=True, default_bucket="runs")
+    server.start()
+    try:
+        check(*map(Path, sys.argv[1:]))
+    finally:
+        server.stop()
