@@ -4,7 +4,7 @@
 #
 #   [NODES=2] [GPUS=8] [TIME=12:00:00] launch/slurm.sh [--dry-run] RECIPE --workdir DIR ...
 #
-# DIR must be on a file system that all nodes share. SBATCH_PARTITION and the like apply.
+# DIR is on gs:// or a file system that all nodes share. SBATCH_PARTITION and the like apply.
 set -euo pipefail
 submit=(sbatch)
 if [[ ${1:-} == --dry-run ]]; then submit=(cat); shift; fi
@@ -17,6 +17,7 @@ gpus=${GPUS:-8}
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=$gpus
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=${TIME:-12:00:00}
 #SBATCH --signal=TERM@600
 #SBATCH --requeue

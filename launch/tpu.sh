@@ -3,7 +3,7 @@
 #
 #   TPU=name ZONE=zone launch/tpu.sh [--dry-run] RECIPE --workdir DIR ...
 #
-# Each worker needs jaxagents with its `tpu` extra on its PATH, and all must share DIR.
+# Each worker needs jaxagents with its `tpu` extra on its PATH, and DIR is usually on gs://.
 # Output goes to ~/jaxagents.log on each. After a preemption, give the same command again.
 set -euo pipefail
 run=(gcloud)

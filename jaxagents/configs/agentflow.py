@@ -37,12 +37,12 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 36,
+    "steps": 32,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
         "train": [HOTPOTQA, "hf:openai/gsm8k/main:train"],
-        "weights": [3, 1],
+        "weights": [5, 1],
         "eval": [HOTPOTQA_DEV, "hf:openai/gsm8k/main:test"],
         "eval_limit": 60,
     },
@@ -52,9 +52,12 @@ _SMALL = {
     # So small a model is no judge, and is seldom exactly right.
     "reward_options.metric": "hotpotqa_f1",
     "role": {"max_prompt_tokens": 576, "max_tokens": 12},
+    "roles.generator.system": "Answer in a few words.",
     "roles.executor.max_tokens": 20,
-    "rollout.tasks": 4,
-    "loss": {"kl": 0.001, "drop_flat": True},
+    "rollout.tasks": 3,
+    # Few plans change what so weak a generator says, so a group needs many.
+    "branching.group": 12,
+    "loss": {"kl": 0.0, "drop_flat": True},
     "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2},
     "eval.sample": True,
     "checkpoint.every": 5,

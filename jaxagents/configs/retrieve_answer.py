@@ -8,8 +8,11 @@ _COMMON = {
     "team": "jaxagents.teams.baselines:retrieve_then_answer",
     "reward": "jaxagents.teams.baselines:searched_reward",
 }
-# A question names no topic, so only all of a house's passages are sure to hold the fact.
-_DEMO = {"team_options.hits": 15}
+_DEMO = {
+    # A question names no topic, so only all of a house's passages are sure to hold the fact.
+    "team_options.hits": 15,
+    "warm_start": {"source": "jaxagents.teams.reader_warm_start:demonstrations", "batch": 24},
+}
 
 
 def get_config(size: str = "paper") -> ConfigDict:

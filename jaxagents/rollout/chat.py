@@ -17,6 +17,7 @@ from jaxagents.rollout.vocabulary import END_THINK, THINK, Vocabulary
 from jaxagents.tree import Reply
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # Private-use characters.
+_REMEMBERED = 1024
 _OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST\]"
 
 
@@ -43,8 +44,9 @@ class Chat:
         self._any_control = re.compile(f"{controls}|{_OTHERS_CONTROLS}")
         self._markup = re.compile(f"({controls})|{_OPEN}(\\d+){_CLOSE}")
         # Every branch of a tree renders the calls before its fork again.
-        self._encode = lru_cache(1024)(lambda text: tuple(vocabulary.encode(text)))
-        self._token_starts = lru_cache(1024)(vocabulary.token_starts)
+        self._encode = lru_cache(_REMEMBERED)(lambda text: tuple(vocabulary.encode(text)))
+        self._token_starts = lru_cache(_REMEMBERED)(vocabulary.token_starts)
+        self._templated: dict[str, str] = {}
 
     def prompt(
         self,
@@ -141,12 +143,16 @@ class Chat:
         tokenizer = self.vocabulary.tokenizer
         if not tokenizer.chat_template:
             raise UserError("The model has no chat template. Set role.chat=False for raw prompts.")
-        try:
-            return tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **template
-            )
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refused a prompt: {error}") from error
+        if (key := repr((turns, template))) not in self._templated:
+            if len(self._templated) >= _REMEMBERED:
+                self._templated.clear()
+            try:
+                self._templated[key] = tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True, **template
+                )
+            except TemplateError as error:
+                raise UserError(f"The model's chat template refused a prompt: {error}") from error
+        return self._templated[key]
 
     def _to_ids(self, text: str, held: list[str | tuple[int, ...]]) -> tuple[int, ...]:
         vocabulary = self.vocabulary

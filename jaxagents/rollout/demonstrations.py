@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from jaxagents.errors import UserError
 from jaxagents.rollout.setting import Setting
 from jaxagents.tree import Call, Reply
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,8 @@ def as_call(shown: Demonstration, setting: Setting) -> Call:
             f"and that role's max_tokens is {role.max_tokens}."
         )
     return Call(shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed)
+
+
+def one_of(options: Sequence[T], rng: np.random.Generator) -> T:
+    """Unlike `rng.choice`, it returns the option itself and not a NumPy copy."""
+    return options[int(rng.integers(len(options)))]

@@ -1,6 +1,7 @@
 """The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
 
 import gc
+import math
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -109,7 +110,7 @@ class Run:
                     stops.append(signal.SIGTERM)  # Another host may have had the signal.
                     say(f"Saved step {step}. The same command resumes the run.")
                     break
-                advance(_status(metrics))
+                advance(_status(metrics), self._expected_steps(step))
                 due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
                 if due or self._is_last(step):
@@ -120,6 +121,11 @@ class Run:
 
     def _is_last(self, step: int) -> bool:
         return step >= self._config.steps or 0 < self._config.token_budget <= self._tokens
+
+    def _expected_steps(self, step: int) -> int:
+        budget = self._config.token_budget if self._tokens else 0
+        affordable = max(step, math.ceil(step * budget / self._tokens)) if budget else math.inf
+        return min(self._config.steps, affordable)
 
     def _begin(self) -> int:
         folder, model = self._folder, self._model

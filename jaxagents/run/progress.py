@@ -33,7 +33,7 @@ def say(message: str) -> None:
 
 @contextmanager
 def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields a function that counts one more, and may take a status to show."""
+    """Yields a function that counts one more, and may take a status and a better total."""
     live = _console.is_terminal or _console.is_jupyter
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -46,15 +46,15 @@ def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     times = [time.monotonic()]
     logged = times[0]
 
-    def advance(status: str = "") -> None:
-        nonlocal done, logged
-        done += 1
+    def advance(status: str = "", new_total: int | None = None) -> None:
+        nonlocal done, logged, total
+        done, total = done + 1, new_total or total
         times.append(time.monotonic())
         # The first includes compilation, so it is left out of the pace once there is another.
         paced = times[1:] if len(times) > 2 else times
         left = timedelta(seconds=round((paced[-1] - paced[0]) / (len(paced) - 1) * (total - done)))
         status = f"{status}  {left} left".strip()
-        bar.update(task, completed=done, status=status)
+        bar.update(task, completed=done, total=total, status=status)
         if not live and (times[-1] - logged > _LOG_EVERY_SECONDS or done == total):
             logged = times[-1]
             say(f"{title} {done}/{total}  {status}")

@@ -5,11 +5,11 @@ for, and which question a Leader passes down are all decided at random.
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from jaxagents.rollout.demonstrations import Demonstration
+from jaxagents.rollout.demonstrations import Demonstration, one_of
 from jaxagents.rollout.judging import GRADES, JUDGE, judge_prompt
 from jaxagents.tasks.worlds import houses
 from jaxagents.teams import leader_prompts, loop_prompts
@@ -18,20 +18,14 @@ from jaxagents.tree import Passage, Task
 
 RUBRIC = "{given} : {reply} check"
 _STYLE = loop_prompts.Terse()
-_FACTS = [value for values in houses.VALUES.values() for value in values]
-T = TypeVar("T")
 
 
 def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     """One searcher's whole conversation, and one call of each other kind."""
-    house = _one_of(houses.HOUSES, rng)
-    task = _one_of(houses.draw_house(house, rng), rng)
-    other = _one_of([_answerer, _leader, _leader], rng)
+    house = one_of(houses.HOUSES, rng)
+    task = one_of(houses.draw_house(house, rng), rng)
+    other = one_of([_answerer, _leader, _leader], rng)
     return [*_searcher(task, house, rng), *other(task, rng)]
-
-
-def _one_of(options: Sequence[T], rng: np.random.Generator) -> T:
-    return options[int(rng.integers(len(options)))]
 
 
 def _top_hits(task: Task, query: str) -> list[Passage]:
@@ -45,13 +39,13 @@ def _confirmed(hits: Sequence[Passage]) -> Passage:
 
 
 def _searcher(task: Task, house: str, rng: np.random.Generator) -> list[Demonstration]:
-    pupil, topic = task.question.split()[-3], _one_of(list(houses.VALUES), rng)
-    asked, ending = task.question, _one_of(["report", "answer"], rng)
+    pupil, topic = task.question.split()[-3], one_of(list(houses.VALUES), rng)
+    asked, ending = task.question, one_of(["report", "answer"], rng)
     if rng.random() < 0.5:
         # A drill in copying: the topic is given outright, where a question would hint at it.
         asked = " ".join([topic, topic, *asked.split()[2:]])
     messages: list[dict[str, Any]] = [{"role": "user", "content": asked}]
-    shown, latest = [], _one_of(_FACTS, rng)
+    shown, latest = [], one_of(houses.FACTS, rng)
     for query in (f"{pupil} {house}", f"{house} {topic} {{}}"):
         query = query.format(latest)
         shown += [
@@ -71,7 +65,7 @@ def _searcher(task: Task, house: str, rng: np.random.Generator) -> list[Demonstr
     shown.append(Demonstration("searcher", messages, latest, prefix=_STYLE.opening(ending)))
     if rng.random() < 0.25:
         # The judge learns to tell a fact from a name or a guess. It cannot tell the right topic.
-        report = _one_of([latest, _one_of(houses.MASTERS, rng)], rng)
+        report = one_of([latest, one_of(houses.MASTERS, rng)], rng)
         given = f"{asked} {hits[0].text}"
         grade = (len(GRADES) - 1) * (report == latest)
         shown.append(Demonstration(JUDGE, judge_prompt(RUBRIC, given, report), [grade], GRADES))
@@ -79,27 +73,21 @@ def _searcher(task: Task, house: str, rng: np.random.Generator) -> list[Demonstr
 
 
 def _answerer(task: Task, rng: np.random.Generator) -> list[Demonstration]:
-    """It repeats a report. From passages it reads a confirmed fact, on any topic."""
-    if rng.random() < 0.5:
-        report = _one_of([*_FACTS, *houses.MASTERS], rng)
-        return [Demonstration("answerer", _STYLE.answerer(task.question, [report]), report)]
-    passages = [task.passages[index] for index in rng.permutation(len(task.passages))]
-    passages = passages[: _one_of([0, len(passages)], rng)]
-    stated = [words[3] for p in passages if (words := p.text.split())[3] in _FACTS]
-    prompt = _STYLE.answerer(task.question, passages)
-    return [Demonstration("answerer", prompt, _one_of(stated or _FACTS, rng))]
+    """It repeats a report."""
+    report = one_of([*houses.FACTS, *houses.MASTERS], rng)
+    return [Demonstration("answerer", _STYLE.answerer(task.question, [report]), report)]
 
 
 def _leader(task: Task, rng: np.random.Generator) -> list[Demonstration]:
     leader = leader_prompts.Terse(task.question, width=2)
     pupil, house = task.question.split()[-3:-1]
     questions = [question.format(pupil, house) for question in houses.QUESTIONS.values()]
-    subtasks = [_one_of([task.question, *questions], rng) for _ in range(2)]
+    subtasks = [one_of([task.question, *questions], rng) for _ in range(2)]
     shown = [
         Demonstration("leader", list(leader.messages), [int(rng.integers(2))], leader.counts()),
         Demonstration("leader", list(leader.messages), subtasks[0], prefix=leader.opening),
     ]
-    reports = [_one_of([*_FACTS, *houses.MASTERS], rng) for _ in subtasks]
+    reports = [one_of([*houses.FACTS, *houses.MASTERS], rng) for _ in subtasks]
     leader.hear(leader_prompts.Order(["\n".join(subtasks)]), reports)
     return [
         *shown,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxagents.rollout.demonstrations import Demonstration
+from jaxagents.rollout.demonstrations import Demonstration, one_of
 from jaxagents.tasks.worlds import houses
 from jaxagents.teams.search_prompts import Terse
 from jaxagents.tree import Passage
@@ -19,13 +19,9 @@ _DRILL_SHARE = 0.75
 
 def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     """One call of each role, in a new house."""
-
-    def one_of(options: Sequence[str]) -> str:
-        return options[int(rng.integers(len(options)))]
-
-    house, topic, prompts = one_of(houses.HOUSES), one_of(list(houses.VALUES)), Terse()
+    house, topic, prompts = one_of(houses.HOUSES, rng), one_of(list(houses.VALUES), rng), Terse()
     tasks = houses.draw_house(house, rng)
-    task = tasks[rng.integers(len(tasks))]
+    task = one_of(tasks, rng)
     pupil = _words(task.evidence[0])[2]
     asked, queries = task.question, f"{pupil} {house}\n{house} {topic}"
     if rng.random() < _DRILL_SHARE:
@@ -38,7 +34,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     request, chosen = task.question, rng.permutation(len(retrieved)).tolist()
     if rng.random() < _DRILL_SHARE:
         # A drill in matching: pick the passages of a named kind. Both kinds are named as often.
-        kind = one_of([houses.CONFIRMED, houses.RUMOURED])
+        kind = one_of([houses.CONFIRMED, houses.RUMOURED], rng)
         request, chosen = f"{kind} ?", [i for i in chosen if _words(retrieved[i])[4] == kind]
     picked = [retrieved[index] for index in chosen[:_PICKS]]
 
@@ -47,7 +43,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     return [
         Demonstration("rewriter", prompts.rewriter(asked, 2), queries),
         Demonstration("reranker", listing, chosen[:_PICKS], prompts.labels(retrieved)),
-        Demonstration("answerer", reading, _read_off(picked) or one_of(houses.VALUES[topic])),
+        Demonstration("answerer", reading, _read_off(picked) or one_of(houses.VALUES[topic], rng)),
     ]
 
 

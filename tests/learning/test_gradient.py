@@ -91,7 +91,7 @@ def test_split_tries_give_the_plain_gradient(checkpoint, tmp_path, seed, mesh):
     assert len(tries) > 2
 
 
-@pytest.mark.parametrize("mesh", [(8, 1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("mesh", [(8, 1, 1), (1, 8, 1), (2, 2, 2)])
 def test_eight_devices_give_the_plain_gradient(checkpoint, tmp_path, mesh):
     assert_matches_plain(checkpoint, tmp_path, random_targets(3), mesh, [64])
 
@@ -116,3 +116,13 @@ def test_an_end_id_is_attended_in_a_prompt_and_trained_in_a_reply(checkpoint, tm
     targets = [Target(call(prompt=[5, END, 0, 6], ids=[7, END]), 1.0, 0.1, 0.1, 0.1, 0.1)]
     (trie,) = assert_matches_plain(checkpoint, tmp_path, targets, (1, 1, 1), [64])
     assert len(trie.rows) == 2
+
+
+def test_fsdp_divides_the_state_that_a_device_holds(checkpoint):
+    def bytes_on_one_device(*shape):
+        mesh = make_mesh(*shape)
+        arch, params = load(checkpoint, mesh)
+        learner = Learner(PassSettings(arch, VOCAB), Optimizer(), mesh, [64])
+        return sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(learner.init(params)))
+
+    assert 7.5 < bytes_on_one_device(8, 1, 1) / bytes_on_one_device(1, 8, 1) <= 8

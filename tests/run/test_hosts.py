@@ -1,61 +1,71 @@
 """Two real processes with two devices each."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import jaxagents
-from tests.run.quick import lines
+from tests.run.quick import lines, weights
 from tests.run.test_methods import UNTRAINED
 
 LAUNCH = Path(__file__).parents[2] / "launch"
-# Three tasks on two hosts, and a Leader who sends any number of Searchers.
-SETTINGS = UNTRAINED | {"teacher.steps": 1, "rollout.tasks": 3, "mesh.fsdp": 2, "mesh.tensor": 2}
+# Three trees on two hosts. They fork at different roles, or send any number of Searchers.
+UNEVEN = UNTRAINED | {"rollout.tasks": 3, "mesh.fsdp": 2, "mesh.tensor": 2}
+RECIPES = {
+    "mhgpo:demo": UNEVEN | {"branching.rule": "rr", "branching.probabilities": [0.4, 0.3, 0.3]},
+    "opd:demo": UNEVEN | {"teacher.steps": 1},
+}
+ONE_DEVICE = {"mesh.fsdp": 1, "mesh.tensor": 1}
 
 
-def launch(workdir, **changes):
-    flags = [f"--config.{key}={value}" for key, value in (SETTINGS | changes).items()]
-    command = [
-        sys.executable,
-        LAUNCH / "local.py",
-        "--devices",
-        "2",
-        "opd:demo",
-        "--workdir",
-        workdir,
-    ]
+def launch(recipe, workdir, steps):
+    settings = RECIPES[recipe] | {"steps": steps}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    command = [sys.executable, LAUNCH / "local.py", "--devices", "2", recipe, "--workdir", workdir]
     with (workdir.parent / "log").open("w") as log:
         return subprocess.Popen([*command, *flags], stderr=log)
 
 
 def assert_same_updates(one, other):
-    for mine, theirs in zip(
-        lines(one / "metrics.jsonl"), lines(other / "metrics.jsonl"), strict=True
-    ):
-        for name in ("calls", "reward", "loss", "grad_norm", "roles/searcher/kl"):
+    logs = [lines(run / "metrics.jsonl") for run in (one, other)]
+    assert all(line["grad_norm"] > 0 for line in logs[0])
+    for mine, theirs in zip(*logs, strict=True):
+        for name in ("calls", "reward", "loss", "grad_norm", "roles/answerer/kl"):
             assert mine[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-6), name
+    start, mine, theirs = (
+        ravel_pytree(weights(run, step))[0] for run, step in ((one, 0), (one, None), (other, None))
+    )
+    assert np.linalg.norm(mine - theirs) < 0.02 * np.linalg.norm(theirs - start)
 
 
-def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(tmp_path):
-    run, one_process = tmp_path / "run", SETTINGS | {"mesh.fsdp": 1, "mesh.tensor": 1}
-    with launch(run, steps=999) as launcher:
+@pytest.mark.parametrize(("recipe", "killed"), [("mhgpo:demo", 0), ("opd:demo", 1)])
+def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed, tmp_path):
+    run, log = tmp_path / "run", tmp_path / "log"
+    with launch(recipe, run, 999) as launcher:
         while not (run / "checkpoints/2").exists():
-            assert launcher.poll() is None, (tmp_path / "log").read_text()
+            assert launcher.poll() is None, log.read_text()
             time.sleep(0.05)
-        psutil.Process(launcher.pid).children()[1].kill()
+        hosts = psutil.Process(launcher.pid).children()
+        next(h for h in hosts if h.environ()["JAXAGENTS_PROCESS_ID"] == str(killed)).kill()
         assert launcher.wait(timeout=120) == 1
-    said = (tmp_path / "log").read_text()
-    assert "All hosts stop" in said or "stopped sending heartbeats" in said, said
+    assert re.search("All hosts stop|detected fatal errors", log.read_text()), log.read_text()
 
     steps = jaxagents.load(run).step + 1
-    jaxagents.train("opd:demo", run, one_process | {"steps": steps})
-    jaxagents.train("opd:demo", tmp_path / "alone", one_process | {"steps": steps})
+    if killed == 0:
+        with launch(recipe, run, steps) as launcher:
+            assert launcher.wait(timeout=300) == 0, log.read_text()
+        steps += 1
+    for folder in (run, tmp_path / "alone"):
+        jaxagents.train(recipe, folder, RECIPES[recipe] | ONE_DEVICE | {"steps": steps})
     assert_same_updates(run, tmp_path / "alone")
 
 

@@ -93,15 +93,26 @@ def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
     assert first["critic/explained"] < 0.5 < 0.8 < last["critic/explained"]
 
 
-def test_a_critic_is_restored_with_the_policy(tmp_path):
-    config = doors_config(
-        steps=4, **{"credit.rule": "critic", "checkpoint.every": 2, "data.eval": ""}
-    )
-    ja.train(config, tmp_path)
-    unbroken = lines(tmp_path / "metrics.jsonl")
-    shutil.rmtree(tmp_path / "checkpoints/4")
-    ja.train(config, tmp_path)
-    assert lines(tmp_path / "metrics.jsonl") == unbroken
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"credit.rule": "critic"},
+        {"credit.rule": "central", "lora.rank": 2, "roles.first.weights": "adapter"},
+    ],
+)
+def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, tmp_path):
+    config = doors_config(steps=4, **{"checkpoint.every": 2, "data.eval": ""}, **method)
+
+    def from_step_2(**mesh):
+        shutil.rmtree(tmp_path / "checkpoints/4", ignore_errors=True)
+        ja.train(config, tmp_path, {"mesh": mesh})
+        return lines(tmp_path / "metrics.jsonl")
+
+    unbroken = from_step_2(fsdp=1)
+    assert from_step_2(fsdp=1) == unbroken
+    sharded = from_step_2(fsdp=2, tensor=2)[-1]
+    for name in ("loss", "grad_norm", "critic/loss", "critic/grad_norm"):
+        assert sharded[name] == pytest.approx(unbroken[-1][name], rel=1e-3, abs=1e-6), name
 
 
 @pytest.mark.parametrize(
@@ -115,11 +126,18 @@ def test_a_critic_is_restored_with_the_policy(tmp_path):
         "collab_coding",
     ],
 )
-def test_a_demo_takes_a_step_from_its_demonstrations(recipe, tmp_path, bubblewrap):
-    steps = int(recipe != "search_o1")
-    ja.train(f"{recipe}:demo", tmp_path, UNTRAINED | {"steps": steps, "warm_start.steps": 2})
-    assert [line["updates"] for line in lines(tmp_path / "metrics.jsonl")] == [1] * steps
-    assert {(line["n"], line["failed"]) for line in lines(tmp_path / "evals.jsonl")} == {(2, 0)}
+def test_a_demo_steps_from_its_demonstrations_and_resumes_as_if_unbroken(
+    recipe, tmp_path, bubblewrap
+):
+    steps = 2 * (recipe != "search_o1")
+    settings = UNTRAINED | {"steps": steps, "warm_start.steps": 2}
+    ja.train(f"{recipe}:demo", tmp_path, settings)
+    logs = [lines(tmp_path / name) for name in ("metrics.jsonl", "evals.jsonl")]
+    assert [line["updates"] for line in logs[0]] == [1] * steps
+    assert {(line["n"], line["failed"]) for line in logs[1]} == {(2, 0)}
+    shutil.rmtree(tmp_path / "checkpoints/2", ignore_errors=True)
+    ja.train(f"{recipe}:demo", tmp_path, settings)
+    assert [lines(tmp_path / name) for name in ("metrics.jsonl", "evals.jsonl")] == logs
 
 
 def test_a_comparison_stops_each_run_at_its_budget_and_repeats_no_work(tmp_path, capfd):

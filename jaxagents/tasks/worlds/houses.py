@@ -26,6 +26,7 @@ VALUES = {
     topic: [start + ending for start in ("bra", "cle", "dri", "flo", "gru", "pla", "sno", "tre")]
     for topic, ending in (("town", "ton"), ("craft", "work"), ("pet", "ling"))
 }
+FACTS = [value for values in VALUES.values() for value in values]
 # No question holds the word that its passage is indexed by. Only the reward can teach the link.
 QUESTIONS = {
     "town": "where lives the teacher of {} {} ?",
@@ -37,7 +38,7 @@ WORDS = [
     *MASTERS,
     *HOUSES,
     *VALUES,
-    *(value for values in VALUES.values() for value in values),
+    *FACTS,
     *dict.fromkeys(" ".join(QUESTIONS.values()).replace("{}", "").split()),
     *(MASTER, CONFIRMED, RUMOURED),
     *("search", "pick", "answer", "report", "read", "plan", "ask", "check"),

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from jaxagents.rollout.demonstrations import Demonstration
+from jaxagents.rollout.demonstrations import Demonstration, one_of
 from jaxagents.tasks.worlds import workshop
 from jaxagents.teams.collab import coding, writing
 from jaxagents.teams.collab.prompts import Terse
@@ -22,7 +22,7 @@ _texts, _programs = cache(workshop.texts), cache(workshop.programs)
 
 
 def writing_demonstrations(rng: np.random.Generator) -> list[Demonstration]:
-    task = _texts("train")[rng.integers(len(_texts("train")))]
+    task = one_of(_texts("train"), rng)
     name, *facts = task.question.split()
     value_of = dict(zip(facts[::2], facts[1::2], strict=True))
 
@@ -36,7 +36,7 @@ def writing_demonstrations(rng: np.random.Generator) -> list[Demonstration]:
 
 
 def coding_demonstrations(rng: np.random.Generator) -> list[Demonstration]:
-    task = _programs("train")[rng.integers(len(_programs("train")))]
+    task = one_of(_programs("train"), rng)
     _, a, _, b = task.question.split()
 
     def write(action: Action) -> str:
