@@ -27,8 +27,9 @@ def train(
         on_step: Called with each step's metrics.
     """
     refuse_while_importing()
-    config, folder = build_config(recipe, overrides), RunFolder(fspath(workdir))
-    Run(config, folder).train(on_step)
+    config = build_config(recipe, overrides)
+    Run(config, RunFolder(fspath(workdir))).train(on_step)
+    folder = RunFolder(fspath(workdir))  # Opened anew, for what the first host put in a bucket.
     return TrainedTeam(config, folder, folder.step(None))
 
 

@@ -70,7 +70,7 @@ TEAM = {
     **_COMMON,
     "team": "jaxagents.teams.search:search_team",
     "team_options": {
-        "prompts": "titled",
+        "prompts": "guided",
         "queries": 1,
         "expand": True,
         "hits": 4,

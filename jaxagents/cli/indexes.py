@@ -4,6 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from jaxagents.files import local_path
+
 _SOURCE_HELP = "an index folder, a server's URL, or a corpus, which is indexed into the cache"
 _ENCODER_HELP = "a BERT encoder for dense search, such as intfloat/e5-small-v2"
 
@@ -11,7 +13,7 @@ _ENCODER_HELP = "a BERT encoder for dense search, such as intfloat/e5-small-v2"
 def register(commands: argparse._SubParsersAction) -> None:
     index = commands.add_parser("index", help="build a search index, or resume a stopped build")
     index.add_argument("corpus", help="a corpus, a folder of text, or tasks with paragraphs")
-    index.add_argument("--out", required=True, type=Path, metavar="DIR")
+    index.add_argument("--out", required=True, metavar="DIR")
     index.add_argument("--encoder", default="", help=f"{_ENCODER_HELP} (default: BM25)")
     faiss = index.add_mutually_exclusive_group()
     faiss.add_argument(
@@ -56,14 +58,12 @@ def _index(args: argparse.Namespace) -> None:
 
     manifest = build_index(
         read_corpus(args.corpus),
-        args.out.expanduser(),
+        local_path(args.out, "--out"),
         encoder=load_encoder(args.encoder),
         faiss_factory=args.faiss,
         faiss_file=args.faiss_file,
     )
-    print(
-        json.dumps({"index": str(args.out), "kind": manifest.kind, "passages": manifest.passages})
-    )
+    print(json.dumps({"index": args.out, "kind": manifest.kind, "passages": manifest.passages}))
 
 
 def _search(args: argparse.Namespace) -> None:

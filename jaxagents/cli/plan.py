@@ -10,6 +10,7 @@ _GIGABYTES = {
     **{"t4": 15, "l4": 22.5, "a100-40": 40, "a100-80": 80, "h100": 79, "h200": 140},
     **{"tpu-v4": 30, "tpu-v5e": 15.75, "tpu-v5p": 95, "tpu-v6e": 31},
 }
+_USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -42,7 +43,11 @@ def _plan(args: argparse.Namespace) -> None:
         dtype = "float32" if args.device == "t4" else "bfloat16"
     mesh = AbstractMesh(mesh_shape(args.devices, **config.mesh), AXES)
     memory = estimate(config, arch, mesh, compute_dtype(dtype), Method(config).needs)
-    fits = memory.peak <= _GIGABYTES[args.device] * GB
+    share, on_gpu = memory.peak / (_GIGABYTES[args.device] * GB), "tpu" not in args.device
+    fits = share <= (_MOST_OF_A_GPU if on_gpu else 1)
+    advice = "" if fits else memory.advice()
+    if fits and on_gpu and share > _USUAL_SHARE_OF_A_GPU:
+        advice = f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_OF_A_GPU}"
     result = {
         "mesh": dict(mesh.shape),
         "dtype": dtype,
@@ -53,6 +58,6 @@ def _plan(args: argparse.Namespace) -> None:
         "peak_gb": round(memory.peak / GB, 2),
         "device_gb": _GIGABYTES[args.device],
         "fits": fits,
-        "advice": "" if fits else memory.advice(),
+        "advice": advice,
     }
     print(json.dumps(result))

@@ -54,7 +54,7 @@ def _report(args: argparse.Namespace) -> None:
 
 def _compare(args: argparse.Namespace) -> None:
     from jaxagents.report.comparison import as_table, compare
-    from jaxagents.report.page import write_report
+    from jaxagents.report.page import write_comparison
     from jaxagents.run.progress import show_table
     from jaxagents.studies.runner import Arm, grid, run_all
     from jaxagents.studies.shipped import STUDIES
@@ -73,5 +73,5 @@ def _compare(args: argparse.Namespace) -> None:
     rows = compare(arms)
     for row in rows:
         print(json.dumps(row))
-    write_report([run.path for runs in arms.values() for run in runs], workdir / "report.html")
+    write_comparison(arms, workdir / "report.html")
     show_table(as_table(rows))

@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxagents.config.overrides import parse_flags
 from jaxagents.errors import UserError
+from jaxagents.files import local_path, write_lines
 
 _OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
 
@@ -33,7 +34,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     evaluate.add_argument("--data", nargs="+", metavar="FILE", help="default: the run's data.eval")
     evaluate.add_argument("--limit", type=int, metavar="N", help="the first N tasks of each file")
     evaluate.add_argument("--samples", type=int, metavar="K", help="K runs a task: avg@K, pass@K")
-    evaluate.add_argument("--items", type=Path, metavar="FILE", help="write a line for each task")
+    evaluate.add_argument("--items", metavar="FILE", help="write a line for each task")
 
     ask = command("ask", _ask, "Run a trained team on one question.")
     ask.add_argument("run_folder", metavar="DIR")
@@ -86,6 +87,7 @@ def _eval(args: argparse.Namespace) -> None:
 
     if args.limit is not None and args.limit < 1:
         raise UserError("--limit must be at least 1.")
+    items_file = args.items and local_path(args.items, "--items")
     # Files that are named here are scored whole, whatever limit the run had.
     flags = {
         "data.eval_limit": args.limit or (0 if args.data else None),
@@ -95,7 +97,6 @@ def _eval(args: argparse.Namespace) -> None:
         args.overrides
     )
     from jaxagents.api import load
-    from jaxagents.files import write_lines
     from jaxagents.run.evaluation import macro_mean
     from jaxagents.run.progress import show_scores
     from jaxagents.run.trained import TrainedTeam
@@ -111,8 +112,8 @@ def _eval(args: argparse.Namespace) -> None:
         print(json.dumps(done.summary), flush=True)
         summaries.append(done.summary)
         items += done.items
-        if args.items:
-            write_lines(args.items, items)
+        if items_file:
+            write_lines(items_file, items)
     if len(summaries) > 1:
         show_scores(summaries, macro_mean(summaries))
 

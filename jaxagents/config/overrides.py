@@ -59,10 +59,15 @@ def _parse(key: str, text: str) -> Any:
     try:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        value = _WORDS.get(text.lower(), text)
+        bracketed = text.startswith("[") and text.endswith("]")
+        value = _items(text) if bracketed else _WORDS.get(text.lower(), text)
     if isinstance(value, str) and (isinstance(default, list) or key in SOURCES):
-        return [item.strip() for item in value.strip("[]").split(",") if item.strip()]
+        return _items(value)
     return [value] if isinstance(default, list) and isinstance(value, Real) else value
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
 
 
 def _default_of(key: str, schema: Mapping[str, Any]) -> Any:

@@ -30,7 +30,7 @@ _PAPER = {
         "encoder": "intfloat/e5-base-v2",  # The paper's Contriever is published only as a pickle.
     },
     "role": {"max_prompt_tokens": 3968, "max_tokens": 128},
-    "rollout.tasks": 512,
+    "rollout": {"tasks": 512, "failure_reward": -1.0},
     "branching.rule": "rr",
     "optimizer.learning_rate": 5e-7,
 }
@@ -40,7 +40,7 @@ _SMALL = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": {"train": HOTPOTQA, "eval": HOTPOTQA_DEV, "eval_limit": 300},
     "team_options": {
-        "prompts": "titled",
+        "prompts": "guided",
         "queries": 1,
         "expand": True,
         "hits": 4,

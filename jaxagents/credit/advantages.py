@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-ESTIMATORS = ("zscore", "mean", "leave_one_out")
-
 
 def advantages(rewards: Sequence[float], estimator: str = "zscore") -> list[float]:
     """Exactly zero for a group of one, or of equal rewards.

@@ -48,19 +48,25 @@ def assign_credit(batch: Batch, rule_of: Callable[[str], CreditRule]) -> dict[Ca
 def with_shuffled_rewards(trees: Sequence[Tree], rng: np.random.Generator) -> list[Tree]:
     """The control for a learning claim: the same rewards, dealt out at random.
 
-    Outcomes move between episodes, and local rewards between the calls of one role.
+    Outcomes move between episodes. Local rewards, a judge's grades and the outcomes of replays
+    move between the calls of one role.
     """
     episodes = [episode for tree in trees for episode in tree.scored]
     outcomes = iter(rng.permutation([episode.reward.outcome for episode in episodes]).tolist())
     earned: dict[str, list] = {}
+    noted: dict[str, list] = {}
     for episode in episodes:
         for call in episode.calls:
             earned.setdefault(call.role, []).append(episode.reward.local_to(call))
-    for named in earned.values():
-        rng.shuffle(named)
+        for call, note in episode.notes.items():
+            noted.setdefault(call.role, []).append(note)
+    for pile in (*earned.values(), *noted.values()):
+        rng.shuffle(pile)
 
     def dealt(episode: Episode) -> Episode:
         local: dict = {call: earned[call.role].pop() for call in episode.calls}
-        return replace(episode, reward=replace(episode.reward, outcome=next(outcomes), local=local))
+        reward = replace(episode.reward, outcome=next(outcomes), local=local)
+        notes = {call: noted[call.role].pop() for call in episode.notes}
+        return replace(episode, reward=reward, notes=notes)
 
     return [Tree(tree.task, list(map(dealt, tree.scored))) for tree in trees]

@@ -43,7 +43,7 @@ def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     """As `outcome`, but a role is judged by its local rewards alone."""
 
     def members(episode: Episode, role: str) -> Iterator[_Member]:
-        for calls in _units(episode, role, per):
+        for calls in filter(None, _units(episode, role, per)):
             yield _Member(calls, _local_or_failure(episode, calls))
 
     return _compare_in_trees(batch, members)

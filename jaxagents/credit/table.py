@@ -10,8 +10,6 @@ from jaxagents.credit.rules import Credit, decided
 from jaxagents.errors import UserError
 from jaxagents.tree import Call, Tree
 
-AVERAGES = ("token", "call", "episode", "role")
-
 
 @dataclass(frozen=True, eq=False)
 class Target:

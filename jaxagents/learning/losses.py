@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jaxagents.learning.packing import Rows
 
-KL_ESTIMATORS = ("k1", "k2", "k3")
 _MAX_LOG_RATIO = 20.0
 _MAX_K3 = 10.0
 

@@ -40,13 +40,15 @@ def pool_seeds(runs: Sequence[LoggedRun]) -> Arms:
 def compare(arms: Arms) -> list[dict[str, Any]]:
     """A row for each arm. `versus_first` pairs each seed with the same seed of the first arm."""
     first, *_ = arms.values()
-    baseline, rows = {run.config["seed"]: run for run in first}, []
+    baseline, rows = {run.config["seed"]: run.evaluation(last=True) for run in first}, []
     for name, runs in arms.items():
+        starts, ends = ([run.evaluation(last) for run in runs] for last in (False, True))
+        others = [{} if runs is first else baseline.get(run.config["seed"], {}) for run in runs]
         columns: dict[str, list] = {
-            "start": [run.score(last=False) for run in runs],
-            "score": [run.score(last=True) for run in runs],
-            "gain": [_less(run.score(last=True), run.score(last=False)) for run in runs],
-            "versus_first": [_ahead(run, baseline.get(run.config["seed"])) for run in runs],
+            "start": list(map(_macro, starts)),
+            "score": list(map(_macro, ends)),
+            "gain": list(map(_ahead, ends, starts)),
+            "versus_first": list(map(_ahead, ends, others)),
             "tokens": [run.total("tokens") for run in runs],
             "seconds": [run.total("time/step") for run in runs],
             "peak_gb": [run.peak_gb for run in runs],
@@ -58,20 +60,15 @@ def compare(arms: Arms) -> list[dict[str, Any]]:
     return rows
 
 
-def _ahead(run: LoggedRun, other: LoggedRun | None) -> float | None:
-    """Scores on different tasks or metrics do not compare."""
-    if other is None or other is run or _evaluated_on(run) != _evaluated_on(other):
+def _macro(scores: Mapping[tuple, float]) -> float | None:
+    return fmean(scores.values()) if scores else None
+
+
+def _ahead(scores: Mapping[tuple, float], others: Mapping[tuple, float]) -> float | None:
+    """Scores that were taken in different ways do not compare."""
+    if scores.keys() != others.keys():
         return None
-    return _less(run.score(last=True), other.score(last=True))
-
-
-def _less(score: float | None, other: float | None) -> float | None:
-    return None if score is None or other is None else score - other
-
-
-def _evaluated_on(run: LoggedRun) -> set[tuple]:
-    last = [line for line in run.evals if line["step"] == run.evals[-1]["step"]]
-    return {(line["dataset"], line["tasks"], line["metric"]) for line in last}
+    return _macro({way: scores[way] - others[way] for way in scores})
 
 
 _COLUMNS = {

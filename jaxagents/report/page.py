@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxagents.files import read_lines, write_text
 from jaxagents.report.collapse import warnings_of
-from jaxagents.report.comparison import as_table, compare, interval, pool_seeds
+from jaxagents.report.comparison import Arms, as_table, compare, interval, pool_seeds
 from jaxagents.report.runs import LoggedRun, find_runs
 
 _HERE = Path(__file__).parent
@@ -25,9 +25,16 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     write_text(out, render(paths))
 
 
+def write_comparison(arms: Arms, out: Path) -> None:
+    write_text(out, _page(_of_arms(arms)))
+
+
 def render(paths: Sequence[Path]) -> str:
     runs = find_runs(paths)
-    data = _of_run(runs[0]) if len(runs) == 1 else _of_runs(runs)
+    return _page(_of_run(runs[0]) if len(runs) == 1 else _of_arms(pool_seeds(runs)))
+
+
+def _page(data: dict[str, Any]) -> str:
     script = "".join((_HERE / f"{name}.js").read_text() for name in ("charts", "explorer", "page"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # No text can end the data's element, and the page may run no script but its own.
@@ -61,8 +68,8 @@ def _of_run(run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def _of_runs(runs: Sequence[LoggedRun]) -> dict[str, Any]:
-    arms = pool_seeds(runs)
+def _of_arms(arms: Arms) -> dict[str, Any]:
+    runs = [run for same in arms.values() for run in same]
     return {
         "title": f"{len(runs)} runs",
         "table": as_table(compare(arms)),

@@ -1,15 +1,34 @@
 """A run as its logs tell it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines
 from jaxagents.hub import read_json
+
+FORMAT = 1
+"""The version of a run folder's layout."""
+
+
+def read_stored(file: Path, location: object) -> dict[str, Any]:
+    stored = read_json(file)
+    if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
+        raise UserError(f"{location} is not a run folder: it has no config.json of a run.")
+    if stored["format"] != FORMAT:
+        raise UserError(
+            f"{location} has format {stored['format']}, and this release reads format "
+            f"{FORMAT}. Upgrade jaxagents."
+        )
+    return stored
+
+
+def way_of(line: Mapping[str, Any]) -> tuple:
+    """Two lines of `evals.jsonl` compare only if this is equal."""
+    return line["dataset"], line["tasks"], line["samples"], line["metric"]
 
 
 @dataclass
@@ -18,10 +37,7 @@ class LoggedRun:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        stored = read_json(self.path / "config.json")
-        if "format" not in stored or "config" not in stored:
-            raise UserError(f"{self.path} is not a run folder: it has no config.json of a run.")
-        return stored["config"]
+        return read_stored(self.path / "config.json", self.path)["config"]
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
@@ -36,18 +52,15 @@ class LoggedRun:
         found = (self.path / kind).glob("*.jsonl")
         return dict(sorted((int(file.stem), file) for file in found if file.stem.isdecimal()))
 
-    def score(self, last: bool) -> float | None:
-        """The macro mean of the first or the last evaluation."""
-        if not self.evals:
-            return None
-        step = self.evals[-1 if last else 0]["step"]
-        return fmean(line["score"] for line in self.evals if line["step"] == step)
+    def evaluation(self, last: bool) -> dict[tuple, float]:
+        """The first or the last scores, by how each was taken."""
+        step = self.evals and self.evals[-1 if last else 0]["step"]
+        return {way_of(line): line["score"] for line in self.evals if line["step"] == step}
 
     def total(self, metric: str) -> float:
         """Summed over the steps, and over those of the run that trained its teacher."""
-        teacher = self.config.get("teacher", {}).get("source") or self.path / "teacher"
-        stage_one = read_lines(Path(teacher) / "metrics.jsonl")
-        return sum(line.get(metric, 0) for line in (*stage_one, *self.metrics))
+        stage_one = read_json(self.path / "teacher.json")
+        return sum(line.get(metric, 0) for line in (stage_one, *self.metrics))
 
     @property
     def peak_gb(self) -> float | None:

@@ -7,6 +7,7 @@ trained, `NAME` and `NAME.optimizer`.
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,10 +21,10 @@ from jaxagents.errors import UserError
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.model.decoder import Params
 from jaxagents.run.hosts import is_first
-from jaxagents.run.storage import in_bucket
+from jaxagents.run.storage import entries, in_bucket
 
 START, CRITIC = "start", "critic"
-_INDEX = "_CHECKPOINT_METADATA"
+_INDEX, _MARK = "_CHECKPOINT_METADATA", "commit_success.txt"
 
 
 class Checkpoints:
@@ -32,14 +33,14 @@ class Checkpoints:
         self._before_save = before_save
         self._writer: Any = None
 
-    def steps(self) -> list[int]:
-        """The steps that can be restored."""
-        named = (path for path in self._folder.glob("*") if path.name.isdecimal())
-        return sorted(int(path.name) for path in named if self._is_whole(path))
+    def steps(self, whole: bool = True) -> list[int]:
+        """The steps that can be restored, or else those that cannot."""
+        named = (path for path in entries(self._folder) if path.name.isdecimal())
+        return sorted(int(path.name) for path in named if self._is_whole(path) == whole)
 
     def _is_whole(self, path: epath.Path) -> bool:
         # On a disk a folder is renamed once whole. A bucket cannot do that, and gets a mark.
-        if in_bucket(path) and not (path / "commit_success.txt").exists():
+        if in_bucket(path) and not (path / _MARK).exists():
             return False
         # A copy between machines can also stop halfway.
         try:
@@ -53,9 +54,9 @@ class Checkpoints:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Saves happen inside this. The last one is whole when it ends."""
-        for draft in self._folder.glob("*") if is_first() else ():
-            if not draft.name.isdecimal() and draft.name[0].isdecimal():  # A crash left it.
-                draft.rmtree()
+        for path in entries(self._folder) if is_first() else ():
+            if _left_by_a_crash(path):
+                path.rmtree()
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         try:
             yield
@@ -129,6 +130,13 @@ class Checkpoints:
 
     def clear(self) -> None:
         self._folder.rmtree(missing_ok=True)
+
+
+def _left_by_a_crash(path: epath.Path) -> bool:
+    """A save or a removal that was cut short, and never a folder that a user has set aside."""
+    if in_bucket(path) and path.name.isdecimal():
+        return not all((path / name).exists() for name in (_MARK, _INDEX))
+    return bool(re.fullmatch(r"\d+\.(deleted|orbax-checkpoint-tmp.*)", path.name))
 
 
 def _check_room(folder: epath.Path, size: int) -> None:

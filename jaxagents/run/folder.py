@@ -17,13 +17,12 @@ from jaxagents.config.overrides import flatten, is_open, with_defaults
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines, write_lines, write_text
-from jaxagents.hub import read_json
+from jaxagents.report.runs import FORMAT, read_stored, way_of
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
-from jaxagents.run.storage import storage_at
-
-FORMAT = 1
+from jaxagents.run.progress import say
+from jaxagents.run.storage import entries, storage_at
 
 # These change how long, where or how fast a run goes, but not what it is. Training data may move,
 # as it is compared by content.
@@ -37,7 +36,7 @@ _MAY_CHANGE = (
 class RunFolder:
     def __init__(self, location: epath.PathLike) -> None:
         self._storage = storage_at(location)
-        self._storage.fetch("config.json", "*.jsonl", "model/*")
+        self._storage.fetch("*.json", "*.jsonl", "model/*")
         self.location, self.path = self._storage.location, self._storage.path
         """`path` is always local. For a bucket it is a copy, with no checkpoints."""
         self.config_file = self.path / "config.json"
@@ -45,6 +44,7 @@ class RunFolder:
         self.usage = self.path / "usage.json"
         self.report = self.path / "report.html"
         self.teacher = self.location / "teacher"
+        self.teacher_record = self.path / "teacher.json"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
@@ -59,15 +59,7 @@ class RunFolder:
         return self.path / "eval_episodes" / f"{step:06d}.jsonl"
 
     def stored(self) -> dict[str, Any]:
-        stored = read_json(self.config_file)
-        if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
-            raise UserError(f"{self.location} is not a run folder: it has no config.json of a run.")
-        if stored["format"] != FORMAT:
-            raise UserError(
-                f"{self.location} has format {stored['format']}, and this release reads format "
-                f"{FORMAT}. Upgrade jaxagents."
-            )
-        return stored
+        return read_stored(self.config_file, self.location)
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
         # The mesh is that of the machine which trained. This one may have other devices.
@@ -80,12 +72,16 @@ class RunFolder:
         if not steps or wanted not in (None, *steps):
             which = "yet" if wanted is None else f"of step {wanted}"
             raise UserError(f"{self.location} has no checkpoint {which}. It has steps {steps}.")
-        return steps[-1] if wanted is None else wanted
+        if wanted is not None:
+            return wanted
+        if later := [step for step in self.checkpoints.steps(whole=False) if step > steps[-1]]:
+            say(f"Warning: the checkpoint of step {later[-1]} is not whole. Using {steps[-1]}.")
+        return steps[-1]
 
     def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
         """True if the folder holds this run, and False if it holds no work. Refuses any other."""
         if not self.config_file.exists():
-            if any(not path.name.startswith(".") for path in self.location.glob("*")):
+            if any(not path.name.startswith(".") for path in entries(self.location)):
                 raise UserError(f"{self.location} is not empty and holds no run. Use a new folder.")
             return False
         stored, took_steps = self.stored(), bool(read_lines(self.metrics))
@@ -131,7 +127,7 @@ class RunFolder:
     def fetch_logs(self) -> None:
         """Brings all that a report reads to `path`."""
         folders = ("episodes", "evals", "eval_episodes")
-        self._storage.fetch("*.json*", "teacher/metrics.jsonl", *(f"{f}/*.jsonl" for f in folders))
+        self._storage.fetch("*.json*", *(f"{f}/*.jsonl" for f in folders))
 
     def publish(self) -> None:
         """Brings what was written in `path` to `location`."""
@@ -157,14 +153,9 @@ class RunFolder:
             lines_of.setdefault(line["step"], []).append(line)
         alike: dict[tuple, list[tuple[float, int]]] = {}
         for step, lines in lines_of.items():
-            way = tuple((line["tasks"], *way_of(line)) for line in lines)
+            way = tuple(map(way_of, lines))
             alike.setdefault(way, []).append((-sum(line["score"] for line in lines), step))
         return {min(scores)[1] for scores in alike.values()}
-
-
-def way_of(line: Mapping[str, Any]) -> tuple:
-    """Two lines of `evals.jsonl` compare only if this is equal."""
-    return line["dataset"], line["samples"], line["metric"]
 
 
 def _plain(config: ConfigDict) -> Mapping[str, Any]:
@@ -194,5 +185,6 @@ def _essence(key: str, config: Mapping[str, Any]) -> Any:
     value: Any = config.get(key)
     if key == "tools":
         return [PurePath(tool).name for tool in value]
-    is_function = value and key.rpartition(".")[2] in FUNCTIONS and not is_open(key)
+    named = key.rpartition(".")[2] in FUNCTIONS and key != "teacher.source"
+    is_function = value and named and not is_open(key)
     return PurePath(value).name if is_function else value

@@ -64,6 +64,13 @@ def meet() -> None:
     share(None)
 
 
+def agree(**values: Any) -> None:
+    """Hosts that read different files would train on nonsense, or wait for each other for ever."""
+    first, *others = share(values)
+    if differing := [name for name in first if any(own[name] != first[name] for own in others)]:
+        raise UserError(f"The hosts see different {' and '.join(differing)}.")
+
+
 def grow_together(
     setting: Setting,
     generator: Generator,

@@ -12,10 +12,11 @@ from jaxagents.errors import UserError
 from jaxagents.files import append_line, read_lines, write_lines, write_text
 from jaxagents.hub import read_json
 from jaxagents.report.page import write_report
+from jaxagents.report.runs import way_of
 from jaxagents.rollout.vocabulary import Vocabulary
 from jaxagents.run.board import Board
 from jaxagents.run.evaluation import Evaluation, paired_gain
-from jaxagents.run.folder import RunFolder, way_of
+from jaxagents.run.folder import RunFolder
 from jaxagents.run.health import Warnings
 from jaxagents.run.progress import say
 from jaxagents.run.records import tree_record
@@ -51,7 +52,10 @@ class Log:
             records = [tree_record(tree, result.credits, self._vocabulary) for tree in trees]
             write_lines(self._folder.episodes(step), records)
         if time.monotonic() - self._reported > _REPORT_EVERY_SECONDS:
-            self._report()
+            try:
+                self._report()
+            except (OSError, UserError) as error:  # A lasting fault stops the next save.
+                say(f"Warning: the report was not refreshed. {error}")
 
     def evaluation(self, step: int, evaluations: Sequence[Evaluation]) -> None:
         folder = self._folder
@@ -86,9 +90,9 @@ class Log:
             self._report()
 
     def _report(self) -> None:
+        self._reported = time.monotonic()
         write_report([self._folder.path], self._folder.report)
         self._folder.publish()
-        self._reported = time.monotonic()
 
 
 def _scores(line: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
 
 import gc
+import json
 import math
 import signal
 import time
@@ -14,8 +15,8 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxagents.errors import UserError
-from jaxagents.files import read_lines
-from jaxagents.learning.learner import Scorer
+from jaxagents.files import read_lines, write_text
+from jaxagents.hub import read_json
 from jaxagents.run import datasets, hosts
 from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
@@ -29,7 +30,7 @@ from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
 from jaxagents.run.progress import counting, say
 from jaxagents.run.roles import trained_weights
-from jaxagents.run.teacher import check_teacher, stage_one
+from jaxagents.run.teacher import Teacher, check_teacher, stage_one
 from jaxagents.run.trainer import Trainer
 from jaxagents.run.warm_start import starting_weights
 from jaxagents.tasks.mixing import TaskStream, overlap
@@ -69,7 +70,7 @@ class Run:
         in_training = replace(in_training, open_search=corpus.open)
         self._trainer = Trainer(config, self._model, method, in_training)
         taught = "teacher" in method.needs and config.teacher.source != START
-        self._teacher = _teacher(config, folder, self._model) if taught else None
+        self._teacher = _teacher(config, folder, model, self._resumes) if taught else None
         self._log: Log | None = None
         self._tokens: float = 0
 
@@ -80,7 +81,8 @@ class Run:
                 stack.enter_context(folder.locked())
             if folder.can_resume(self._config, self._data_digest) != self._resumes:
                 raise UserError(f"Another process has just trained in {folder.location}.")
-            hosts.meet()  # All have read the folder before the first one changes it.
+            # Past this, all have read the folder, and the first one may change it.
+            hosts.agree(data=self._data_digest, checkpoints=folder.checkpoints.steps())
             with folder.checkpoints.writing():
                 done = self._resume() if self._resumes else self._begin()
                 if hosts.is_first():
@@ -104,28 +106,31 @@ class Run:
             while not self._is_last(step):
                 step += 1
                 metrics = self._take_step(step)
-                if any(hosts.share(bool(stops))):
+                advance(_status(metrics), self._expected_steps(step))
+                stopping = any(hosts.share(bool(stops)))
+                due = is_due(step, config.checkpoint.every) or self._evaluates(step)
+                # Saving comes first, so that an evaluation which fails costs no training.
+                if due or stopping or self._is_last(step):
                     checkpoints.save(step, self._trainer.states)
+                    if not stopping:
+                        self._evaluate_and_prune(step)
+                        stopping = any(hosts.share(bool(stops)))
+                if on_step:
+                    on_step(metrics)
+                if stopping:
                     checkpoints.wait()
                     stops.append(signal.SIGTERM)  # Another host may have had the signal.
                     say(f"Saved step {step}. The same command resumes the run.")
                     break
-                advance(_status(metrics), self._expected_steps(step))
-                due = is_due(step, config.checkpoint.every) or self._evaluates(step)
-                # Saving comes first, so that an evaluation which fails costs no training.
-                if due or self._is_last(step):
-                    checkpoints.save(step, self._trainer.states)
-                    self._evaluate_and_prune(step)
-                if on_step:
-                    on_step(metrics)
 
     def _is_last(self, step: int) -> bool:
         return step >= self._config.steps or 0 < self._config.token_budget <= self._tokens
 
     def _expected_steps(self, step: int) -> int:
-        budget = self._config.token_budget if self._tokens else 0
-        affordable = max(step, math.ceil(step * budget / self._tokens)) if budget else math.inf
-        return min(self._config.steps, affordable)
+        steps, budget = self._config.steps, self._config.token_budget
+        if not (budget and self._tokens):
+            return steps
+        return min(steps, max(step, math.ceil(step * budget / self._tokens)))
 
     def _begin(self) -> int:
         folder, model = self._folder, self._model
@@ -136,18 +141,22 @@ class Run:
             model.describe_in(folder.model)
             folder.publish()
         teacher = self._teacher() if self._teacher else None
+        if teacher and hosts.is_first():
+            write_text(folder.teacher_record, json.dumps(teacher.record))
+        scorer = teacher.load() if teacher else None
         start = starting_weights(model, self._setting, self._config)
         folder.checkpoints.save_start(start)
-        self._trainer.begin(start, teacher)
+        self._trainer.begin(start, scorer)
         return 0
 
     def _resume(self) -> int:
         folder, model = self._folder, self._model
         step = folder.step(None)
         say(f"Resuming from step {step}.")
-        self._tokens = sum(m["tokens"] for m in read_lines(folder.metrics) if m["step"] <= step)
+        taken = [line["tokens"] for line in read_lines(folder.metrics) if line["step"] <= step]
+        self._tokens = hosts.share(sum(taken))[0]
         # A run that has no step left to take needs no teacher, which may have been deleted.
-        teacher = self._teacher() if self._teacher and not self._is_last(step) else None
+        teacher = self._teacher().load() if self._teacher and not self._is_last(step) else None
         restore = partial(folder.checkpoints.state, step) if step else None
         layout = model.layout(model.start_dtype)
         self._trainer.begin(folder.checkpoints.weights(0, START, layout), teacher, restore)
@@ -187,22 +196,28 @@ class Run:
             self._log.prune()
 
 
-def _teacher(config: ConfigDict, folder: RunFolder, student: Model) -> Callable[[], Scorer]:
+def _teacher(
+    config: ConfigDict, folder: RunFolder, student: Model, resumes: bool
+) -> Callable[[], Teacher]:
     """Checks the teacher, or the run that is to train it. The result gets it ready."""
+    # A teacher's run may have gone on since, and the student must keep its target.
+    step = read_json(folder.teacher_record).get("step") if resumes else None
     first = stage_one(config)
     if first is None:
-        return check_teacher(config.teacher.source, student, config)
+        checked = check_teacher(config.teacher.source, step, student, config)
+        return lambda: checked
     Players(first).check_reward()
     Method(first)
 
-    def train_and_load() -> Scorer:
-        say("Stage 1: the teacher.")
-        Run(first, RunFolder(folder.teacher)).train()
-        folder.fetch_logs()  # The report counts the teacher's tokens and time too.
+    def train() -> Teacher:
+        own = RunFolder(folder.teacher)
+        if step not in own.checkpoints.steps():
+            say("Stage 1: the teacher.")
+            Run(first, own).train()
         say("Stage 2: the student.")
-        return check_teacher(str(folder.teacher), student, config)()
+        return check_teacher(str(folder.teacher), step, student, config)
 
-    return train_and_load
+    return train
 
 
 def _status(metrics: Mapping[str, float]) -> str:

@@ -70,7 +70,7 @@ class Players:
             default,
             tool_timeout=rollout.tool_timeout,
             max_calls=rollout.max_calls,
-            failure_reward=rollout.failure_reward,
+            failure_reward=rollout.failure_reward if training else 0.0,
             overlap=rollout.overlap,
             tools=self._tools,
         )

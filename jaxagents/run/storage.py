@@ -23,8 +23,15 @@ def in_bucket(location: object) -> bool:
     return str(location).startswith("gs://")
 
 
+def entries(folder: epath.Path) -> list[epath.Path]:
+    """epath's `glob` would take brackets in the folder's own path for a pattern."""
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
 def storage_at(location: str | epath.PathLike) -> "Disk | Bucket":
     if in_bucket(location):
+        if set("*?[") & set(str(location)):
+            raise UserError(f"A path in a bucket cannot hold *, ? or [, but is {location}.")
         return Bucket(epath.Path(location))
     if "://" in str(location):
         raise UserError(f"A run folder must be a local path or start with gs://, not {location}.")
@@ -66,6 +73,7 @@ class Bucket:
         self._in_step: dict[Path, tuple[int, int]] = {}
         """How each local file looked when it last equalled its object."""
         self._lease, self._holder = location / ".lock", ""
+        self._at_lease = threading.Lock()  # A read during a renewal could get half of each.
 
     def fetch(self, *patterns: str) -> None:
         def download(source: epath.Path) -> None:
@@ -128,14 +136,16 @@ class Bucket:
     def _lessee(self) -> tuple[str, float]:
         """Who holds the lease, and until when."""
         try:
-            lease = json.loads(self._lease.read_bytes())
+            with self._at_lease:
+                lease = json.loads(self._lease.read_bytes())
         except (FileNotFoundError, ValueError):  # A folder copied from a disk has an empty one.
             return "", 0.0
         return lease["holder"], lease["until"]
 
     def _renew(self) -> None:
-        lease = {"holder": self._holder, "until": time.time() + _LEASE_SECONDS}
-        self._lease.write_text(json.dumps(lease))
+        lease = {"holder": self._holder, "until": int(time.time()) + _LEASE_SECONDS}
+        with self._at_lease:
+            self._lease.write_text(json.dumps(lease))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
+from jaxagents.files import read_lines
 from jaxagents.hub import read_json
 from jaxagents.learning.learner import Scorer
 from jaxagents.model.weights import load_weights
@@ -23,6 +25,12 @@ _INHERITED = (
 )
 
 
+class Teacher(NamedTuple):
+    load: Callable[[], Scorer]
+    record: dict[str, float]
+    """If it is a run: the step that teaches, and the tokens and seconds that it took."""
+
+
 def stage_one(config: ConfigDict) -> ConfigDict | None:
     """The config that trains the teacher, unless one is given. It shares the model and data."""
     section = config.teacher
@@ -35,12 +43,9 @@ def stage_one(config: ConfigDict) -> ConfigDict | None:
     return build_config(section.recipe, shared | {"steps": section.steps})
 
 
-def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[], Scorer]:
-    """Refuses a teacher that does not fit, and returns a function that loads it.
-
-    `source` is a run folder, a model folder or a hub name.
-    """
-    stored = None
+def check_teacher(source: str, step: int | None, student: Model, config: ConfigDict) -> Teacher:
+    """Refuses a teacher that does not fit. `source` is a run, a model folder or a hub name."""
+    stored, record = None, dict[str, float]()
     if in_bucket(source) or "format" in read_json(Path(source).expanduser() / "config.json"):
         folder = RunFolder(source)
         theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
@@ -49,7 +54,10 @@ def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[
                 f"The teacher {source} has no one policy for all its roles. Export a role's "
                 "weights, and give that folder as teacher.source."
             )
-        stored = StoredWeights(Model(folder.model, theirs), folder, folder.step(None))
+        record["step"] = step = folder.step(step)
+        stored = StoredWeights(Model(folder.model, theirs), folder, step)
+        taken = [line for line in read_lines(folder.metrics) if line["step"] <= step]
+        record |= {cost: sum(line[cost] for line in taken) for cost in ("tokens", "time/step")}
     model = Model(stored.model.folder if stored else find_model(source), config)
     tokens = [one.chat.vocabulary.tokenizer.get_vocab() for one in (model, student)]
     if tokens[0] != tokens[1]:
@@ -65,4 +73,4 @@ def check_teacher(source: str, student: Model, config: ConfigDict) -> Callable[[
             params = load_weights(model.folder, model.arch, model.mesh, model.dtype)
         return model.learner(lora=None).scorer(params)
 
-    return load
+    return Teacher(load, record)

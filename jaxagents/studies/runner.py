@@ -1,21 +1,20 @@
 """Trains each arm of a comparison on each seed. Run again, it goes on where it stopped."""
 
-import json
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any
+
+from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
-from jaxagents.files import write_text
-from jaxagents.hub import read_json
 from jaxagents.report.comparison import Arms
 from jaxagents.report.runs import LoggedRun
 
@@ -60,22 +59,30 @@ def run_all(
         for arm, seed in product(arms, seeds)
     }
 
+    stopped = threading.Event()
+
     def run_seed(seed: int) -> None:
         for arm in sorted(arms, key=lambda arm: bool(arm.teacher)):
+            if stopped.is_set():
+                return
             command = [arm.recipe, *(f"--config.{k}={v}" for k, v in flags_of(arm, seed).items())]
-            _train(folder_of(arm.name, seed), command, str(configs[arm.name, seed]))
+            try:
+                _train(folder_of(arm.name, seed), command, configs[arm.name, seed])
+            except UserError:
+                stopped.set()
+                raise
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(run_seed, seeds))
     return {arm.name: [LoggedRun(folder_of(arm.name, seed)) for seed in seeds] for arm in arms}
 
 
-def _train(folder: Path, arguments: Sequence[str], config: str) -> None:
-    mark: Any = {"config": re.sub(" at 0x\\w+", "", config)}
-    if read_json(folder / ".finished") == mark:
-        return
+def _train(folder: Path, arguments: Sequence[str], config: ConfigDict) -> None:
+    """`train` takes no step in a finished run, and refuses one that has changed."""
     print(f"Training {folder}", file=sys.stderr, flush=True)
     command = [sys.executable, "-m", "jaxagents", "train", *arguments, "--workdir", str(folder)]
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise UserError(f"The run in {folder} stopped. The same command goes on from there.")
-    write_text(folder / ".finished", json.dumps(mark))
+    tokens = [line["tokens"] for line in LoggedRun(folder).metrics]
+    if len(tokens) > config.steps or 0 < config.token_budget <= sum(tokens[:-1]):
+        raise UserError(f"The run in {folder} is longer than was asked. Use a new folder.")

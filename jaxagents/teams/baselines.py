@@ -15,7 +15,7 @@ async def retrieve_then_answer(
     team: Team,
     task: Task,
     *,
-    prompts: str = "tagged",
+    prompts: str = "full",
     hits: int = 3,
     passage_tokens: int | None = None,
 ) -> Searched:
@@ -30,7 +30,7 @@ async def searching_agent(
     team: Team,
     task: Task,
     *,
-    prompts: str = "tagged",
+    prompts: str = "full",
     searches: int = 4,
     hits: int = 3,
     condense: bool = False,

@@ -26,14 +26,14 @@ async def flow_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "written",
+    prompts: str = "full",
     turns: int = 3,
     result_tokens: int | None = None,
 ) -> Solution:
     """Every call has a fresh prompt. Only the memory carries over, and only code writes to it.
 
     Args:
-        prompts: The style of the prompts: written, guided or terse.
+        prompts: The style of the prompts: full, guided or terse.
         turns: How many tools it may use.
         result_tokens: How much of each turn's result the roles see.
     """

@@ -205,4 +205,4 @@ class Terse(Guided):
         return await team.ask("generator", self.generator())
 
 
-STYLES = {"written": Written, "guided": Guided, "terse": Terse}
+STYLES = {"full": Written, "guided": Guided, "terse": Terse}

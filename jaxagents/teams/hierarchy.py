@@ -37,7 +37,7 @@ async def cascade_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "tagged",
+    prompts: str = "full",
     searches: int = 4,
     hits: int = 3,
     candidates: int = 5,
@@ -54,7 +54,7 @@ async def leader_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "tagged",
+    prompts: str = "full",
     steps: int = 12,
     waves: int = 4,
     width: int = 4,
@@ -66,7 +66,7 @@ async def leader_team(
     """Stage 2: a Leader sends waves of subtasks to parallel Searchers, then picks the evidence.
 
     Args:
-        prompts: The style of the prompts: tagged, guided or terse.
+        prompts: The style of the prompts: full, guided or terse.
         steps: The budget. The Leader's turns, and a wave's searches and reports, take one each.
         waves: How many waves the Leader may send.
         width: Searchers in a wave at most.

@@ -121,4 +121,4 @@ class Terse(Guided):
         return [question, "\n", trimmable(evidence[::-1]), " answer"]
 
 
-STYLES = {"tagged": Tagged, "guided": Guided, "terse": Terse}
+STYLES = {"full": Tagged, "guided": Guided, "terse": Terse}

@@ -28,25 +28,23 @@ async def search_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "numbered",
+    prompts: str = "full",
     queries: int = 4,
     expand: bool = False,
     hits: int = 5,
     candidates: int = 20,
     pick: int = 0,
-    snippet_tokens: int | None = None,
     passage_tokens: int | None = None,
 ) -> Findings:
     """One round of search.
 
     Args:
-        prompts: The style of the prompts: numbered, titled or terse.
+        prompts: The style of the prompts: full, guided or terse.
         queries: How many of the Rewriter's lines are searched.
         expand: Each query adds to the words of the question, in place of replacing them.
         hits: Passages for each query.
         candidates: Passages that the Reranker sees at most.
         pick: The Reranker chooses exactly this many. With 0 it writes any list of numbers.
-        snippet_tokens: How much of each passage the Reranker sees.
         passage_tokens: How much of each passage the Answerer sees.
     """
     style = style_named(STYLES, prompts)
@@ -61,7 +59,7 @@ async def search_team(
 
     picked, well_formed = [], True
     if retrieved:
-        prompt = style.reranker(task.question, retrieved, snippet_tokens)
+        prompt = style.reranker(task.question, retrieved)
         if pick:
             labels, count = style.labels(retrieved), min(pick, len(retrieved))
             chosen = (await team.ask("reranker", prompt, choices=labels, pick=count)).picked

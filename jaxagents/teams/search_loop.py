@@ -33,7 +33,7 @@ async def search_loop(
     results: list[list[Passage]] = []
     while True:
         move = await style.move(team, job, messages, may_search=len(results) < searches)
-        if not move.searches or len(results) == searches:
+        if not (move.searches and move.text) or len(results) == searches:
             well_formed = move.well_formed and not move.searches
             return Searched("" if move.searches else move.text, results, well_formed)
         results.append(await team.search(move.text, hits))

@@ -22,12 +22,12 @@ class Numbered:
             f"question. Put one query on each line, and write nothing else.\n\nQuestion: {question}"
         ]
 
-    def reranker(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+    def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
         return [
             "Pick the passages that help to answer the question. Reply with only their numbers, "
             f"separated by commas.\n\nQuestion: {question}\n",
             [
-                [f"\n[{label}] ", trimmable(passage, tokens)]
+                [f"\n[{label}] ", trimmable(passage)]
                 for label, passage in zip(self.labels(passages), passages, strict=True)
             ],
         ]
@@ -54,10 +54,10 @@ class Titled(Numbered):
     def rewriter(self, question: str, queries: int) -> list[Any]:
         return [f"Write a search query with the names in this question.\n\n{question}"]
 
-    def reranker(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+    def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
         return [
             f"Name the articles that the question is about.\n\nQuestion: {question}\n\nArticles:\n",
-            trimmable(passages if tokens else self.labels(passages), tokens),
+            trimmable(self.labels(passages)),
         ]
 
 
@@ -71,13 +71,13 @@ class Terse(Numbered):
     def rewriter(self, question: str, queries: int) -> list[Any]:
         return [question, " search"]
 
-    def reranker(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+    def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
         pairs = zip(passages, self.labels(passages), strict=True)
-        listing = [[trimmable(passage, tokens), f" {label} "] for passage, label in pairs]
+        listing = [[trimmable(passage), f" {label} "] for passage, label in pairs]
         return [listing, question, " pick"]
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
         return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
-STYLES = {"numbered": Numbered(), "titled": Titled(), "terse": Terse()}
+STYLES = {"full": Numbered(), "guided": Titled(), "terse": Terse()}

@@ -38,7 +38,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
         request, chosen = f"{kind} ?", [i for i in chosen if _words(retrieved[i])[4] == kind]
     picked = [retrieved[index] for index in chosen[:_PICKS]]
 
-    listing = prompts.reranker(request, retrieved, None)
+    listing = prompts.reranker(request, retrieved)
     reading = prompts.answerer(task.question, picked, None)
     return [
         Demonstration("rewriter", prompts.rewriter(asked, 2), queries),

@@ -75,7 +75,7 @@ def serve(code: str, requests: BinaryIO, replies: BinaryIO) -> None:
     names: dict[str, Any] = {"__name__": "solution"}
 
     def keep(value: Any) -> Any:
-        if type(value).__module__ == "numpy":
+        if type(value).__module__ == "numpy" and not callable(value):
             return value.tolist()
         objects.append(value)
         return _HANDLE, len(objects) - 1

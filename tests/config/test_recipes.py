@@ -44,6 +44,8 @@ def test_a_recipe_by_path_gets_its_size_and_overrides_win(tmp_path):
         ("branching.roles", "a,b", ["a", "b"]),
         ("team_options.prompts", "terse", "terse"),
         ("role.template_args.enable_thinking", "False", False),
+        ("team_options.sections", "[problem,results]", ["problem", "results"]),
+        ("team_options.mark", "'[INST]'", "[INST]"),
     ],
 )
 def test_command_line_values(key, text, value):

@@ -117,3 +117,21 @@ def test_the_control_deals_the_same_outcomes_to_other_episodes():
     outcomes = [episode.reward.outcome for tree in dealt for episode in tree.episodes]
     assert outcomes != sorted(outcomes) == list(range(12))
     assert [episode.reward.outcome for episode in trees[0].episodes] == [0, 1, 2, 3]
+
+
+def test_the_control_deals_out_a_judges_grades_too():
+    trees = [tree_of_outcomes([0] * 12)]
+    for grade, episode in enumerate(trees[0].episodes):
+        episode.notes[episode.calls[0]] = grade
+    (dealt,) = with_shuffled_rewards(trees, np.random.default_rng(0))
+    grades = [episode.notes[episode.calls[0]] for episode in dealt.episodes]
+    assert grades != sorted(grades) == list(range(12))
+
+
+def test_an_episode_without_the_role_is_no_member_of_its_local_group():
+    tree = tree_of_outcomes([0, 0, 0])
+    for episode in tree.episodes[:2]:
+        episode.calls.append(call("helper"))
+        episode.reward = Reward(0, local={"helper": {"cost": -1}})
+    credits = RULES["local"](Batch([tree], roles=frozenset({"helper"})))
+    assert [credit.advantage for credit in credits.values()] == [0, 0]

@@ -20,6 +20,9 @@ from tests.run.test_methods import UNTRAINED
 LAUNCH = Path(__file__).parents[2] / "launch"
 # Three trees on two hosts. They fork at different roles, or send any number of Searchers.
 UNEVEN = UNTRAINED | {"rollout.tasks": 3, "mesh.fsdp": 2, "mesh.tensor": 2}
+UNEVEN["loss.entropy"] = (
+    0.01  # A gradient above rounding, even if all of a step's rewards are equal.
+)
 RECIPES = {
     "mhgpo:demo": UNEVEN | {"branching.rule": "rr", "branching.probabilities": [0.4, 0.3, 0.3]},
     "opd:demo": UNEVEN | {"teacher.steps": 1},
@@ -37,7 +40,7 @@ def launch(recipe, workdir, steps):
 
 def assert_same_updates(one, other):
     logs = [lines(run / "metrics.jsonl") for run in (one, other)]
-    assert all(line["grad_norm"] > 0 for line in logs[0])
+    assert all(line["grad_norm"] > 1e-4 for line in logs[0])
     for mine, theirs in zip(*logs, strict=True):
         for name in ("calls", "reward", "loss", "grad_norm", "roles/answerer/kl"):
             assert mine[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-6), name

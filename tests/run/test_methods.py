@@ -9,6 +9,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
+from jaxagents.report.runs import LoggedRun
 from tests.run.quick import flags, lines, weights
 from tests.run.test_training import doors_config
 
@@ -53,6 +54,24 @@ def test_a_run_resumes_in_either_stage(opd_run, lost, tmp_path):
     ja.train("opd:demo", run, UNTRAINED | {"teacher.steps": 2})
     for log in ("metrics.jsonl", "teacher/metrics.jsonl"):
         assert lines(run / log) == lines(opd_run / log)
+
+
+def test_a_resumed_student_keeps_the_teacher_that_it_had(tmp_path):
+    expert, taught = tmp_path / "a/expert", {"credit.rule": "teacher", "data.eval": ""}
+
+    def study(name, steps, source=expert):
+        ja.train(doors_config(**taught, steps=steps), tmp_path / name, {"teacher.source": source})
+        return lines(tmp_path / name / "metrics.jsonl")
+
+    ja.train(doors_config(steps=2), expert)
+    unbroken, _ = study("unbroken", 2), study("resumed", 1)
+    stage_one = sum(line["tokens"] for line in lines(expert / "metrics.jsonl"))
+    ja.train(doors_config(steps=4), expert, {"checkpoint.keep": 9})
+    assert study("resumed", 2) == unbroken
+    own = sum(line["tokens"] for line in unbroken)
+    assert LoggedRun(tmp_path / "resumed").total("tokens") == stage_one + own
+    with pytest.raises(ja.UserError, match=r"teacher\.source was"):
+        study("resumed", 3, shutil.copytree(expert, tmp_path / "b/expert"))
 
 
 def test_a_teacher_may_be_a_model_folder_or_the_start_but_must_share_the_tokenizer(
@@ -157,4 +176,8 @@ def test_a_comparison_stops_each_run_at_its_budget_and_repeats_no_work(tmp_path,
         assert row["tokens"] - lines(log)[-1]["tokens"] < 5000 <= row["tokens"]
         assert lines(log.with_name("evals.jsonl"))[-1]["step"] == len(lines(log))
     assert main(words) == 0
-    assert "Training" not in capfd.readouterr().err
+    again = capfd.readouterr()
+    assert "s/step" not in again.err
+    assert [json.loads(line)["scores"] for line in again.out.splitlines()] == [
+        row["scores"] for row in rows
+    ]

@@ -51,16 +51,27 @@ def test_killed_and_resumed_equals_unbroken(tmp_path):
     assert_same_run(broken, tmp_path / "unbroken")
 
 
-def test_a_half_written_checkpoint_and_log_line_are_passed_over(finished_run, copied_run):
+def test_a_half_written_checkpoint_and_log_line_are_passed_over(finished_run, copied_run, capsys):
     shutil.rmtree(copied_run / "checkpoints/4/policy.optimizer")
     (copied_run / "checkpoints/6.orbax-checkpoint-tmp").mkdir()
+    (copied_run / "checkpoints/3.mine").mkdir()
     with (copied_run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5, "rew')
     steps = []
     train(copied_run, on_step=lambda metrics: steps.append(metrics["step"]))
     assert steps == [3, 4]
     assert_same_run(copied_run, finished_run)
-    assert sorted(path.name for path in (copied_run / "checkpoints").iterdir()) == ["0", "2", "4"]
+    kept = sorted(path.name for path in (copied_run / "checkpoints").iterdir())
+    assert kept == ["0", "2", "3.mine", "4"]
+    assert "step 4 is not whole" in capsys.readouterr().err
+
+
+def test_brackets_in_a_path_are_no_pattern(copied_run):
+    run = copied_run.rename(copied_run.with_name("run[lr=1]"))
+    assert train(run, steps=5).step == 5
+    (run / "config.json").unlink()
+    with pytest.raises(UserError, match="not empty"):
+        train(run)
 
 
 def test_raising_steps_continues_and_compiles_nothing(copied_run, tmp_path):

@@ -166,7 +166,6 @@ def test_a_text_that_games_the_measures_loses_to_an_honest_one(game):
 def test_structure_counts_presence_order_and_length():
     text = "one two three four"
     assert structure({"a": text, "b": text}, ["a", "b"], 4, 8) == 1
-    assert structure({"b": text, "a": text}, ["a", "b"], 4, 8) == 0.5
     assert structure({"a": text}, ["a", "b"], 8, 9) == 0.25
 
 

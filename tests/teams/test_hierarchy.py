@@ -50,6 +50,13 @@ def test_the_worked_leader_reward_and_candidates_compared_within_an_episode(chat
         assert sum(credits[c].advantage for c in answers) == pytest.approx(0, abs=1e-9)
 
 
+def test_an_empty_query_is_bad_format_and_earns_no_bonus(chat):
+    tree = run(chat, cascade_team, cascade_reward, lambda prompt, rng: "<search> </search>")
+    (episode,) = tree.episodes
+    earned = episode.reward.local_to(episode.calls_of("searcher")[-1])
+    assert (len(episode.calls_of("searcher")), earned["searches"], earned["format"]) == (1, 0, -1)
+
+
 def test_the_step_budget_ends_the_waves(chat):
     (episode,) = run(chat, partial(leader_team, steps=6), leader_reward, led).episodes
     assert len(episode.result.waves) == 1

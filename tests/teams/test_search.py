@@ -84,7 +84,7 @@ def test_picks(text, picks, well_formed):
 
 
 def test_a_constrained_reranker_picks_no_more_than_was_found(chat):
-    _, episode = play(chat, prompts="titled", pick=3)
+    _, episode = play(chat, prompts="guided", pick=3)
     assert sorted(passage.title for passage in episode.result.picked) == ["France", "Italy"]
 
 

@@ -74,6 +74,8 @@ TESTS = ["assert abs(double(2) - 4) < 1e-9", "assert double(3) == 6"]
 
 def test_each_test_has_its_own_verdict():
     assert run_tests("def double(x): return x + 2", TESTS, Limits()) == ["", "AssertionError"]
+    imported = "from numpy import sqrt\ndef root(x): return sqrt(x)"
+    assert run_tests(imported, ["assert root(4) == 2"], Limits()) == [""]
     assert run_tests("", ["print('\"a')", "exit()"], Limits()) == ["", "the code exited"]
 
 

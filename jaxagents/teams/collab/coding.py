@@ -36,7 +36,7 @@ async def coding_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "plain",
+    prompts: str = "full",
     coders: int = 2,
     schedule: str = "parallel",
     rounds: int = 8,

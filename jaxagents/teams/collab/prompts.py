@@ -115,4 +115,4 @@ class Terse(Guided):
         return {}
 
 
-STYLES = {"plain": Plain, "guided": Guided, "terse": Terse}
+STYLES = {"full": Plain, "guided": Guided, "terse": Terse}

@@ -29,7 +29,7 @@ async def writing_team(
     team: Team,
     task: Task,
     *,
-    prompts: str = "plain",
+    prompts: str = "full",
     writers: int = 3,
     sections: Sequence[str] = ("problem", "method", "results"),
     schedule: str = "parallel",

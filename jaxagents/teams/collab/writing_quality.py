@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import combinations, pairwise
+from itertools import combinations
 from statistics import fmean
 
 _FUNCTION_WORDS = frozenset(
@@ -40,10 +40,8 @@ def writing_quality(
 def structure(
     sections: Mapping[str, str], required: Sequence[str], min_words: int, max_words: int
 ) -> float:
-    """The mean over required sections of how well each one's length fits. Out of order is 0."""
-    ranks = [required.index(name) for name in sections if name in required]
-    misplaced = {required[later] for earlier, later in pairwise(ranks) if later < earlier}
-    lengths = [len(_words(sections.get(name, ""))) * (name not in misplaced) for name in required]
+    """The mean over required sections of how well each one's length fits."""
+    lengths = [len(_words(sections.get(name, ""))) for name in required]
     return fmean(min(n / min_words, max_words / n, 1) if n else 0 for n in lengths)
 
 
