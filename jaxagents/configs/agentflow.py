@@ -37,7 +37,7 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 32,
+    "steps": 28,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
@@ -56,7 +56,7 @@ _SMALL = {
     "roles.executor.max_tokens": 20,
     "rollout.tasks": 3,
     # Few plans change what so weak a generator says, so a group needs many.
-    "branching.group": 12,
+    "branching.group": 16,
     "loss": {"kl": 0.0, "drop_flat": True},
     "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2},
     "eval.sample": True,

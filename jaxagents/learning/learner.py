@@ -140,11 +140,16 @@ class Learner:
         anchor: Scorer | None = None,
         minibatches: int = 1,
         epochs: int = 1,
+        make_room: Callable[[], None] = lambda: None,
     ) -> tuple[TrainState, Report]:
-        """Consumes `state`. With no targets it is returned as it is."""
+        """Consumes `state`. With no targets it is returned as it is.
+
+        `make_room` is called just before the gradient takes its memory.
+        """
         parts = _split(targets, minibatches)
         old = self.scorer(overlay(base, state.params)) if len(parts) * epochs > 1 else None
         batches = [self.prepare(part, anchor, old) for part in parts]
+        make_room()
         results = []
         for batch in batches * epochs:
             grads, losses = self.gradient(state.params, batch, base)

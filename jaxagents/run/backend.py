@@ -36,6 +36,15 @@ def compute_dtype(name: str) -> Any:
     return jnp.dtype("float32" if device.platform == "cpu" or too_old else "bfloat16")
 
 
+def frees_early() -> bool:
+    """Whether the sampler's memory is freed before the scoring passes, or only for the gradient.
+
+    An accelerator is short of room. On a CPU, pages that were freed a moment ago are the cheapest
+    to get: a virtual machine's host takes back the others.
+    """
+    return jax.default_backend() != "cpu"
+
+
 def pass_settings(arch: Architecture, dtype: Any, mesh: Mesh, fused: bool = True) -> PassSettings:
     """Small blocks suit a CPU's caches. An accelerator needs large ones to keep it busy."""
     if jax.default_backend() == "cpu":

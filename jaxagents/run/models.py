@@ -66,8 +66,11 @@ def _longest_call(config: ConfigDict) -> int:
 
 
 def pack_sizes(config: ConfigDict) -> list[int]:
+    """The config's, and as many larger ones as the longest call needs."""
     sizes, longest = list(config.learner.pack_tokens), _longest_call(config)
-    return sizes if longest <= max(sizes) else [*sizes, round_up(longest, 256)]
+    while max(sizes) < longest:
+        sizes.append(round_up(min(max(sizes) * 3 // 2, longest), 256))
+    return sizes
 
 
 class Model:

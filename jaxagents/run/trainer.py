@@ -17,6 +17,7 @@ from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
 from jaxagents.rollout.setting import FROZEN, Setting
+from jaxagents.run.backend import frees_early
 from jaxagents.run.checkpoints import CRITIC, START
 from jaxagents.run.health import refuse_outages
 from jaxagents.run.hosts import grow_together, share
@@ -78,13 +79,17 @@ class Trainer:
         for name in self._policies:
             self.sampler.publish(name, self.states[name].params, FROZEN if self._base else None)
 
+    def _withdraw(self) -> None:
+        self.sampler.withdraw(self._policies)
+
     def step(self, step: int, tasks: Sequence[Task]) -> StepResult:
         seconds: dict[str, float] = {}
         with _timed(seconds, "rollout"):
             trees = grow_together(self._setting, self.sampler, self._method.seeds(step, tasks))
             refuse_outages(trees, self._config.rollout.max_excluded)
         sampled = sum(map(Counter, share(self.sampler.counts)), Counter[str]())
-        self.sampler.withdraw(self._policies)
+        if frees_early():
+            self._withdraw()
         with _timed(seconds, "credit"):
             credits, targets = self._method.credit(step, trees, self._models())
         with _timed(seconds, "update"):
@@ -119,6 +124,7 @@ class Trainer:
                 anchor=self._fixed.get(config.loss.anchor),
                 minibatches=config.learner.minibatches,
                 epochs=config.learner.epochs,
+                make_room=self._withdraw,
             )
             return report
 

@@ -47,7 +47,7 @@ class Sampler:
         """Frees these weights and the pool, so that an update can use their memory."""
         for replica in self._replicas:
             for name in names:
-                del replica.weights[name]
+                replica.weights.pop(name, None)
             replica.free_pool()
 
     def submit(self, request: Request) -> None:

@@ -71,7 +71,7 @@ def fake_run(folder, seed, rule, scores, steps=2):
     folder.mkdir(parents=True)
     config = {"seed": seed, "rule": rule, "model": {"name": "m"}}
     (folder / "config.json").write_text(json.dumps({"format": 1, "config": config}))
-    line = {"dataset": "d", "metric": "em", "tasks": 9, "n": 9, "score_se": 0.1}
+    line = {"dataset": "d", "metric": "em", "tasks": 9, "samples": 1, "n": 9, "score_se": 0.1}
     write_lines(
         folder / "evals.jsonl",
         [line | {"step": n * steps, "score": s} for n, s in enumerate(scores)],
