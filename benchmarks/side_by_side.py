@@ -55,6 +55,9 @@ def measure(command: list[Any], **labels: Any) -> dict[str, Any]:
             sys.exit(f"{labels} took {len(result['all_steps_s'])} steps, not {STEPS}.")
         # Ours reports its mean after the first step. A peer is given its best step.
         result.setdefault("step_s", min(result["all_steps_s"][1:]))
+        if rollouts := result.get("all_rollouts_s"):
+            rests = [s - r for s, r in zip(result["all_steps_s"], rollouts, strict=True)]
+            result["update_s"] = min(rests[1:])
         result["peak_gb"] = usage.ru_maxrss / 2**20
     print(json.dumps(result), flush=True)
     return result
@@ -99,6 +102,7 @@ def main() -> None:
             sys.exit(f"A system did not finish {workload}, so there is no comparison.")
         ratios = {
             "speedup": min(run["step_s"] for run in finished) / ours["step_s"],
+            "update_speedup": min(run["update_s"] for run in finished) / ours["update_s"],
             "memory_ratio": ours["peak_gb"] / min(run["peak_gb"] for run in finished),
         }
         print(json.dumps({"workload": workload, **ratios}), flush=True)

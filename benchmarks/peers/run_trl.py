@@ -11,6 +11,7 @@ import datasets
 import torch
 import transformers
 import trl
+from timing import time_calls
 
 
 class StepClock(transformers.TrainerCallback):
@@ -43,9 +44,11 @@ def main(job: dict, scratch: str) -> None:
     learning = {"beta": job["kl"], "learning_rate": job["learning_rate"], "max_steps": job["steps"]}
     config = trl.GRPOConfig(scratch, **sampling, **batching, **in_float32, **quiet, **learning)
     prompts, clock = datasets.Dataset.from_dict({"prompt": job["prompts"]}), StepClock()
-    trl.GRPOTrainer(job["model"], lengths, config, prompts, callbacks=[clock]).train()
+    trainer = trl.GRPOTrainer(job["model"], lengths, config, prompts, callbacks=[clock])
+    sampled = time_calls(trainer, "_generate")
+    trainer.train()
     seconds = [end - start for start, end in itertools.pairwise(clock.ticks)]
-    print(json.dumps({"all_steps_s": seconds}))
+    print(json.dumps({"all_steps_s": seconds, "all_rollouts_s": sampled}))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+from timing import time_calls
 from transformers import AutoTokenizer
 from tunix.models.llama3.model import ModelConfig
 from tunix.models.llama3.params import create_model_from_safe_tensors
@@ -68,12 +69,13 @@ def main(job: dict) -> None:
         ticks.append(time.perf_counter())
         return [float(len(text)) for text in completions]
 
+    sampled = time_calls(cluster, "generate")
     grpo = GRPOConfig(num_generations=job["group"], num_iterations=1, beta=job["kl"])
     steps = np.reshape(job["prompts"], (job["steps"], job["questions"]))
     with jax.set_mesh(mesh):
         learner = GRPOLearner(cluster, algo_config=grpo, reward_fns=lengths)
         learner.train([{"prompts": prompts} for prompts in steps])
-    print(json.dumps({"all_steps_s": np.diff(ticks).tolist()}))
+    print(json.dumps({"all_steps_s": np.diff(ticks).tolist(), "all_rollouts_s": sampled}))
 
 
 if __name__ == "__main__":

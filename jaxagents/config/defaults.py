@@ -79,7 +79,7 @@ def defaults() -> dict[str, Any]:
             "weight_decay": 0.0,
             "max_grad_norm": 1.0,
         },
-        "learner": {"minibatches": 1, "epochs": 1, "pack_tokens": [256, 384, 512, 640]},
+        "learner": {"minibatches": 1, "epochs": 1, "pack_tokens": [256, 384, 512, 576, 640]},
         "sampler": {
             "pool_tokens": 16_384,
             "decode_rows": [8, 16, 32, 64],

@@ -37,7 +37,7 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 28,
+    "steps": 21,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {

@@ -215,7 +215,7 @@ def _report(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Repor
         old, anchor = prepared.fixed
         log_probs = np.asarray(prepared.log_probs if old is None else old)
         anchored = np.full(log_probs.shape, np.nan) if anchor is None else np.asarray(anchor)
-        report.padded_tokens += log_probs.size
+        report.padded_tokens += prepared.pack.tokens.size
         for index, trie in enumerate(prepared.tries):
             rows = len(trie.rows)
             report.tokens += len(trie.tokens)

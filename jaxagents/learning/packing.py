@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxagents.buckets import fitting, pad_sets
+from jaxagents.buckets import fitting, pad_sets, round_up
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
+
+_ROW_MULTIPLE = 256
+"""Logits come in chunks that divide the rows, and small chunks are slow."""
 
 
 class Rows(NamedTuple):
@@ -101,11 +104,13 @@ def _fill(sequences: list[tuple[tuple[int, ...], Target]], budget: int) -> list[
 def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
     """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
     length = fitting(max(max(len(trie.tokens), len(trie.rows)) for trie in tries), buckets)
-    tokens, positions, source, token = np.zeros((4, count, length), np.int32)
+    room = round_up(length, min(length, _ROW_MULTIPLE))
+    tokens, positions = np.zeros((2, count, length), np.int32)
+    source, token = np.zeros((2, count, room), np.int32)
     ends = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))  # Padding sees itself.
-    temperature = np.ones((count, length), np.float32)
-    numbers = np.zeros((8, count, length), np.float32)
-    allowed: list[Sequence[int]] = [()] * (count * length)
+    temperature = np.ones((count, room), np.float32)
+    numbers = np.zeros((8, count, room), np.float32)
+    allowed: list[Sequence[int]] = [()] * (count * room)
     row_counts = np.zeros(count, np.int32)
     for i, trie in enumerate(tries):
         size, rows = len(trie.tokens), len(trie.rows)
@@ -113,9 +118,9 @@ def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
         ends[i, :size], row_counts[i] = trie.ends, rows
         columns = list(zip(*(_row(*row) for row in trie.rows), strict=True))
         source[i, :rows], token[i, :rows], temperature[i, :rows] = columns[:3]
-        allowed[i * length : i * length + rows] = columns[3]
+        allowed[i * room : i * room + rows] = columns[3]
         numbers[:, i, :rows] = columns[4:]
-    sets = pad_sets(allowed, count * length).reshape(count, length, -1)
+    sets = pad_sets(allowed, count * room).reshape(count, room, -1)
     table = Rows(source, token, temperature, sets, *numbers)
     return Pack(tokens, positions, ends, table, row_counts)
 

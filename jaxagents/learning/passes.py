@@ -96,7 +96,7 @@ class _Chunks:
     """The chunks of a pack that hold rows. Those of only padding are never computed."""
 
     def __init__(self, settings: PassSettings, pack: Pack) -> None:
-        self.size = math.gcd(settings.logit_rows, pack.tokens.shape[1])
+        self.size = math.gcd(settings.logit_rows, pack.rows.token.shape[1])
         self.count = -(-pack.row_counts.max() // self.size)
 
     def get(self, tree: Any, index: jax.Array) -> Any:

@@ -1,0 +1,17 @@
+"""Times a peer's sampling, so that the rest of its step can be set against our update."""
+
+import time
+
+
+def time_calls(owner: object, method: str) -> list[float]:
+    """The list that it returns gets the seconds of each later call."""
+    untimed, seconds = getattr(owner, method), []
+
+    def timed(*args: object, **kwargs: object) -> object:
+        start = time.perf_counter()
+        result = untimed(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    setattr(owner, method, timed)
+    return seconds
