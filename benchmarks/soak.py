@@ -46,14 +46,20 @@ def main() -> None:
         def saving() -> bool:
             return any(broken.glob("checkpoints/*tmp*"))
 
-        for kill, step in enumerate(sorted(rng.sample(range(args.steps - 20), args.kills))):
+        def wait(process: subprocess.Popen, seconds: float) -> None:
+            if process.poll() is not None:
+                sys.exit("The run ended by itself.")
+            time.sleep(seconds)
+
+        for kill, step in enumerate(sorted(rng.sample(range(args.steps - 50), args.kills))):
             with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-                while not (log.exists() and log.read_text().count("\n") > step) or (
-                    kill % 2 and not saving()
-                ):
-                    if process.poll() is not None:
-                        sys.exit("The run ended by itself.")
-                    time.sleep(0.005)
+                written = log.stat().st_mtime_ns if log.exists() else 0
+                while not log.exists() or log.stat().st_mtime_ns == written:
+                    wait(process, 0.2)
+                while log.read_text().count("\n") <= step:
+                    wait(process, 0.2)
+                while kill % 2 and not saving():
+                    wait(process, 0.005)
                 time.sleep(0 if kill % 2 else rng.random() / 2)
                 process.kill()
             during_saves += saving()

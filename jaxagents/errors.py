@@ -18,6 +18,8 @@ class ActionError(Exception):
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest one if any is near."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    # A key given without its section may be in several, and the likest is not the likeliest.
+    nearest = [one for one in names if one.endswith(f".{name}")]
+    meant = " or ".join(map(repr, nearest or difflib.get_close_matches(name, names, n=1)))
+    hint = f"Did you mean {meant}?" if meant else f"Choose from: {', '.join(names)}."
     return UserError(f"Unknown {kind} {name!r}. {hint}")

@@ -9,6 +9,23 @@ from jaxagents.config.overrides import flatten
 from tests.run.quick import lines
 
 DOCS = Path(__file__).parents[1] / "docs"
+TINY = {
+    "model.name": "tiny",
+    "role": {"max_prompt_tokens": 56, "max_tokens": 8},
+    "sampler": {"decode_rows": [32], "prefill_tokens": [64]},
+    "learner.pack_tokens": [64],
+    "rollout.tasks": 1,
+    "steps": 1,
+    "mesh.fsdp": 1,
+}
+
+
+@pytest.fixture
+def examples():
+    names, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md"))
+    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
+        exec(code, names)
+    return names
 
 
 def test_the_docs_name_every_config_key_and_public_name():
@@ -27,23 +44,24 @@ def test_the_docs_name_every_config_key_and_public_name():
         ({"team": "use_a_tool", "reward": "polite", "credit.rule": "last_call_only"}, 8),
     ],
 )
-def test_the_examples_of_writing_a_team_train(functions, calls, tmp_path):
-    examples, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md"))
-    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
-        exec(code, examples)
-    config = {
-        "model.name": "tiny",
+def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_path):
+    config = TINY | {
         "data.train": "world:train",
-        "role": {"max_prompt_tokens": 56, "max_tokens": 8},
         "tools": [examples["convert"]],
         "roles.judge.weights": "frozen" if "polite" in functions.values() else "policy",
-        "sampler": {"decode_rows": [32], "prefill_tokens": [64]},
-        "learner.pack_tokens": [64],
-        "rollout.tasks": 1,
-        "steps": 1,
         "warm_start.steps": int("warm_start.source" in functions),
-        "mesh.fsdp": 1,
     }
     jaxagents.train(config, tmp_path, {key: examples[name] for key, name in functions.items()})
     (metrics,) = lines(tmp_path / "metrics.jsonl")
     assert (metrics["calls"], metrics["updates"], metrics["failed"]) == (calls, 1, 0)
+
+
+def test_the_example_with_a_users_files_trains_and_exports(examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("questions.csv").write_text("Question,Answer\nwhere lives Bila ?,braton\n")
+    Path("held_out.csv").write_text("Question,Answer\nwhat makes Domo ?,clework\n")
+    Path("documents").mkdir()
+    Path("documents/bila.md").write_text("Bila town braton")
+    examples["train_research"](TINY).export("out")
+    assert lines(Path("runs/research/evals.jsonl"))[-1]["corpus"].rstrip("/").endswith("documents")
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1

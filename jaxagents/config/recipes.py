@@ -58,7 +58,9 @@ def _read_recipe(recipe: str) -> Any:
         raise unknown("recipe", path.stem, (file.stem for file in _FOLDER.glob("[!_]*.py")))
     module = import_file(path)
     if not hasattr(module, "get_config"):
-        raise UserError(f"The recipe {path} has no get_config function.")
+        raise UserError(
+            f"The recipe {path} has no get_config function. Add one that returns the config."
+        )
     return module.get_config(size) if size else module.get_config()
 
 

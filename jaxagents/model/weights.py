@@ -103,11 +103,16 @@ def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: i
     file_of: dict[str, str] = {}
     for number, tensors in enumerate(_in_files(params, arch, file_bytes), 1):
         name = f"model-{number:05d}.safetensors" if total > file_bytes else "model.safetensors"
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        _save(tensors, folder / name)
         file_of |= dict.fromkeys(tensors, name)
     if total > file_bytes:
         index = {"metadata": {"total_size": total}, "weight_map": file_of}
         (folder / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
 def save_adapter(adapter: Params, arch: Architecture, folder: Path, base: str | None) -> None:
@@ -128,7 +133,7 @@ def save_adapter(adapter: Params, arch: Architecture, folder: Path, base: str | 
         "lora_alpha": rank * arch.adapter_scale,
         "target_modules": sorted(modules),
     }
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    _save(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 

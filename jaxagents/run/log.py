@@ -88,6 +88,7 @@ class Log:
             peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
             write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
             self._report()
+            say(f"Report: {self._folder.location / self._folder.report.name}")
 
     def _report(self) -> None:
         self._reported = time.monotonic()
@@ -96,5 +97,8 @@ class Log:
 
 
 def _scores(line: Mapping[str, Any]) -> str:
-    text = f"Step {line['step']}, {line['dataset']}: {line['score']:.3f} ± {line['score_se']:.3f}"
-    return text + (f" ({line['gain']:+.3f} ± {line['gain_se']:.3f})" if "gain" in line else "")
+    text = f"Step {line['step']}, {line['dataset']}: {line['metric']} "
+    text += f"{line['score']:.3f} ± {line['score_se']:.3f}"
+    if "gain" in line:
+        text += f" ({line['gain']:+.3f} ± {line['gain_se']:.3f} since step 0)"
+    return text

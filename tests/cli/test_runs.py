@@ -78,6 +78,7 @@ def test_transformers_loads_an_export(checkpoint, run, tmp_path):
     [
         (["mhgp:demo"], "Did you mean 'mhgpo'"),
         (["mhgpo:smal"], "Did you mean 'small'"),
+        (["mhgpo:demo", "--config.learning_rate=1"], "or 'optimizer.learning_rate' or"),
         (["mhgpo:demo", "--config.stpes=3"], "Did you mean 'steps'"),
         (["mhgpo:demo", "--config.steps=many"], "steps must be a whole number"),
         (["mhgpo:demo", "--config.rollout.tasks", "0"], "rollout.tasks must be above zero"),
