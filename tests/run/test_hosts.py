@@ -3,9 +3,11 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +32,20 @@ RECIPES = {
 ONE_DEVICE = {"mesh.fsdp": 1, "mesh.tensor": 1}
 
 
+@contextmanager
 def launch(recipe, workdir, steps):
     settings = RECIPES[recipe] | {"steps": steps}
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
     command = [sys.executable, LAUNCH / "local.py", "--devices", "2", recipe, "--workdir", workdir]
-    with (workdir.parent / "log").open("w") as log:
-        return subprocess.Popen([*command, *flags], stderr=log)
+    with (
+        (workdir.parent / "log").open("w") as log,
+        subprocess.Popen([*command, *flags], stderr=log, start_new_session=True) as launcher,
+    ):
+        try:
+            yield launcher
+        finally:
+            with suppress(ProcessLookupError):  # Hosts that hang must fail the test, not hold it.
+                os.killpg(launcher.pid, signal.SIGKILL)
 
 
 def assert_same_updates(one, other):
