@@ -3,11 +3,10 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +38,14 @@ def launch(recipe, workdir, steps):
     command = [sys.executable, LAUNCH / "local.py", "--devices", "2", recipe, "--workdir", workdir]
     with (
         (workdir.parent / "log").open("w") as log,
-        subprocess.Popen([*command, *flags], stderr=log, start_new_session=True) as launcher,
+        subprocess.Popen([*command, *flags], stderr=log) as launcher,
     ):
         try:
             yield launcher
         finally:
-            with suppress(ProcessLookupError):  # Hosts that hang must fail the test, not hold it.
-                os.killpg(launcher.pid, signal.SIGKILL)
+            if launcher.poll() is None:  # Hosts that hang must fail the test, not hold it.
+                for host in psutil.Process(launcher.pid).children():
+                    host.kill()
 
 
 def assert_same_updates(one, other):
