@@ -1,10 +1,9 @@
-"""Starts the jitted programs, and times them while a benchmark is recording."""
+"""Times the jitted programs for a benchmark. When nothing is recording, it only calls them."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import jax
@@ -22,16 +21,9 @@ def recording() -> Iterator[dict[str, float]]:
         _recordings.pop()
 
 
-@cache
-def _one_at_a_time() -> bool:
-    """CPU hosts may start two pending programs in different orders, and their collectives hang."""
-    return jax.default_backend() == "cpu" and jax.process_count() > 1
-
-
 def dispatch(phase: str, program: Callable[..., Any], *args: Any) -> Any:
     if not _recordings:
-        result = program(*args)
-        return jax.block_until_ready(result) if _one_at_a_time() else result
+        return program(*args)
     start = time.perf_counter()
     result = jax.block_until_ready(program(*args))
     _recordings[-1][phase] += time.perf_counter() - start

@@ -19,6 +19,8 @@ ACCELERATOR_LOGIT_ROWS = 1024
 @cache
 def tune_backend() -> None:
     """Keeps compiled programs on disk, unless the user has already chosen where."""
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        return  # With jax 0.12, CPU hosts hang in the collectives of a program from the cache.
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
