@@ -22,6 +22,7 @@ from jaxagents.model.decoder import project
 from jaxagents.model.weights import load_weights
 from jaxagents.run.backend import compute_dtype
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
+from jaxagents.run.garbage import rare_collections
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
@@ -80,7 +81,7 @@ def _start(config: ConfigDict, sets: Sequence[Dataset] = ()) -> tuple[Model, Tra
 
 def _time(trainer: Trainer, config: ConfigDict, number: int, tasks: Sequence[Task]) -> Step:
     start = time.perf_counter()
-    with counting_compilations() as compiled, stopwatch.recording() as phases:
+    with rare_collections(), counting_compilations() as compiled, stopwatch.recording() as phases:
         metrics = trainer.step(number, tasks).metrics
     seconds = time.perf_counter() - start
     say(f"Step {number}: {seconds:.1f} s")

@@ -1,6 +1,5 @@
 """The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
 
-import gc
 import json
 import math
 import signal
@@ -22,6 +21,7 @@ from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.evaluation import evaluate
 from jaxagents.run.folder import RunFolder
+from jaxagents.run.garbage import rare_collections
 from jaxagents.run.interrupts import noting_interrupts
 from jaxagents.run.log import Log, is_due
 from jaxagents.run.memory import estimate, refuse_what_cannot_fit
@@ -88,9 +88,7 @@ class Run:
                 if hosts.is_first():
                     log = Log(self._config, folder, self._model.chat.vocabulary, done)
                     self._log = stack.enter_context(closing(log))
-                # Otherwise each full collection walks every object of the imported libraries.
-                gc.freeze()
-                stack.callback(gc.unfreeze)
+                stack.enter_context(rare_collections())
                 self._evaluate_and_prune(done)
                 stack.enter_context(noting_interrupts(stops))
                 self._take_steps(done, on_step, stops)
