@@ -1,6 +1,6 @@
 """Sets a trained collaborative team beside the untrained one, and beside one agent alone.
 
-Scores come from the run's held-out data. For the time, tasks run one at a time, as a user's would.
+Scores come from all the held-out tasks at once. For the time, some run one at a time.
 """
 
 import argparse
@@ -33,10 +33,12 @@ def seconds_per_task(team: ja.TrainedTeam, count: int) -> tuple[float, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("data", metavar="FILE", help="the held-out tasks")
     parser.add_argument("--timed", type=int, default=8, metavar="N", help="tasks to time")
     args = parser.parse_args()
     for arm, (step, schedule) in ARMS.items():
-        team = ja.load(args.folder, {"team_options.schedule": schedule}, step=step)
+        changes = {"team_options.schedule": schedule, "data.eval": args.data}
+        team = ja.load(args.folder, changes, step=step)
         for summary in team.evaluate():
             print(json.dumps({"arm": arm, **summary}), flush=True)
         mean, error = seconds_per_task(team, args.timed)

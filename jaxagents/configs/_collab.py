@@ -23,16 +23,18 @@ _PAPER = {
     "optimizer.learning_rate": 1e-6,
 }
 _SMALL = {
-    "steps": 20,
+    "steps": 8,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data.eval_limit": 48,
+    "data.eval_limit": 32,
     "team_options": {"prompts": "guided", "rounds": 6, "tokens": 512, "message_tokens": 12},
     "role": {"max_prompt_tokens": 320, "max_tokens": 80, "temperature": 0.7},
     "rollout.tasks": 2,
+    "branching.group": 6,
     "loss": {"kl": 0.0, "drop_flat": True},
     "optimizer": {"learning_rate": 2e-5, "warmup_steps": 2},
+    "learner.pack_tokens": [512, 1024],
     "eval.sample": True,
-    "checkpoint.every": 5,
+    "checkpoint.every": 4,
 }
 _DEMO = {
     "steps": 60,

@@ -13,6 +13,8 @@ _COMMON = {
         "eval": [f"{_MBPP}:test", "hf:openai/openai_humaneval:test"],
     },
 }
+# So small a model cannot split a function into parts, and most of its groups pass no test.
+_SMALL = {"team_options.coders": 1, "rollout.tasks": 4, "branching.group": 8, "role.max_tokens": 64}
 _DEMO = {
     "model.name": "tiny:programs",
     "data": {"train": "world:programs/train", "eval": "world:programs/test"},
@@ -21,4 +23,4 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return collab_recipe(size, _COMMON, demo=_DEMO)
+    return collab_recipe(size, _COMMON, small=_SMALL, demo=_DEMO)

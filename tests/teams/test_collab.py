@@ -186,3 +186,23 @@ def test_writers_draft_in_parallel_and_a_confirmed_fact_reaches_everyone(chat, m
     assert str(episode.result).startswith(f"## problem\n{HONEST['problem']}\n\n## method")
     assert episode.reward.parts["quality"] > 0.85
     assert "Ice: is cold" in chat.vocabulary.decode(episode.calls_of("writer2")[-1].prompt)
+
+
+def test_a_small_models_calls_share_their_prompts_and_still_repair(chat, monkeypatch, bubblewrap):
+    def script(prompt, rng):
+        if not prompt.endswith("```python\n"):
+            return "a plan"
+        return f"def f(x): return {'2 * x' if 'Flagged' in prompt else 'x'}\nprint(never_run"
+
+    plays = {
+        "planner": ["plan"],
+        "coder1": ["draft main", "repair main"],
+        "tester": ["wait", "integrate", "test", "wait", "integrate"],
+    }
+    directed(monkeypatch, chat, plays)
+    (episode,) = code(chat, script=script, prompts="guided", coders=1, rounds=6).episodes
+    assert (episode.reward.parts["quality"], str(episode.result)) == (1, "def f(x): return 2 * x")
+    for call in episode.calls:
+        prompt = chat.vocabulary.decode(call.prompt)
+        assert (TASK.question in prompt) == (not call.allowed)
+        assert "731" not in prompt

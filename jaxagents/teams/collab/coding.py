@@ -25,10 +25,11 @@ CHECKS = ("lint", "test", "probe")
 def coding_workspace(task: Task, coders: int, terse: bool = False) -> Workspace:
     parts = [*(f"helper{number}" for number in range(1, coders)), "main"]
     shown = "".join(f"\n{test}" for test in task.info.get("tests", ()))
-    brief = (
+    sharing = (
         "Write one Python program together. `main` is the function that is asked for, and it may "
-        f"call the other parts.\n\n{task.question}{shown}"
+        "call the other parts.\n\n"
     )
+    brief = f"{sharing if coders > 1 else ''}{task.question}{shown}"
     return Workspace(task.question if terse else brief, parts)
 
 

@@ -34,6 +34,16 @@ _REQUESTS = {
     "probe": "Write one Python assert statement that tests the program.",
     "note": "Write a short note for your own later turns.",
 }
+_OPENINGS = {
+    "plan": "The part `{}` should",
+    "draft": 'Here is the {} in simple words: "',
+    "repair": 'Here is the {} in better words: "',
+    "review": "The part `{}` needs",
+    "confirm": 'Search query: "',
+    "probe": "```python\n# One assert statement\n",
+}
+_CODE_REQUEST = "Keep the code short."
+_GUIDED_BRIEF_TOKENS = 160
 
 
 @dataclass(frozen=True)
@@ -79,27 +89,54 @@ class Plain:
         return reply, (unfenced(reply.text) if self.code else reply.text).strip()
 
 
-def _under(heading: str, material: Any) -> list[Any]:
-    return [f"\n{heading}:\n", trimmable(material)] if material else []
+def _under(heading: str, material: Any, tokens: int | None = None) -> list[Any]:
+    return [f"\n{heading}:\n", trimmable(material, tokens)] if material else []
 
 
 class Guided(Plain):
-    """For a small pretrained model. It is offered only what it may do, and its reply is begun."""
+    """For a small pretrained model. It is offered only what it may do, and its reply is begun.
+
+    It chooses from the parts' states alone, and writes with only its own part in view. Calls then
+    share most of their prompts, which makes a step several times as fast.
+    """
+
+    withheld: tuple[str, ...] = ("handoff",)  # It would give up before any work is rewarded.
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
-        return list(filter(workspace.allows, workspace.actions([*verbs, WAIT.verb])))
+        kept = [verb for verb in (*verbs, WAIT.verb) if verb not in self.withheld]
+        return list(filter(workspace.allows, workspace.actions(kept)))
 
     def choosing(self, seen: Observation, offered: Sequence[Action]) -> list[Any]:
-        return [self.view(seen), f"\nChoose: {', '.join(map(str, offered))}."]
+        status = " ".join(f"`{part}` is {status}." for part, status in seen.status.items())
+        names = ", ".join(map(str, offered))
+        return [f"{status}\nYou are {seen.role}. Reply with one of: {names}."]
+
+    def writing(self, seen: Observation, action: Action) -> list[Any]:
+        part, drafts = action.part, action.verb == "draft"
+        request = _CODE_REQUEST if self._writes_code(action) else _REQUESTS[action.verb]
+        return [
+            trimmable(seen.brief, _GUIDED_BRIEF_TOKENS),
+            _under("Confirmed", drafts and seen.facts[-1:], self.message_tokens),
+            _under("Plan", drafts and seen.plan.get(part)),
+            _under("Content", seen.accepted.get(part)),
+            _under("Flagged", seen.feedback.get(part)),
+            f"\n\n{request.format(part)}",
+        ]
 
     def framing(self, seen: Observation, action: Action) -> dict[str, Any]:
-        if self.code and action.verb in ("draft", "repair", "probe"):
-            return {"prefix": "```python\n", "stop": "```"}
-        return {"prefix": f"{action.part or action.verb}:".capitalize(), "stop": "\n"}
+        if self._writes_code(action):
+            # Left alone, it goes on to examples of use, and is cut off in the middle of one.
+            return {"prefix": "```python\n", "stop": ("```", "\n#", "\nassert", "\nprint")}
+        return {"prefix": _OPENINGS[action.verb].format(action.part), "stop": ('"', "\n")}
+
+    def _writes_code(self, action: Action) -> bool:
+        return self.code and action.verb in ("draft", "repair")
 
 
 class Terse(Guided):
     """For the generated worlds' tiny models. A prompt ends in the role and what it is to do."""
+
+    withheld = ()
 
     def view(self, seen: Observation) -> list[Any]:
         status = " ".join(f"{part} {status}" for part, status in seen.status.items())
