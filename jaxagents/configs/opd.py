@@ -11,7 +11,12 @@ TEAM = {
     "eval.team_options.candidates": 1,
 }
 _SHORT = {"team_options": {"waves": 1, "width": 2, "searches": 2}, "credit.advantage": "mean"}
-SMALL = _SHORT | {"steps": 10, "reward_options.format_penalty": 0.2, "roles.leader.max_tokens": 20}
+SMALL = _SHORT | {
+    "steps": 6,
+    "rollout.tasks": 2,
+    "reward_options.format_penalty": 0.2,
+    "roles.leader.max_tokens": 20,
+}
 DEMO = _SHORT | {"rollout.tasks": 16}
 
 _TAUGHT = {
@@ -19,7 +24,7 @@ _TAUGHT = {
     "loss.anchor": "teacher",
     "teacher": {"recipe": "cmas", "steps": 200},
 }
-_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 15}
+_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 5}
 _DEMO = {
     "teacher.recipe": "cmas:demo",
     "teacher.steps": 100,
