@@ -25,7 +25,7 @@ TINY = {
     "warm_start": {"batch": 12, "learning_rate": 3e-3},
     "loss.drop_flat": True,
     "optimizer": {"learning_rate": 5e-4, "warmup_steps": 5, "decay_steps": 300},
-    "critic.learning_rate": 1e-3,
+    "critic.learning_rate": 5e-4,
     "learner.pack_tokens": [1024],
     "sampler": {"decode_rows": [128], "prefill_tokens": [1024], "steps_per_dispatch": 8},
     "eval": {"every": 50, "samples": 2},

@@ -41,9 +41,5 @@ def log_prob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Arra
 
 
 def values(hidden: jax.Array, head: jax.Array) -> jax.Array:
-    """A critic's estimate for each row. `head` is [width + 1], with the bias last.
-
-    The scale keeps a step of the head as small as a step of any other weight.
-    """
-    scaled = hidden.astype(jnp.float32) * hidden.shape[-1] ** -0.5
-    return (scaled * head[:-1]).sum(-1) + head[-1]
+    """A critic's estimate for each row. `head` is [width + 1], with the bias last."""
+    return (hidden.astype(jnp.float32) * head[:-1]).sum(-1) + head[-1]
