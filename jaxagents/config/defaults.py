@@ -110,8 +110,8 @@ OPEN_SECTIONS = (
 )
 """A pattern for the sections that take any key, with any value."""
 
-FUNCTIONS = ("team", "reward", "rule", "credit", "source")
-"""Keys whose value is a function, or `module:name` or `file.py:name` for one."""
+FUNCTIONS = r"team|reward|(credit|branching)\.rule|roles\.[^.]+\.credit|warm_start\.source"
+"""A pattern for the keys whose value is a function, or its `module:name` or `file.py:name`."""
 
 SOURCES = ("data.train", "data.eval", "data.corpus")
 """Keys whose value names data, or holds it."""

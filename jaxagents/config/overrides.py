@@ -43,6 +43,10 @@ def _drop_options_of_replaced_rules(config: dict[str, Any], layer: Mapping[str, 
             role.pop("credit_options", None)
 
 
+def holds_function(key: str) -> bool:
+    return bool(re.fullmatch(FUNCTIONS, key))
+
+
 def is_open(key: str) -> bool:
     return bool(re.fullmatch(OPEN_SECTIONS, key.rpartition(".")[0]))
 
@@ -95,7 +99,7 @@ def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
     default = _default_of(key, schema)
     if key in SOURCES and isinstance(value, list):
         return [fspath(item) if isinstance(item, PathLike) else item for item in value]
-    if key.rpartition(".")[2] in FUNCTIONS and callable(value):
+    if holds_function(key) and callable(value):
         return value
     if isinstance(default, bool):
         if value in (True, False):

@@ -9,21 +9,7 @@ from typing import Any
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines
 from jaxagents.hub import read_json
-
-FORMAT = 1
-"""The version of a run folder's layout."""
-
-
-def read_stored(file: Path, location: object) -> dict[str, Any]:
-    stored = read_json(file)
-    if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
-        raise UserError(f"{location} is not a run folder: it has no config.json of a run.")
-    if stored["format"] != FORMAT:
-        raise UserError(
-            f"{location} has format {stored['format']}, and this release reads format "
-            f"{FORMAT}. Upgrade jaxagents."
-        )
-    return stored
+from jaxagents.run.format import read_stored
 
 
 def way_of(line: Mapping[str, Any]) -> tuple:

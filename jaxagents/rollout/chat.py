@@ -46,7 +46,7 @@ class Chat:
         # Every branch of a tree renders the calls before its fork again.
         self._encode = lru_cache(_REMEMBERED)(lambda text: tuple(vocabulary.encode(text)))
         self._token_starts = lru_cache(_REMEMBERED)(vocabulary.token_starts)
-        self._templated: dict[str, str] = {}
+        self._templated: dict[str, str] = {}  # By repr, as a template's arguments need not hash.
 
     def prompt(
         self,

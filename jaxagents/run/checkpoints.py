@@ -33,10 +33,13 @@ class Checkpoints:
         self._before_save = before_save
         self._writer: Any = None
 
-    def steps(self, whole: bool = True) -> list[int]:
-        """The steps that can be restored, or else those that cannot."""
+    def found(self) -> dict[int, bool]:
+        """Each step that has a folder, in order, and whether it can be restored."""
         named = (path for path in entries(self._folder) if path.name.isdecimal())
-        return sorted(int(path.name) for path in named if self._is_whole(path) == whole)
+        return dict(sorted((int(path.name), self._is_whole(path)) for path in named))
+
+    def steps(self) -> list[int]:
+        return [step for step, whole in self.found().items() if whole]
 
     def _is_whole(self, path: epath.Path) -> bool:
         # On a disk a folder is renamed once whole. A bucket cannot do that, and gets a mark.

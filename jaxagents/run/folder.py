@@ -11,16 +11,17 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxagents.config.defaults import FUNCTIONS, SOURCES
+from jaxagents.config.defaults import SOURCES
 from jaxagents.config.functions import IN_MEMORY, reference_to
-from jaxagents.config.overrides import flatten, is_open, with_defaults
+from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines, write_lines, write_text
-from jaxagents.report.runs import FORMAT, read_stored, way_of
+from jaxagents.report.runs import way_of
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
+from jaxagents.run.format import FORMAT, read_stored
 from jaxagents.run.progress import say
 from jaxagents.run.storage import entries, storage_at
 
@@ -68,14 +69,15 @@ class RunFolder:
 
     def step(self, wanted: int | None) -> int:
         """`wanted`, if it has a checkpoint. None stands for the latest."""
-        steps = self.checkpoints.steps()
+        found = self.checkpoints.found()
+        steps = [step for step, whole in found.items() if whole]
         if not steps or wanted not in (None, *steps):
             which = "yet" if wanted is None else f"of step {wanted}"
             raise UserError(f"{self.location} has no checkpoint {which}. It has steps {steps}.")
         if wanted is not None:
             return wanted
-        if later := [step for step in self.checkpoints.steps(whole=False) if step > steps[-1]]:
-            say(f"Warning: the checkpoint of step {later[-1]} is not whole. Using {steps[-1]}.")
+        if max(found) > steps[-1]:
+            say(f"Warning: the checkpoint of step {max(found)} is not whole. Using {steps[-1]}.")
         return steps[-1]
 
     def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
@@ -168,7 +170,7 @@ def _plain(config: ConfigDict) -> Mapping[str, Any]:
             return stored_source(value)
         if key == "tools":
             return [reference_to(tool) for tool in value]
-        return reference_to(value) if key.rpartition(".")[2] in FUNCTIONS else value
+        return reference_to(value) if holds_function(key) else value
 
     return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
 
@@ -185,6 +187,4 @@ def _essence(key: str, config: Mapping[str, Any]) -> Any:
     value: Any = config.get(key)
     if key == "tools":
         return [PurePath(tool).name for tool in value]
-    named = key.rpartition(".")[2] in FUNCTIONS and key != "teacher.source"
-    is_function = value and named and not is_open(key)
-    return PurePath(value).name if is_function else value
+    return PurePath(value).name if value and holds_function(key) else value

@@ -15,6 +15,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxagents
+from jaxagents.run import hosts
 from tests.run.quick import lines, weights
 from tests.run.test_methods import UNTRAINED
 
@@ -69,8 +70,8 @@ def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed
         while not (run / "checkpoints/2").exists():
             assert launcher.poll() is None, log.read_text()
             time.sleep(0.05)
-        hosts = psutil.Process(launcher.pid).children()
-        next(h for h in hosts if h.environ()["JAXAGENTS_PROCESS_ID"] == str(killed)).kill()
+        both = psutil.Process(launcher.pid).children()
+        next(h for h in both if h.environ()["JAXAGENTS_PROCESS_ID"] == str(killed)).kill()
         assert launcher.wait(timeout=120) == 1
     assert re.search("All hosts stop|detected fatal errors", log.read_text()), log.read_text()
 
@@ -82,6 +83,13 @@ def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed
     for folder in (run, tmp_path / "alone"):
         jaxagents.train(recipe, folder, RECIPES[recipe] | ONE_DEVICE | {"steps": steps})
     assert_same_updates(run, tmp_path / "alone")
+
+
+def test_hosts_that_read_different_data_are_refused(monkeypatch):
+    monkeypatch.setattr(hosts, "share", lambda mine: [mine, mine | {"data": "b"}])
+    hosts.agree(data="b", checkpoints=[0])
+    with pytest.raises(jaxagents.UserError, match=r"see different data\."):
+        hosts.agree(data="a", checkpoints=[0])
 
 
 @pytest.mark.parametrize("script", ["slurm.sh", "tpu.sh"])

@@ -181,3 +181,5 @@ def test_a_comparison_stops_each_run_at_its_budget_and_repeats_no_work(tmp_path,
     assert [json.loads(line)["scores"] for line in again.out.splitlines()] == [
         row["scores"] for row in rows
     ]
+    assert main([*words, "--config.token_budget=1"]) != 0
+    assert "is longer than was asked" in capfd.readouterr().err
