@@ -9,7 +9,7 @@ from typing import Any
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines
 from jaxagents.hub import read_json
-from jaxagents.run.format import read_stored
+from jaxagents.run_format import read_stored
 
 
 def way_of(line: Mapping[str, Any]) -> tuple:

@@ -21,9 +21,9 @@ from jaxagents.report.runs import way_of
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
-from jaxagents.run.format import FORMAT, read_stored
 from jaxagents.run.progress import say
 from jaxagents.run.storage import entries, storage_at
+from jaxagents.run_format import FORMAT, read_stored
 
 # These change how long, where or how fast a run goes, but not what it is. Training data may move,
 # as it is compared by content.
