@@ -24,6 +24,8 @@ from jaxagents.tree import Call
 
 Source = Callable[[np.random.Generator], Sequence[Demonstration]]
 
+_KEYED_STEPS = range(1, 5)  # One batch may lack the rare kind of example that a release changed.
+
 
 def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Params:
     """The model's weights, after the warm start if the config has one."""
@@ -45,7 +47,7 @@ def _warm_start(model: Model, setting: Setting, config: ConfigDict) -> Params:
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
-    cached = _cache_entry(model, config, calls_of(1))
+    cached = _cache_entry(model, config, calls_of)
     if cached and cached.exists():
         say("Using the cached warm start.")
         return load_weights(cached, model.arch, model.mesh)
@@ -67,13 +69,16 @@ def _warm_start(model: Model, setting: Setting, config: ConfigDict) -> Params:
     return state.params
 
 
-def _cache_entry(model: Model, config: ConfigDict, first_batch: Sequence[Call]) -> Path | None:
+def _cache_entry(
+    model: Model, config: ConfigDict, calls_of: Callable[[int], list[Call]]
+) -> Path | None:
     """Only the shipped demos are cached. A user's source may change in ways that no key shows."""
     section = config.warm_start
     shipped = is_tiny(config.model.name) and str(section.source).startswith("jaxagents.")
     if not shipped or jax.process_count() > 1:
         return None
-    examples = [(call.prompt, call.reply.ids, call.allowed) for call in first_batch]
+    calls = [call for step in _KEYED_STEPS for call in calls_of(step)]
+    examples = [(call.prompt, call.reply.ids, call.allowed) for call in calls]
     numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))
     passes = (config.loss.average, config.model.remat, config.learner.pack_tokens)
     key = repr((model.folder.name, section.to_dict(), examples, numerics, passes))
