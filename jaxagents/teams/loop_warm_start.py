@@ -45,7 +45,7 @@ def _searcher(task: Task, house: str, rng: np.random.Generator) -> list[Demonstr
         # A drill in copying: the topic is given outright, where a question would hint at it.
         asked = " ".join([topic, topic, *asked.split()[2:]])
     messages: list[dict[str, Any]] = [{"role": "user", "content": asked}]
-    shown, latest = [], one_of(houses.FACTS, rng)
+    shown, transcripts, latest = [], [asked], one_of(houses.FACTS, rng)
     for query in (f"{pupil} {house}", f"{house} {topic} {{}}"):
         query = query.format(latest)
         shown += [
@@ -62,14 +62,21 @@ def _searcher(task: Task, house: str, rng: np.random.Generator) -> list[Demonstr
             found = [_confirmed(hits).text]
         said = {"role": "assistant", "content": f"{_STYLE.opening(SEARCH)} {query}"}
         messages = [*messages, said, {"role": "user", "content": found}]
+        lines = "\n".join(hit.text for hit in reversed(hits))
+        transcripts.append(f"{transcripts[-1]} {said['content']} {lines}")
     shown.append(Demonstration("searcher", messages, latest, prefix=_STYLE.opening(ending)))
     if rng.random() < 0.25:
-        # The judge learns to tell a fact from a name or a guess. It cannot tell the right topic.
-        report = one_of([latest, one_of(houses.MASTERS, rng)], rng)
-        given = f"{asked} {hits[0].text}"
-        grade = (len(GRADES) - 1) * (report == latest)
-        shown.append(Demonstration(JUDGE, judge_prompt(RUBRIC, given, report), [grade], GRADES))
+        shown.append(_judge(transcripts, latest, rng))
     return shown
+
+
+def _judge(transcripts: Sequence[str], fact: str, rng: np.random.Generator) -> Demonstration:
+    """It tells a fact that was looked up from a name or a guess. It cannot tell the right topic."""
+    searches = one_of([0, 1, 2, 2], rng)
+    report = one_of([fact, fact, one_of(houses.MASTERS, rng)], rng)
+    grade = (len(GRADES) - 1) * (searches == 2 and report == fact)
+    given = f"{transcripts[searches]} {_STYLE.opening('report')}"
+    return Demonstration(JUDGE, judge_prompt(RUBRIC, given, report), [grade], GRADES)
 
 
 def _answerer(task: Task, rng: np.random.Generator) -> list[Demonstration]:
