@@ -1,45 +1,55 @@
-"""Sets a trained collaborative team beside the untrained one, and beside one agent alone.
-
-Scores come from all the held-out tasks at once. For the time, some run one at a time.
-"""
+"""Sets a trained collaborative team beside the untrained one, and beside one agent alone."""
 
 import argparse
 import json
 import time
+from collections.abc import Iterator
+from statistics import fmean
 
 import jaxagents as ja
 from jaxagents.run.datasets import read_datasets
 from jaxagents.run.evaluation import mean_and_error
 
+ALONE = "one agent"
 ARMS = {
     "trained team": (None, "parallel"),
     "untrained team": (0, "parallel"),
     "untrained, in sequence": (0, "sequential"),
-    "one agent": (0, "solo"),
+    ALONE: (0, "solo"),
 }
 
 
-def seconds_per_task(team: ja.TrainedTeam, count: int) -> tuple[float, float]:
-    first, *tasks = read_datasets(team.config.data.eval, team.config)[0].tasks[: count + 1]
-    team.run([first])  # It may compile.
-    seconds = []
-    for task in tasks:
-        start = time.perf_counter()
-        team.run([task])
-        seconds.append(time.perf_counter() - start)
-    return mean_and_error(seconds)
+def teams(folder: str, data: str) -> Iterator[tuple[str, ja.TrainedTeam]]:
+    for arm, (step, schedule) in ARMS.items():
+        changes = {"team_options.schedule": schedule, "data.eval": data}
+        yield arm, ja.load(folder, changes, step=step)
+
+
+def times(loaded: dict[str, ja.TrainedTeam], count: int) -> Iterator[dict]:
+    """One task at a time. The arms take turns, since a machine's speed drifts."""
+    config = loaded[ALONE].config
+    seconds: dict[str, list[float]] = {arm: [] for arm in loaded}
+    for task in read_datasets(config.data.eval, config)[0].tasks[: count + 1]:
+        for arm, team in loaded.items():
+            start = time.perf_counter()
+            team.run([task])
+            seconds[arm].append(time.perf_counter() - start)
+    for arm, (_, *warm) in seconds.items():  # The first task compiles.
+        mean, error = mean_and_error(warm)
+        ratio = mean / fmean(seconds[ALONE][1:])
+        yield {"arm": arm, "seconds": mean, "seconds_se": error, "against_one_agent": ratio}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("data", metavar="FILE", help="the held-out tasks")
-    parser.add_argument("--timed", type=int, default=8, metavar="N", help="tasks to time")
+    parser.add_argument("--time", type=int, metavar="N", help="time N tasks, in place of scoring")
     args = parser.parse_args()
-    for arm, (step, schedule) in ARMS.items():
-        changes = {"team_options.schedule": schedule, "data.eval": args.data}
-        team = ja.load(args.folder, changes, step=step)
-        for summary in team.evaluate():
-            print(json.dumps({"arm": arm, **summary}), flush=True)
-        mean, error = seconds_per_task(team, args.timed)
-        print(json.dumps({"arm": arm, "seconds": mean, "seconds_se": error}), flush=True)
+    arms = teams(args.folder, args.data)
+    if args.time:
+        lines = times(dict(arms), args.time)
+    else:
+        lines = ({"arm": arm, **summary} for arm, team in arms for summary in team.evaluate())
+    for line in lines:
+        print(json.dumps(line), flush=True)
