@@ -18,7 +18,10 @@ _SMALL = {"team_options.coders": 1, "rollout.tasks": 4, "branching.group": 8, "r
 _DEMO = {
     "model.name": "tiny:programs",
     "data": {"train": "world:programs/train", "eval": "world:programs/test"},
-    "warm_start.source": "jaxagents.teams.collab.warm_start:coding_demonstrations",
+    "warm_start": {
+        "source": "jaxagents.teams.collab.warm_start:coding_demonstrations",
+        "steps": 800,
+    },
 }
 
 

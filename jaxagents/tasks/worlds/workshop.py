@@ -1,7 +1,7 @@
 """A generated world in which a tiny model can learn to collaborate, on texts or on programs.
 
 A text retells two facts about a person. A program multiplies a number, and then adds, subtracts or
-multiplies, which the question names by a word that only the reward can explain.
+multiplies, which the question names by a word.
 """
 
 from itertools import product

@@ -1,7 +1,7 @@
 """The collaborators' warm start in the generated world.
 
-It shows how to write each part. Every action is chosen at random, and so is a program's operator,
-so only a reward can teach who should do what, and when.
+It shows how to write each part, though a third of its programs have the wrong operator. Every action
+is chosen at random, so only a reward can teach who should do what, and when.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from jaxagents.teams.collab.workspace import Action, Move, Workspace
 
 _STYLE = Terse(False, 0)
 _ROUNDS = 5
+_KNOWN_SHARE = 0.5
 _texts, _programs = cache(workshop.texts), cache(workshop.programs)
 
 
@@ -37,14 +38,14 @@ def writing_demonstrations(rng: np.random.Generator) -> list[Demonstration]:
 
 def coding_demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     task = one_of(_programs("train"), rng)
-    _, a, _, b = task.question.split()
+    _, a, word, b = task.question.split()
 
     def write(action: Action) -> str:
         if action.verb not in ("draft", "repair"):
             return action.part or "assert f ( 1 )"
-        operator = rng.choice(list(workshop.OPERATORS.values()))
+        meant = word if rng.random() < _KNOWN_SHARE else one_of(list(workshop.OPERATORS), rng)
         return (
-            workshop.MAIN.format(operator, b)
+            workshop.MAIN.format(workshop.OPERATORS[meant], b)
             if action.part == "main"
             else workshop.HELPER.format(a)
         )
