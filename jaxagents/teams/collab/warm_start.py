@@ -1,7 +1,7 @@
 """The collaborators' warm start in the generated world.
 
-It shows how to write each part, though a third of its programs have the wrong operator. Every action
-is chosen at random, so only a reward can teach who should do what, and when.
+It shows how to write each part, though a third of its programs have the wrong operator. Every
+action is chosen at random, so only a reward can teach who should do what, and when.
 """
 
 from collections.abc import Callable
