@@ -1,7 +1,6 @@
 """The body of `test_bucket`: a process of its own, as the clients read the environment once."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -9,22 +8,24 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import tensorstore
 from etils import epath
-from gcp_storage_emulator.server import create_server
 
 import jaxagents
 from jaxagents.cli import main
+from tests.run.emulator import serving
 from tests.run.quick import lines, train, weights
 
-PORT, RUN = 9023, "gs://runs/one"
-os.environ |= {
-    "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{PORT}",
-    "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{PORT}",
-    "TENSORSTORE_GCS_BACKEND": "gcs",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "NO_GCE_CHECK": "true",
-    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-}
+RUN = "gs://runs/one"
+
+
+def check_emulator():
+    """Writers that take turns must read the manifest back, which a checkpoint does by chance."""
+    spec = {"driver": "ocdbt", "base": "gs://runs/turns/"}
+    stores = [tensorstore.KvStore.open(spec).result() for _ in range(2)]
+    for turn in range(4):
+        stores[turn % 2].write(str(turn), b"").result()
+    assert len(stores[0].list().result()) == 4
 
 
 def check(on_disk, scratch):
@@ -64,9 +65,6 @@ def check(on_disk, scratch):
 
 
 if __name__ == "__main__":
-    server = create_server("127.0.0.1", PORT, in_memory=True, default_bucket="runs")
-    server.start()
-    try:
+    with serving("runs"):
+        check_emulator()
         check(*map(Path, sys.argv[1:]))
-    finally:
-        server.stop()
