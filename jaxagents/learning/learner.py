@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from jaxagents.credit.rules import decided
@@ -17,6 +18,7 @@ from jaxagents.learning import passes
 from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
+from jaxagents.learning.streams import in_streams, stream_count
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
 from jaxagents.model.sharding import from_every_host, param_shardings, replicated
@@ -31,6 +33,7 @@ class Programs(NamedTuple):
     score: Any
     accumulate: Any
     zeros: Any
+    add: Any
     start: Any
     init: Any
     apply: Any
@@ -54,6 +57,7 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
             out_shardings=(state.params, whole, whole),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
+        add=jax.jit(optax.tree.add, donate_argnums=0, out_shardings=state.params),
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
         apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, whole)),
@@ -110,6 +114,7 @@ class Learner:
         self.programs = programs(settings, optimizer, mesh)
         self._mesh = mesh
         self._buckets = buckets
+        self._streams = stream_count(mesh)
 
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
@@ -120,12 +125,10 @@ class Learner:
     def score(self, scorer: Scorer, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
         """A score for each token of each reply. Forced tokens have zero."""
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
-        results = [
-            (tries, dispatch("annotate", scorer, from_every_host(pack, self._mesh)))
-            for tries, pack in self._packs([Target(call) for call in scores if decided(call)])
-        ]
-        for tries, result in results:
-            for trie, row in zip(tries, np.asarray(result).tolist(), strict=False):
+        batch = self.prepare([Target(call) for call in scores if decided(call)])
+        results = dispatch("annotate", self._score_packs, scorer, batch)
+        for prepared, result in zip(batch, results, strict=True):
+            for trie, row in zip(prepared.tries, np.asarray(result).tolist(), strict=False):
                 for (target, index, _), value in zip(trie.rows, row, strict=False):
                     scores[target.call][index] = value
         return scores
@@ -164,12 +167,19 @@ class Learner:
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
         anchor = anchor if any(target.kl_weight for target in targets) else None
-        prepared = []
-        for some, on_host in self._packs(targets):
-            pack = from_every_host(on_host, self._mesh)
-            scores = [scorer and dispatch("reference", scorer, pack) for scorer in (old, anchor)]
-            prepared.append(Prepared(some, pack, Fixed(*scores), on_host.rows.sampled_log_prob))
-        return prepared
+        batch = [
+            Prepared(some, from_every_host(pack, self._mesh), Fixed(), pack.rows.sampled_log_prob)
+            for some, pack in self._packs(targets)
+        ]
+        for name, scorer in (("old", old), ("anchor", anchor)):
+            if scorer:
+                results = dispatch("reference", self._score_packs, scorer, batch)
+                for prepared, scores in zip(batch, results, strict=True):
+                    prepared.fixed = prepared.fixed._replace(**{name: scores})
+        return batch
+
+    def _score_packs(self, scorer: Scorer, batch: Sequence[Prepared]) -> list[jax.Array]:
+        return in_streams(lambda _, prepared: scorer(prepared.pack), batch, self._streams)
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
         count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]
@@ -182,13 +192,21 @@ class Learner:
         self, params: Params, batch: Sequence[Prepared], base: Params | None = None
     ) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
-        grads, losses = dispatch("gradient", self.programs.zeros), []
         with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
-        for prepared in batch:
-            args = (with_entropy, params, grads, prepared.pack, prepared.fixed, base)
-            grads, loss, prepared.log_probs = dispatch("gradient", self.programs.accumulate, *args)
-            losses.append(loss)
-        return grads, losses
+        sums: dict[int, Params] = {}
+
+        def add_pack(stream: int, prepared: Prepared) -> jax.Array:
+            grads = sums.pop(stream, None) or self.programs.zeros()
+            sums[stream], loss, prepared.log_probs = self.programs.accumulate(
+                with_entropy, params, grads, prepared.pack, prepared.fixed, base
+            )
+            return loss
+
+        def add_all() -> tuple[Params, list[jax.Array]]:
+            losses = in_streams(add_pack, batch, self._streams)
+            return reduce(self.programs.add, sums.values()), losses
+
+        return dispatch("gradient", add_all)
 
 
 def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:

@@ -59,6 +59,12 @@ def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
 def rotation(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cosines and sines of the rotary embedding, [..., 1, head_size / 2] each."""
     angles = positions[..., None, None] * jnp.asarray(arch.rope_frequencies, jnp.float32)
+    if jax.default_backend() == "cpu":
+        # Only a loop keeps XLA from computing each sine again for every head of every layer.
+        cos, sin = jax.lax.map(
+            lambda i: jnp.where(i, jnp.sin(angles), jnp.cos(angles)), jnp.arange(2)
+        )
+        return cos, sin
     return jnp.cos(angles), jnp.sin(angles)
 
 

@@ -6,11 +6,10 @@ visible pair. No tokens x tokens array exists, forward or backward.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxagents.model.decoder import KEPT, Attend, precision_for
@@ -102,16 +101,6 @@ def tree_attention(ends: jax.Array, block: int) -> Attend:
     return attend
 
 
-def _lanes(count: int) -> list[Any]:
-    """Query blocks for each of a few loops. A CPU runs each loop of small products on one core."""
-    lanes = 2 if jax.default_backend() == "cpu" else 1
-    return np.array_split(np.arange(count, dtype=np.int32), min(lanes, count))
-
-
-def _joined(lanes: list[Any]) -> Any:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *lanes)
-
-
 @jax.custom_vjp
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> jax.Array:
     return _forward(q, k, v, blocks)[0]
@@ -128,7 +117,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
         done = jax.lax.fori_loop(0, blocks.counts[i], key_block, Softmax.empty(queries))
         return (done.weighted / done.total).astype(q.dtype), done.peak + jnp.log(done.total)
 
-    kept = _joined([jax.lax.map(query_block, lane) for lane in _lanes(len(q))])
+    kept = jax.lax.map(query_block, jnp.arange(len(q)))
     out, log_total = jax.tree.map(partial(checkpoint_name, name=KEPT), kept)
     return out, (q, k, v, blocks, out, log_total)
 
@@ -158,9 +147,7 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
         return (dk, dv), dq
 
     zeros = jnp.zeros(k.shape, jnp.float32)
-    lanes = [jax.lax.scan(query_block, (zeros, zeros), lane) for lane in _lanes(len(q))]
-    dk, dv = jax.tree.map(lambda *parts: sum(parts), *(d_kv for d_kv, _ in lanes))
-    dq = _joined([dq for _, dq in lanes])
+    (dk, dv), dq = jax.lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
