@@ -124,10 +124,12 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
 
 def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, blocks, out, log_total = saved
-    mean_gain = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    mean_gain = _dot("...d,...d->...", d_out, out)[..., None]
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
         queries, d_block = q[i], d_out[i]
+        # Transposed once here, or a CPU takes a slower kernel for every key block.
+        queries_t, d_block_t = queries.mT, d_block.mT
 
         def key_block(n: jax.Array, grads: tuple) -> tuple:
             dq, dk, dv = grads
@@ -138,17 +140,17 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
             d_scores = weights * (gain - mean_gain[i]) * q.shape[-1] ** -0.5
             return (
                 dq + _dot("bhqk,bhkd->bhqd", d_scores, k[j]),
-                dk.at[j].add(_dot("bhqk,bhqd->bhkd", d_scores, queries)),
-                dv.at[j].add(_dot("bhqk,bhqd->bhkd", weights, d_block)),
+                dk.at[j].add(_dot("bhdq,bhqk->bhdk", queries_t, d_scores.astype(q.dtype))),
+                dv.at[j].add(_dot("bhdq,bhqk->bhdk", d_block_t, weights.astype(q.dtype))),
             )
 
         start = (jnp.zeros(queries.shape, jnp.float32), *d_kv)
         dq, dk, dv = jax.lax.fori_loop(0, blocks.counts[i], key_block, start)
         return (dk, dv), dq
 
-    zeros = jnp.zeros(k.shape, jnp.float32)
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)
     (dk, dv), dq = jax.lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
-    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
+    return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -141,7 +141,10 @@ def decode(
         positions = rows.positions + step
         hidden, pool = _forward(arch, weights, pool, tokens, positions, rows.slots[step], reads)
         logits = policy_logits(hidden, weights[head_name(arch)], temperatures, rows.allowed, vocab)
-        tokens = jnp.where(greedy, logits.argmax(-1), draw(logits, rows.uniforms[step]))
+        tokens = draw(logits, rows.uniforms[step])
+        tokens = jax.lax.cond(
+            greedy.any(), lambda: jnp.where(greedy, logits.argmax(-1), tokens), lambda: tokens
+        )
         log_probs, entropies = log_prob_and_entropy(logits, tokens)
         drawn = Drawn(
             drawn.tokens.at[step].set(tokens),
