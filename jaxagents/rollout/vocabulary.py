@@ -1,7 +1,6 @@
 """Text to ids and back. No text can become a control token here."""
 
 import json
-import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from tokenizers import Tokenizer
 from jaxagents.errors import ActionError, UserError
 from jaxagents.generation import Choices
 from jaxagents.hub import read_json
+from jaxagents.rollout.tokenizer import load_tokenizer
 from jaxagents.tree import Reply
 
 THINK, END_THINK = "<think>", "</think>"
@@ -21,12 +21,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        # Or it would warn that torch is missing, which its tokenizers do not need.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer
-
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = load_tokenizer(folder)
             spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         except Exception as error:
             raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error

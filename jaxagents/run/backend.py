@@ -1,5 +1,7 @@
 """Settings that depend on the hardware."""
 
+import ctypes
+import platform
 from functools import cache
 from typing import Any
 
@@ -45,6 +47,12 @@ def frees_early() -> bool:
     to get: a virtual machine's host takes back the others.
     """
     return jax.default_backend() != "cpu"
+
+
+def return_freed_memory() -> None:
+    """glibc keeps small freed blocks, such as a layer's weights, which large arrays cannot use."""
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def pass_settings(arch: Architecture, dtype: Any, mesh: Mesh, fused: bool = True) -> PassSettings:

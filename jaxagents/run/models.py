@@ -25,18 +25,13 @@ from jaxagents.model.lora import Lora
 from jaxagents.model.sharding import make_mesh, param_shardings
 from jaxagents.rollout.chat import Chat
 from jaxagents.rollout.setting import ENDPOINT
+from jaxagents.rollout.tokenizer import DESCRIPTION_FILES
 from jaxagents.rollout.vocabulary import Vocabulary
 from jaxagents.run.backend import compute_dtype, pass_settings, tune_backend
 from jaxagents.run.roles import all_roles, from_section
 from jaxagents.sampling.replica import Replica, SamplerSettings
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.tasks import worlds
-
-_DESCRIPTION_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt"),
-)
 
 
 def find_model(name: str) -> Path:
@@ -139,6 +134,6 @@ class Model:
 
     def describe_in(self, folder: Path) -> None:
         """Copies the config, tokenizer, template and stop ids."""
-        for name in _DESCRIPTION_FILES:
+        for name in DESCRIPTION_FILES:
             if (self.folder / name).is_file():
                 shutil.copyfile(self.folder / name, folder / name)

@@ -17,7 +17,7 @@ from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
 from jaxagents.rollout.setting import FROZEN, Setting
-from jaxagents.run.backend import frees_early
+from jaxagents.run.backend import frees_early, return_freed_memory
 from jaxagents.run.checkpoints import CRITIC, START
 from jaxagents.run.health import refuse_outages
 from jaxagents.run.hosts import grow_together, share
@@ -81,6 +81,7 @@ class Trainer:
 
     def _withdraw(self) -> None:
         self.sampler.withdraw(self._policies)
+        return_freed_memory()
 
     def step(self, step: int, tasks: Sequence[Task]) -> StepResult:
         seconds: dict[str, float] = {}
