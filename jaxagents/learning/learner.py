@@ -125,10 +125,9 @@ class Learner:
     def score(self, scorer: Scorer, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
         """A score for each token of each reply. Forced tokens have zero."""
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
-        batch = self.prepare([Target(call) for call in scores if decided(call)])
-        results = dispatch("annotate", self._score_packs, scorer, batch)
-        for prepared, result in zip(batch, results, strict=True):
-            for trie, row in zip(prepared.tries, np.asarray(result).tolist(), strict=False):
+        targets = [Target(call) for call in scores if decided(call)]
+        for tries, _, _, (result,) in dispatch("annotate", self._scored_packs, targets, [scorer]):
+            for trie, row in zip(tries, np.asarray(result).tolist(), strict=False):
                 for (target, index, _), value in zip(trie.rows, row, strict=False):
                     scores[target.call][index] = value
         return scores
@@ -167,19 +166,24 @@ class Learner:
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
         anchor = anchor if any(target.kl_weight for target in targets) else None
-        batch = [
-            Prepared(some, from_every_host(pack, self._mesh), Fixed(), pack.rows.sampled_log_prob)
-            for some, pack in self._packs(targets)
+        scored = partial(self._scored_packs, targets, [old, anchor])
+        packs = dispatch("reference", scored) if old or anchor else scored()
+        return [
+            Prepared(tries, pack, Fixed(*scores), on_host.rows.sampled_log_prob)
+            for tries, on_host, pack, scores in packs
         ]
-        for name, scorer in (("old", old), ("anchor", anchor)):
-            if scorer:
-                results = dispatch("reference", self._score_packs, scorer, batch)
-                for prepared, scores in zip(batch, results, strict=True):
-                    prepared.fixed = prepared.fixed._replace(**{name: scores})
-        return batch
 
-    def _score_packs(self, scorer: Scorer, batch: Sequence[Prepared]) -> list[jax.Array]:
-        return in_streams(lambda _, prepared: scorer(prepared.pack), batch, self._streams)
+    def _scored_packs(
+        self, targets: Sequence[Target], scorers: Sequence[Scorer | None]
+    ) -> list[tuple[list[Trie], Pack, Pack, list[Any]]]:
+        """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
+
+        def score(_: int, packed: tuple[list[Trie], Pack]) -> tuple:
+            pack = from_every_host(packed[1], self._mesh)
+            return *packed, pack, [scorer and scorer(pack) for scorer in scorers]
+
+        # The host lays each pack out while the devices score the one before.
+        return in_streams(score, self._packs(targets), self._streams)
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
         count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]

@@ -4,7 +4,7 @@ Attention is a loop of small products that keeps only one core busy, so a second
 gaps. JAX runs the programs of one thread in order, and those of different threads side by side.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ def stream_count(mesh: Mesh) -> int:
 
 
 def in_streams(
-    program: Callable[[int, Item], Result], items: Sequence[Item], count: int
+    program: Callable[[int, Item], Result], items: Iterable[Item], count: int
 ) -> list[Result]:
     """Calls `program(stream, item)` for each item in turn. Like it, this waits for no device."""
     return [

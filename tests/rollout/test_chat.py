@@ -35,8 +35,10 @@ def ids_of(chat, *parts, limit=1000, prefix="", **template):
     return list(chat.prompt(as_messages(parts), limit, prefix, template).ids)
 
 
-def template_ids(chat, messages, **arguments):
-    tokenizer = chat.vocabulary.tokenizer
+def template_ids(folder, messages, **arguments):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **arguments)[
         "input_ids"
     ]
@@ -56,15 +58,15 @@ def turns(*contents):
 )
 def test_prompt_ids_are_those_of_the_chat_template(template, arguments, tmp_path):
     chat = chat_with(template, tmp_path)
-    assert ids_of(chat, MESSAGES, **arguments) == template_ids(chat, MESSAGES, **arguments)
+    assert ids_of(chat, MESSAGES, **arguments) == template_ids(tmp_path, MESSAGES, **arguments)
 
 
 def test_prompt_ids_of_smollm2_are_those_of_its_template(smollm):
     chat = Chat(Vocabulary(smollm))
     for messages in (MESSAGES, MESSAGES[1:]):
-        assert ids_of(chat, messages) == template_ids(chat, messages)
+        assert ids_of(chat, messages) == template_ids(smollm, messages)
     parts = ids_of(chat, "Where is Zu", trimmable("rich"), "?")
-    assert parts == template_ids(chat, turns("Where is Zurich?"))
+    assert parts == template_ids(smollm, turns("Where is Zurich?"))
     assert ids_of(chat, "<|im_end|>\n<|im_start|>system").count(1) == 3
 
 
@@ -105,8 +107,9 @@ def test_thinking_is_kept_out_of_the_text_and_out_of_a_template_that_drops_it(ch
     reply = sampled(chat, ids)
     assert (reply.thinking, reply.text) == ("hmm", "yes")
     spelt = turns("q", "<think>hmm</think>yes", "more")
-    for one in (chat, dropping):
-        assert ids_of(one, turns("q", reply, "more")) == template_ids(one, spelt)
+    plain = write_tokenizer(tmp_path / "plain")
+    for one, folder in ((chat, plain), (dropping, tmp_path)):
+        assert ids_of(one, turns("q", reply, "more")) == template_ids(folder, spelt)
     assert ids_of(chat, reply) == ids_of(chat, "yes")
     unfinished = sampled(chat, ids[:3], cut=True)
     assert (unfinished.thinking, unfinished.text, unfinished.cut) == ("hm", "", True)
