@@ -63,6 +63,13 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
     )
     assert eight["rollout"] == {"sampler": 14.96, "kv_pool": 16}
 
+    # JAX takes three quarters of a GPU unless it is told otherwise, and all of a TPU.
+    gpu = plan("--config.sampler.pool_tokens=327680")
+    tpu = plan("--config.sampler.pool_tokens=393216", "--device", "tpu-v5p")
+    assert all(full["fits"] and full["peak_gb"] > 0.75 * full["device_gb"] for full in (gpu, tpu))
+    assert "MEM_FRACTION" in gpu["advice"]
+    assert eight["advice"] == tpu["advice"] == ""
+
 
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
     small = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 2**20})
