@@ -83,7 +83,7 @@ def defaults() -> dict[str, Any]:
         "sampler": {
             "pool_tokens": 16_384,
             "decode_rows": [8, 16, 32, 64],
-            "prefill_tokens": [128, 512],
+            "prefill_tokens": [32, 128, 512],
             "steps_per_dispatch": 16,
         },
         "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},

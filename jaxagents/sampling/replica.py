@@ -34,7 +34,7 @@ class SamplerSettings:
     dtype: Any = jnp.float32
     pool_tokens: int = 16_384
     decode_rows: tuple[int, ...] = (8, 16, 32, 64)
-    prefill_tokens: tuple[int, ...] = (128, 512)
+    prefill_tokens: tuple[int, ...] = (32, 128, 512)
     steps_per_dispatch: int = 16
 
 
