@@ -28,7 +28,7 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "trl": Peer(("torch==2.13.0", "trl==1.20.0"), (1, 2, 4, 8), {"rag": 2, "reason": 4}),
+    "trl": Peer(("torch==2.13.0", "trl==1.20.0"), (1, 2, 4, 8), {"rag": 2, "reason": 8}),
     "tunix": Peer(("google-tunix==0.1.8",), (1, 2), {"rag": 1, "reason": 1}),
 }
 
