@@ -15,7 +15,7 @@ from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Layer, Params, head_name, rms_norm, rotation
 from jaxagents.model.head import log_prob_and_entropy, policy_logits
 from jaxagents.model.sharding import param_shardings
-from jaxagents.sampling.pool import LayerPool, Reads, attend_pool
+from jaxagents.sampling.pool import LayerPool, Reads, Replies, attend_pool
 
 Pool = list[LayerPool]
 
@@ -61,12 +61,12 @@ def unstack(arch: Architecture, mesh: Mesh, dtype: Any, params: Params) -> Param
 def _layer(
     arch: Architecture, weights: Params, pool: LayerPool, x: jax.Array, where: tuple
 ) -> tuple[jax.Array, LayerPool]:
-    turn, positions, slots, reads = where
+    turn, positions, slots, reads, replies = where
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
         pool = LayerPool(pool.keys.at[slots].set(k), pool.values.at[slots].set(v))
-        return attend_pool(q, pool, reads, positions)
+        return attend_pool(q, pool, positions, reads, replies)
 
     x, _ = Layer(arch, attend).apply({"params": weights}, x, turn)
     return x, pool
@@ -80,9 +80,10 @@ def _forward(
     positions: jax.Array,
     slots: jax.Array,
     reads: Reads,
+    replies: Replies | None = None,
 ) -> tuple[jax.Array, Pool]:
     x, written = weights["embed"][tokens], []
-    where = (rotation(arch, positions), positions, slots, reads)
+    where = (rotation(arch, positions), positions, slots, reads, replies)
     for layer_weights, layer_pool in zip(weights["layers"], pool, strict=True):
         x, layer_pool = _layer(arch, layer_weights, layer_pool, x, where)
         written.append(layer_pool)
@@ -132,14 +133,15 @@ def decode(
     pool: Pool,
     rows: DecodeRows,
     reads: Reads,
+    replies: Replies,
 ) -> tuple[Pool, Drawn]:
     greedy = rows.temperatures == 0
     temperatures = jnp.where(greedy, 1.0, rows.temperatures)
 
     def one_step(state: tuple) -> tuple:
         step, tokens, live, pool, drawn = state
-        positions = rows.positions + step
-        hidden, pool = _forward(arch, weights, pool, tokens, positions, rows.slots[step], reads)
+        positions, slots = rows.positions + step, rows.slots[step]
+        hidden, pool = _forward(arch, weights, pool, tokens, positions, slots, reads, replies)
         logits = policy_logits(hidden, weights[head_name(arch)], temperatures, rows.allowed, vocab)
         tokens = draw(logits, rows.uniforms[step])
         tokens = jax.lax.cond(

@@ -1,7 +1,8 @@
 """The KV pool, and attention over it.
 
-Query rows go in tiles. A tile reads the union of its rows' slots, so a prefix that the rows share
-is read once. Prefill and decode differ only in what a row is: a prompt's token, or a live call.
+A query row is a prompt's token, or a live call. Rows go in tiles, and a tile reads the union of its
+rows' prompts, so a prefix that they share is read once. A reply is seen by one row, which reads it
+alone: in a tile, every other row would score it too.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from jaxagents.model.tree_attention import Softmax, fold_heads, unfold_heads
 
 CHUNK = 128
 """Slots that a tile reads at a time."""
+REPLY_CHUNK = 32
+"""Slots of its reply that a row reads at a time."""
 
 
 class LayerPool(NamedTuple):
@@ -29,6 +32,13 @@ class Reads(NamedTuple):
     depths: np.ndarray  # [tiles, capacity]
     on_path: np.ndarray  # [tiles, rows, capacity]
     chunks: np.ndarray  # []: how many chunks of the capacity are in use
+
+
+class Replies(NamedTuple):
+    """What each live call reads alone: the tokens that decoding feeds to the model."""
+
+    slots: np.ndarray  # [rows, capacity]
+    starts: np.ndarray  # [rows]: the position of the first
 
 
 Tile = Sequence[tuple[np.ndarray, int]]
@@ -53,8 +63,17 @@ def plan_reads(tiles: Sequence[Tile], count: int, rows: int, capacity: int) -> R
     return Reads(slots, depths, on_path, np.asarray(-(-used // CHUNK), np.int32))
 
 
-def attend_pool(q: jax.Array, pool: LayerPool, reads: Reads, positions: jax.Array) -> jax.Array:
-    """Attention of `q` [rows, heads, size] at `positions` [rows] to what `reads` lists."""
+def attend_pool(
+    q: jax.Array, pool: LayerPool, positions: jax.Array, reads: Reads, replies: Replies | None
+) -> jax.Array:
+    """Attention of `q` [rows, heads, size] at `positions` [rows] to the slots that are listed."""
+    softmax = _read_in_tiles(q, pool, positions, reads)
+    if replies is not None:
+        softmax = _read_replies(q, pool, positions, replies, softmax)
+    return (softmax.weighted / softmax.total).astype(q.dtype)
+
+
+def _read_in_tiles(q: jax.Array, pool: LayerPool, positions: jax.Array, reads: Reads) -> Softmax:
     tiles, rows, _ = reads.on_path.shape
     kv_heads = pool.keys.shape[1]
     queries = fold_heads(q.reshape(tiles, rows, *q.shape[1:]), kv_heads)
@@ -65,8 +84,32 @@ def attend_pool(q: jax.Array, pool: LayerPool, reads: Reads, positions: jax.Arra
         )
         visible = on_path & (depths[:, None] <= positions.reshape(tiles, rows, 1))
         visible = jnp.repeat(visible, q.shape[1] // kv_heads, axis=1)[:, None]
-        k, v = (jnp.swapaxes(x.at[slots].get(mode="promise_in_bounds"), 1, 2) for x in pool)
-        return softmax.add(queries, k, v, visible)
+        return softmax.add(queries, *_gather(pool, slots), visible)
 
     done = jax.lax.fori_loop(0, reads.chunks, read_chunk, Softmax.empty(queries))
-    return unfold_heads(done.weighted / done.total, rows).reshape(q.shape).astype(q.dtype)
+    return Softmax(*(jax.lax.collapse(unfold_heads(x, rows), 0, 2) for x in done))
+
+
+def _read_replies(
+    q: jax.Array, pool: LayerPool, positions: jax.Array, replies: Replies, so_far: Softmax
+) -> Softmax:
+    queries, *start = (fold_heads(x[:, None], pool.keys.shape[1]) for x in (q, *so_far))
+    last = positions - replies.starts
+
+    def read_chunk(index: jax.Array, softmax: Softmax) -> Softmax:
+        first = index * REPLY_CHUNK
+        slots = jax.lax.dynamic_slice_in_dim(replies.slots, first, REPLY_CHUNK, axis=-1)
+        visible = first + jnp.arange(REPLY_CHUNK) <= last[:, None, None, None]
+        return softmax.add(queries, *_gather(pool, slots), visible)
+
+    done = jax.lax.fori_loop(0, last.max() // REPLY_CHUNK + 1, read_chunk, Softmax(*start))
+    return Softmax(*(unfold_heads(x, 1)[:, 0] for x in done))
+
+
+def _gather(pool: LayerPool, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys and values of `slots` [batch, n], each as [batch, kv_heads, n, size]."""
+    k, v = (jnp.swapaxes(x.at[slots].get(mode="promise_in_bounds"), 1, 2) for x in pool)
+    if jax.default_backend() == "cpu":
+        # The scores need the keys transposed, which is free here and a second copy in the product.
+        k = jax.lax.optimization_barrier(k.mT).mT
+    return k, v

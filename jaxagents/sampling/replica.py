@@ -16,7 +16,7 @@ from jaxagents.model.decoder import Params
 from jaxagents.model.sharding import splits_heads
 from jaxagents.sampling import kernels
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pool import CHUNK, plan_reads
+from jaxagents.sampling.pool import CHUNK, REPLY_CHUNK, Reads, Replies, plan_reads
 from jaxagents.sampling.prefix_cache import SCRATCH, PrefixCache
 from jaxagents.stopwatch import dispatch
 
@@ -152,7 +152,6 @@ class Replica:
             uniforms=np.zeros((settings.steps_per_dispatch, size), np.float32),
             keep_above=np.int32(keep_above),
         )
-        paths = []
         for row, call in enumerate(calls):
             position, drawn = call.position, len(call.completion.ids)
             budget = min(steps, call.request.max_tokens - drawn)
@@ -162,11 +161,7 @@ class Replica:
             rows.ignore_eos[row] = call.request.ignore_eos
             rows.slots[:budget, row] = call.slots[position : position + budget]
             rows.uniforms[:budget, row] = call.uniforms[drawn : drawn + budget]
-            paths.append((call.slots[: position + budget], 1))
-        tile = int(np.gcd(size, _DECODE_TILE))
-        tiles = [paths[start : start + tile] for start in range(0, len(paths), tile)]
-        capacity = round_up(min(tile * settings.max_length, settings.pool_tokens), CHUNK)
-        reads = plan_reads(tiles, size // tile, tile, capacity)
+        reads = _plan_decoding(calls, size, settings)
         state = (
             settings.arch,
             settings.vocab,
@@ -174,8 +169,25 @@ class Replica:
             self.weights[weights],
             self._pool,
         )
-        self._pool, result = dispatch("decode", kernels.decode, *state, rows, reads)
+        self._pool, result = dispatch("decode", kernels.decode, *state, rows, *reads)
         self._in_flight = (calls, result)
+
+
+def _plan_decoding(
+    calls: list[LiveCall], size: int, settings: SamplerSettings
+) -> tuple[Reads, Replies]:
+    """What `size` rows read, of which the first are `calls`."""
+    room = round_up(settings.max_length, REPLY_CHUNK)
+    replies = Replies(np.full((size, room), SCRATCH, np.int32), np.zeros(size, np.int32))
+    prompts = []
+    for row, call in enumerate(calls):
+        start = replies.starts[row] = len(call.request.prompt) - 1
+        replies.slots[row, : len(call.slots) - start] = call.slots[start:]
+        prompts.append((call.slots[:start], 1))
+    tile = int(np.gcd(size, _DECODE_TILE))
+    tiles = [prompts[first : first + tile] for first in range(0, len(prompts), tile)]
+    capacity = round_up(min(tile * settings.max_length, settings.pool_tokens), CHUNK)
+    return plan_reads(tiles, size // tile, tile, capacity), replies
 
 
 def _cut_into_tiles(

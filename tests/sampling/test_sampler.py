@@ -14,6 +14,7 @@ from jaxagents.rollout.chat import Chat
 from jaxagents.rollout.vocabulary import Vocabulary
 from jaxagents.sampling import kernels
 from jaxagents.sampling.live_call import LiveCall
+from jaxagents.sampling.pool import REPLY_CHUNK
 from jaxagents.sampling.replica import SamplerSettings
 from jaxagents.sampling.sampler import Sampler
 from tests.checkpoints import (
@@ -102,6 +103,17 @@ def test_the_greedy_reply_of_smollm2_matches_transformers(smollm):
 def test_log_probs_match_transformers_under_continuous_batching(checkpoint, mesh):
     requests = uneven_requests(40)
     completions = complete(make_sampler(checkpoint, mesh), requests)
+    assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
+
+
+def test_long_replies_that_start_at_different_times_match_transformers(checkpoint):
+    # Rows cross the chunks of their replies at different steps, and one prompt is a lone token.
+    requests = [
+        Request(tuple(range(1 + 4 * n)), 1 + (37 * n + 96) % 100, seed=n, ignore_eos=True)
+        for n in range(14)
+    ]
+    completions = complete(make_sampler(checkpoint, decode_rows=(8,)), requests)
+    assert max(len(done.ids) for done in completions) > 3 * REPLY_CHUNK
     assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
 
 
