@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ class Programs(NamedTuple):
     score: Any
     accumulate: Any
     zeros: Any
+    clear: Any
     add: Any
     start: Any
     init: Any
@@ -57,6 +58,9 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
             out_shardings=(state.params, whole, whole),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
+        clear=jax.jit(
+            optax.tree.zeros_like, donate_argnums=0, keep_unused=True, out_shardings=state.params
+        ),
         add=jax.jit(optax.tree.add, donate_argnums=0, out_shardings=state.params),
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
@@ -115,6 +119,8 @@ class Learner:
         self._mesh = mesh
         self._buckets = buckets
         self._streams = stream_count(mesh)
+        self._emptied: dict[int, Params] = {}
+        """The later streams' gradients, zeroed for the next update, since new pages are slow."""
 
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
@@ -197,7 +203,7 @@ class Learner:
     ) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
         with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
-        sums: dict[int, Params] = {}
+        sums, self._emptied = self._emptied, {}  # An interrupted sum must not be kept.
 
         def add_pack(stream: int, prepared: Prepared) -> jax.Array:
             grads = sums.pop(stream, None) or self.programs.zeros()
@@ -208,7 +214,12 @@ class Learner:
 
         def add_all() -> tuple[Params, list[jax.Array]]:
             losses = in_streams(add_pack, batch, self._streams)
-            return reduce(self.programs.add, sums.values()), losses
+            total = sums.pop(0)
+            for stream in range(1, min(len(batch), self._streams)):
+                total = self.programs.add(total, sums[stream])
+                sums[stream] = self.programs.clear(sums[stream])
+            self._emptied = sums
+            return total, losses
 
         return dispatch("gradient", add_all)
 

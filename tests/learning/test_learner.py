@@ -60,6 +60,20 @@ def test_an_empty_batch_or_a_bad_gradient_changes_nothing(checkpoint, targets, n
     assert (report.updates, report.non_finite) == (0, non_finite)
 
 
+def test_a_gradient_holds_nothing_of_those_before_it(checkpoint):
+    learner, state = make_learner(checkpoint)
+
+    def gradient(learner, packs, advantage=1.0):
+        batch = learner.prepare([rewarded(20, advantage, family) for family in range(packs)])
+        assert len(batch) == packs
+        return learner.gradient(state.params, batch)[0]
+
+    gradient(learner, 2, np.nan)
+    for packs in (1, 3, 2):
+        fresh = gradient(make_learner(checkpoint)[0], packs)
+        jax.tree.map(np.testing.assert_array_equal, gradient(learner, packs), fresh)
+
+
 def test_lengths_share_the_programs_of_their_buckets(checkpoint):
     learner, state = make_learner(checkpoint, attention_block=8)  # Programs that no test has used.
     for length in (5, 9, 16, 17, 31):
