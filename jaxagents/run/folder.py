@@ -30,7 +30,7 @@ from jaxagents.run_format import FORMAT, read_stored
 _MAY_CHANGE = (
     *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
     *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
-    *("sampler", "model.fused_attention", "rollout.overlap", "token_budget"),
+    *("sampler", "model.fused_attention", "rollout.overlap", "token_budget", "backend"),
 )
 
 
