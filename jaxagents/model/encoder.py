@@ -23,10 +23,15 @@ from tokenizers import Tokenizer
 from jaxagents.errors import UserError
 from jaxagents.hub import model_folder, read_json
 
-_LENGTHS = (16, 32, 64, 96, 128, 160, 192, 256, 384, 512)
-# Tokens that a device takes at once. On a CPU, small batches stay in the cache and waste little.
-_CPU_TOKENS = {"query": 256, "passage": 1024}
-_ACCELERATOR_TOKENS = {"query": 1024, "passage": 16_384}
+_MAX_TOKENS = 512
+# The texts that a device takes at once, by their padded length. Each entry is a compiled program,
+# so an accelerator has three: for queries, for passages of about 100 words, and for all others.
+_ACCELERATOR_BATCHES = {64: 16, 192: 32, _MAX_TOKENS: 8}
+# On a CPU, small batches stay in the cache and waste little.
+_CPU_BATCHES = {
+    kind: {n: max(1, tokens // n) for n in (16, 32, 64, 96, 128, 160, 192, 256, 384, _MAX_TOKENS)}
+    for kind, tokens in (("query", 256), ("passage", 1024))
+}
 _CHARACTERS_PER_TOKEN = 32
 
 
@@ -141,14 +146,14 @@ class TextEncoder:
         # The tokenizer would work through all of a huge text, and refuses lone surrogates.
         texts = [t[: limit * _CHARACTERS_PER_TOKEN].encode(errors="ignore").decode() for t in texts]
         tokens = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
-        by_length = defaultdict(list)
+        sizes = _CPU_BATCHES[kind] if jax.default_backend() == "cpu" else _ACCELERATOR_BATCHES
+        by_bucket = defaultdict(list)
         for row, ids in enumerate(tokens):
-            by_length[next((n for n in _LENGTHS if len(ids) <= n < limit), limit)].append(row)
+            by_bucket[next((n for n in sizes if len(ids) <= n), limit)].append(row)
 
-        budget = (_CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS)[kind]
         batches = []
-        for length, rows in by_length.items():
-            size = max(1, budget // length) * self.device_count
+        for bucket, rows in by_bucket.items():
+            size, length = sizes.get(bucket, 1) * self.device_count, min(bucket, limit)
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
                 batches.append((batch, self._run([tokens[row] for row in batch], size, length)))
@@ -162,6 +167,15 @@ class TextEncoder:
         for row, its_ids in enumerate(tokens):
             ids[row, : len(its_ids)], lengths[row] = its_ids, len(its_ids)
         return _forward(self.settings, self._params, *jax.device_put((ids, lengths), self._by_text))
+
+
+def weight_count(config: dict[str, Any]) -> int:
+    """The numbers that an encoder with this config.json keeps on each device."""
+    width, wide = config["hidden_size"], config["intermediate_size"]
+    rows = config["vocab_size"] + config["max_position_embeddings"]
+    layer = 4 * width * width + 2 * width * wide + 9 * width + wide
+    tables = (rows + config.get("type_vocab_size", 2) + 2) * width
+    return tables + config["num_hidden_layers"] * layer
 
 
 def _read_settings(folder: Path, name: str) -> Settings:
@@ -194,7 +208,7 @@ def _read_settings(folder: Path, name: str) -> Settings:
     is_e5 = "e5" in re.split(r"[^a-z0-9]+", f"{Path(name).name} {repository}".lower())
     prompts = read_json(folder / "config_sentence_transformers.json").get("prompts") or {}
     passage_prompt = prompts.get("passage") or prompts.get("document")
-    longest = read_json(folder / "sentence_bert_config.json").get("max_seq_length") or _LENGTHS[-1]
+    longest = read_json(folder / "sentence_bert_config.json").get("max_seq_length") or _MAX_TOKENS
     return Settings(
         **{key: config[key] for key in sizes},
         max_tokens=min(longest, config["max_position_embeddings"]),
@@ -243,7 +257,7 @@ def _read_params(folder: Path, settings: Settings) -> dict[str, Any]:
         return np.ascontiguousarray(tensor, np.float32)
 
     ids, lengths = np.zeros((1, 1), np.int32), np.ones(1, np.int32)
-    shapes = jax.eval_shape(Bert(settings).init, jax.random.key(0), ids, lengths)["params"]
+    shapes = jax.eval_shape(lambda: Bert(settings).init(jax.random.key(0), ids, lengths))["params"]
     params = {}
     for key, leaf in traverse_util.flatten_dict(shapes).items():
         suffix = "bias" if key[-1] == "bias" else "weight"

@@ -12,14 +12,27 @@ from jax.typing import ArrayLike
 
 # One shape for every batch: it compiles once, and a query scores the same in any company.
 _QUERY_BLOCK = 32
+# The fewest hits that a device returns, so that the usual values of k share one program.
+_LEAST_HITS = 16
 # The rest is left to the model that is being trained.
 _SHARE_OF_MEMORY = 0.25
 
 
-def fits_on_devices(vectors: np.ndarray) -> bool:
-    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
-    memory = sum(limits) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return vectors.nbytes <= _SHARE_OF_MEMORY * memory
+def accelerator_bytes() -> int | None:
+    """What JAX may use of one of this host's devices. None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def fits_on_devices(count: int, width: int, memory: int | None = None) -> bool:
+    """`memory` is that of all a host's devices, by default this host's."""
+    memory = memory or (accelerator_bytes() or 0) * jax.local_device_count()
+    memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 4 * count * width <= _SHARE_OF_MEMORY * memory
+
+
+def bytes_on_a_device(count: int, width: int, devices: int) -> int:
+    """Its share of the vectors, and their scores for a block of queries."""
+    return 4 * -(-count // devices) * (width + _QUERY_BLOCK)
 
 
 class ExactSearch:
@@ -46,7 +59,8 @@ class ExactSearch:
     def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         padded = np.pad(queries, ((0, -len(queries) % _QUERY_BLOCK), (0, 0)))
         # Rounded up to a power of two, so that few values of k compile.
-        per_device = min(1 << (k - 1).bit_length(), len(self._vectors) // self._mesh.size)
+        wanted = max(_LEAST_HITS, 1 << (k - 1).bit_length())
+        per_device = min(wanted, len(self._vectors) // self._mesh.size)
         blocks = [
             _best_of_each_device(self._vectors, block, self._count, self._mesh, per_device)
             for block in np.split(padded, len(padded) // _QUERY_BLOCK)

@@ -1,7 +1,5 @@
 """Turns whatever names a corpus into something to search."""
 
-import hashlib
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,16 +14,14 @@ from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings
 from jaxagents.retrieval.bm25_building import postings_in_memory
 from jaxagents.retrieval.building import build_index
-from jaxagents.retrieval.files import map_array, writing
+from jaxagents.retrieval.files import map_array
 from jaxagents.retrieval.manifest import FORMAT, Manifest, is_index
+from jaxagents.retrieval.notes import Note
 from jaxagents.retrieval.store import PassageStore, corpus_digest
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
     from jaxagents.model.encoder import TextEncoder
-
-# A smaller corpus is read at every opening, which is quick and does not trust timestamps.
-REMEMBERED_FROM_BYTES = 64 << 20
 
 
 def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Retriever:
@@ -39,7 +35,7 @@ def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Ret
     source = str(source)
     if not source:
         raise UserError("No corpus was given.")
-    if source.lower().startswith(("http://", "https://")):
+    if is_server(source):
         from jaxagents.retrieval.client import RemoteRetriever
 
         if encoder:
@@ -48,6 +44,10 @@ def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Ret
     if is_index(Path(source).expanduser()):
         return open_index(Path(source).expanduser(), encoder=encoder)
     return _open_corpus(source, encoder)
+
+
+def is_server(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
 
 
 def open_index(folder: Path, *, encoder: str = "") -> Retriever:
@@ -89,7 +89,8 @@ def _open_files(folder: Path, manifest: Manifest, model: "TextEncoder | None") -
 def _exact(vectors: np.ndarray) -> dense.VectorSearch:
     from jaxagents.retrieval.exact_search import ExactSearch, fits_on_devices
 
-    return ExactSearch(vectors) if fits_on_devices(vectors) else faiss_search.HostSearch(vectors)
+    fits = fits_on_devices(*vectors.shape)
+    return ExactSearch(vectors) if fits else faiss_search.HostSearch(vectors)
 
 
 def _open_passages(passages: list[Passage], encoder: str) -> Retriever:
@@ -108,17 +109,14 @@ def _open_passages(passages: list[Passage], encoder: str) -> Retriever:
 def _open_corpus(source: str, encoder: str) -> Retriever:
     from jaxagents.tasks.corpus import read_corpus
 
-    note = _digest_note(source)
-    remembered = note.read_text() if note and note.exists() else ""
-    digest = remembered or corpus_digest(read_corpus(source))
-    if note and not remembered:
-        with writing(note) as file:
-            file.write(digest.encode())
+    note = Note(source)
+    digest = note.digest() or corpus_digest(read_corpus(source))
     model = load_encoder(encoder)
     folder = _cached_index(digest, model)
     manifest = _finished(folder) or build_index(read_corpus(source), folder, encoder=model)
     if manifest.corpus_digest != digest:
         raise UserError(f"{source} changed while it was indexed. Delete {folder} and try again.")
+    note.save(digest, manifest.passages)
     return _open_files(folder, manifest, model)
 
 
@@ -130,16 +128,3 @@ def _cached_index(digest: str, model: "TextEncoder | None") -> Path:
 def _finished(folder: Path) -> Manifest | None:
     manifest = Manifest.load(folder) if is_index(folder) else None
     return manifest if manifest and manifest.complete else None
-
-
-def _digest_note(source: str) -> Path | None:
-    """Where a large local corpus's digest is remembered for as long as its files are untouched."""
-    root = Path(source).expanduser().resolve()
-    paths = sorted(root.rglob("*")) if root.is_dir() else [root]
-    files = {str(path): path.stat() for path in paths if path.is_file()}
-    if sum(stat.st_size for stat in files.values()) < REMEMBERED_FROM_BYTES or not files:
-        return None
-    # Unlike the modification time, the change time cannot be set back by a copy or an editor.
-    state = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in files.items()]
-    key = hashlib.sha256(json.dumps(state).encode()).hexdigest()
-    return cache_folder("indexes") / f"v{FORMAT}-{key[:32]}.digest"

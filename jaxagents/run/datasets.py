@@ -14,6 +14,8 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import IN_MEMORY
 from jaxagents.errors import UserError
 from jaxagents.retrieval.batching import BatchedSearch
+from jaxagents.retrieval.exact_search import accelerator_bytes
+from jaxagents.retrieval.footprint import device_footprint
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.rollout.setting import Search
 from jaxagents.rollout.tools import describe
@@ -74,6 +76,26 @@ def digest(datasets: Sequence[Dataset]) -> str:
             seen = [number, task.question, task.answers, passages, describe([task.info, task.gold])]
             hashed.update(json.dumps(seen).encode())
     return hashed.hexdigest()
+
+
+def index_bytes(
+    config: ConfigDict,
+    local_devices: int,
+    passages: int | None = None,
+    *,
+    device_bytes: int | None = None,
+) -> int | None:
+    """What dense retrieval holds on one of a host's devices, or None if that is not known yet.
+
+    It neither fetches nor parses the corpus. `passages` stands in for a count that is not stored.
+    Vectors that are too large for devices of `device_bytes` (by default this host's accelerators;
+    with none, any size fits) are searched by FAISS on the host, and only the encoder counts.
+    """
+    source, encoder = config.data.corpus, config.data.encoder
+    if not source and not passages:
+        source = []  # The tasks' own paragraphs, which are few.
+    memory = device_bytes or accelerator_bytes()
+    return device_footprint(source, encoder, local_devices, memory, passages)
 
 
 class Corpus:

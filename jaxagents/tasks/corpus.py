@@ -11,6 +11,7 @@ from pathlib import Path
 from jaxagents.errors import UserError
 from jaxagents.tasks import documents
 from jaxagents.tasks.files import open_data, text_chunks
+from jaxagents.tasks.hub import hub_files
 from jaxagents.tasks.layouts import QUESTION, questions_in
 from jaxagents.tasks.paragraphs import PASSAGES, read_paragraphs, titled
 from jaxagents.tasks.record import Record
@@ -42,6 +43,20 @@ def read_corpus(source: str) -> Iterator[Passage]:
     yield from passages
 
 
+def corpus_files(source: str) -> list[Path]:
+    """Every file that a corpus may be read from, fetched if need be. A `tfds:` source has none."""
+    if source.startswith("hf:"):
+        return [path for _, path in hub_files(source)]
+    root = Path(source).expanduser().absolute()
+    if not root.is_dir():
+        return [root] if root.is_file() else []
+    return _beir_corpus(root) or sorted(
+        path
+        for path in root.rglob("*")
+        if path.suffix.lower() in documents.SUFFIXES and path.is_file()
+    )
+
+
 def pool_passages(tasks: Iterable[Task]) -> list[Passage]:
     """The distinct paragraphs of `tasks` in first-seen order, numbered where they have no id."""
     return list(_distinct(passage for task in tasks for passage in task.passages))
@@ -58,12 +73,16 @@ def _distinct(passages: Iterable[Passage]) -> Iterator[Passage]:
 def _passages(source: str) -> Iterator[Passage]:
     path = Path(source).expanduser()
     if path.is_dir():
-        # A BEIR folder holds its queries beside the corpus.
-        named = sorted(path.glob("corpus.jsonl*"))
+        named = _beir_corpus(path)
         return _record_passages(str(named[0])) if named else documents.folder_passages(path)
     if path.is_file() and _is_prose(path):
         return documents.file_passages(path, path.name)
     return _record_passages(source)
+
+
+def _beir_corpus(folder: Path) -> list[Path]:
+    """A BEIR folder holds its queries beside the corpus."""
+    return sorted(folder.glob("corpus.jsonl*"))[:1]
 
 
 def _is_prose(path: Path) -> bool:

@@ -10,7 +10,7 @@ VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ":", *LETTERS]
 VOCABULARY += [f"##{letter}" for letter in LETTERS]
 
 
-def write_bert(folder, seed=0, width=32):
+def write_bert(folder, seed=0, width=32, positions=40):
     torch.manual_seed(seed)
     config = transformers.BertConfig(
         vocab_size=len(VOCABULARY),
@@ -18,7 +18,7 @@ def write_bert(folder, seed=0, width=32):
         intermediate_size=48,
         num_hidden_layers=2,
         num_attention_heads=4,
-        max_position_embeddings=40,
+        max_position_embeddings=positions,
     )
     model = transformers.BertModel(config)
     with torch.no_grad():

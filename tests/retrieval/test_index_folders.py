@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxagents.errors import UserError
-from jaxagents.retrieval import bm25_building, opening
+from jaxagents.retrieval import bm25_building, notes
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import open_index, open_retriever
 from jaxagents.tree import Passage
@@ -101,9 +101,9 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, name):
         open_retriever(str(tmp_path))
 
 
-@pytest.mark.parametrize("remembered_from", [0, opening.REMEMBERED_FROM_BYTES])
-def test_a_changed_corpus_is_never_served_stale(tmp_path, monkeypatch, remembered_from):
-    monkeypatch.setattr(opening, "REMEMBERED_FROM_BYTES", remembered_from)
+@pytest.mark.parametrize("hashed_below", [0, notes.HASHED_BELOW_BYTES])
+def test_a_changed_corpus_is_never_served_stale(tmp_path, monkeypatch, hashed_below):
+    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", hashed_below)
     corpus = write_corpus(tmp_path / "corpus.jsonl", "old")
     before = os.stat(corpus)
     assert open_retriever(corpus).search(["title"], 1) == [[Passage("Title", "old")]]
@@ -119,7 +119,7 @@ def test_copies_of_a_corpus_share_one_index(tmp_path, cache):
 
 
 def test_a_large_untouched_corpus_is_not_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "REMEMBERED_FROM_BYTES", 0)
+    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", 0)
     corpus = write_corpus(tmp_path / "corpus.jsonl", "text")
     open_retriever(corpus)
     monkeypatch.setattr("jaxagents.tasks.corpus.read_corpus", lambda _: pytest.fail("read again"))

@@ -1,0 +1,54 @@
+"""The device memory that dense retrieval will take, found without reading a passage."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxagents.errors import UserError
+from jaxagents.hub import model_config
+from jaxagents.model.encoder import weight_count
+from jaxagents.retrieval.exact_search import bytes_on_a_device, fits_on_devices
+from jaxagents.retrieval.manifest import Manifest, is_index
+from jaxagents.retrieval.notes import Note
+from jaxagents.retrieval.opening import is_server
+from jaxagents.tree import Passage
+
+# What the shipped recipes use, so that they can be planned with no network.
+_PASSAGES = {"hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz": 21_015_324}
+_WIDTH_AND_WEIGHTS = {"intfloat/e5-base-v2": (768, 108_891_648)}
+
+
+def device_footprint(
+    source: str | Sequence[Passage],
+    encoder: str,
+    devices: int,
+    device_bytes: int | None,
+    passages: int | None = None,
+) -> int | None:
+    """Bytes on one of a host's `devices`. None if the corpus's or encoder's size is unknown."""
+    if not isinstance(source, str):
+        passages = len(source)
+    elif is_server(source):
+        return 0
+    elif source and is_index(folder := Path(source).expanduser()):
+        manifest = Manifest.load(folder)
+        encoder = manifest.encoder and (encoder or manifest.encoder)
+        passages = manifest.passages if manifest.kind == "dense" else 0
+    elif source and encoder:
+        passages = Note(source).passages() or passages or _PASSAGES.get(source)
+    if not encoder:
+        return 0
+    if passages is None or not (sizes := _encoder_sizes(encoder)):
+        return None
+    width, weights = sizes
+    on_devices = not device_bytes or fits_on_devices(passages, width, devices * device_bytes)
+    return 4 * weights + on_devices * bytes_on_a_device(passages, width, devices)
+
+
+def _encoder_sizes(name: str) -> tuple[int, int] | None:
+    if name in _WIDTH_AND_WEIGHTS:
+        return _WIDTH_AND_WEIGHTS[name]
+    try:
+        config = model_config(name)
+        return config["hidden_size"], weight_count(config)
+    except (UserError, KeyError):  # Loading it names the cause.
+        return None
