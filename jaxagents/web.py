@@ -1,5 +1,6 @@
 """HTTP requests with a deadline, a size limit and bounded retries."""
 
+import itertools
 import json
 import time
 from collections.abc import Mapping
@@ -7,11 +8,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import httpx
+import tenacity
 
 from jaxagents.errors import UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _CONNECT_SECONDS = 5.0
+_NO_ANSWER = tenacity.retry_if_exception_type(httpx.TransportError)
 _BUSY = {408, 429, 502, 503, 504, 529}
 # A 500 is as likely the request's doing as the server's, and then waiting does not help.
 _TRIES_AFTER_500 = 3
@@ -63,6 +66,15 @@ def fetch(
     return Answer(response.status_code, response.headers, bytes(body))
 
 
+def _pause(tried: tenacity.RetryCallState) -> float:
+    """It doubles with each try, and is no shorter than the server asks."""
+    pause = tenacity.wait_exponential(multiplier=_FIRST_PAUSE, max=_LONGEST_PAUSE)(tried)
+    if tried.outcome is None or tried.outcome.failed:
+        return pause
+    asked = tried.outcome.result().headers.get("Retry-After", "")
+    return max(pause, float(asked)) if asked.isdecimal() else pause
+
+
 class Service:
     """A JSON API. It tries for `deadline` seconds in all, and up to `timeout` for each try."""
 
@@ -101,7 +113,18 @@ class Service:
         return BadReply(f"{self.label} sent JSON of another shape ({error!r}): {self._shown(body)}")
 
     def _call(self, method: str, url: httpx.URL, **request: Any) -> Any:
-        body = self._with_retries(method, url, request)
+        try:
+            status, _, body = self._with_retries(method, url, request)
+        except httpx.TransportError as error:
+            reason = self._shown(repr(error))
+            # The cause is left out, as it may show a key.
+            raise ServerUnreachable(
+                f"{self.label} gave no answer in {self._deadline:g} s: {reason}"
+            ) from None
+        except httpx.DecodingError as error:
+            raise BadReply(f"{self.label} sent a reply that is damaged: {error}") from error
+        if status != 200:
+            raise ServerFailed(f"{self.label} answered HTTP {status}: {self._shown(body)}")
         if len(body) > self._megabytes << 20:
             raise BadReply(f"{self.label} sent over {self._megabytes} MB.")
         try:
@@ -109,35 +132,25 @@ class Service:
         except (ValueError, RecursionError) as error:
             raise BadReply(f"{self.label} did not send JSON: {self._shown(body)}") from error
 
-    def _with_retries(self, method: str, url: httpx.URL, request: Mapping[str, Any]) -> bytes:
-        end, pause, failures = time.monotonic() + self._deadline, _FIRST_PAUSE, 0
-        while True:
-            error: OSError
-            seconds, wait = min(self._timeout, end - time.monotonic()), pause
-            try:
-                status, headers, body = fetch(
-                    self._http, method, url, seconds, self._megabytes << 20, **request
-                )
-            except httpx.TransportError as cause:
-                reason = self._shown(repr(cause))
-                error = ServerUnreachable(
-                    f"{self.label} gave no answer in {self._deadline:g} s: {reason}"
-                )
-            except httpx.DecodingError as cause:
-                raise BadReply(f"{self.label} sent a reply that is damaged: {cause}") from cause
-            else:
-                if status == 200:
-                    return body
-                error = ServerFailed(f"{self.label} answered HTTP {status}: {self._shown(body)}")
-                failures += status == 500
-                if status not in _BUSY and (status != 500 or failures >= _TRIES_AFTER_500):
-                    raise error
-                asked = headers.get("Retry-After", "")
-                wait = max(pause, float(asked)) if asked.isdecimal() else pause
-            if time.monotonic() + wait + _FIRST_PAUSE >= end:
-                raise error
-            time.sleep(wait)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    def _with_retries(self, method: str, url: httpx.URL, request: Mapping[str, Any]) -> Answer:
+        """What the last try gave or raised."""
+        end, failures = time.monotonic() + self._deadline, itertools.count(1)
+
+        def once() -> Answer:
+            seconds = min(self._timeout, end - time.monotonic())
+            return fetch(self._http, method, url, seconds, self._megabytes << 20, **request)
+
+        def may_pass(answer: Answer) -> bool:
+            if answer.status == 500:
+                return next(failures) < _TRIES_AFTER_500
+            return answer.status in _BUSY
+
+        return tenacity.Retrying(
+            retry=_NO_ANSWER | tenacity.retry_if_result(may_pass),
+            wait=_pause,
+            stop=tenacity.stop_before_delay(self._deadline - _FIRST_PAUSE),
+            retry_error_callback=lambda tried: tried.outcome and tried.outcome.result(),
+        )(once)
 
     def _shown(self, body: Any) -> str:
         text = body[:2000].decode(errors="replace") if isinstance(body, bytes) else str(body)

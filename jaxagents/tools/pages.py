@@ -4,10 +4,10 @@ import ipaddress
 import re
 import socket
 import time
-from email.message import Message
 from html.parser import HTMLParser
 
 import httpx
+from w3lib.encoding import html_to_unicode
 
 from jaxagents.errors import ActionError
 from jaxagents.web import HEADERS, Answer, fetch
@@ -74,15 +74,11 @@ def _is_public(text: str) -> bool:
 def _text_of(answer: Answer) -> str:
     if answer.status != 200:
         raise ActionError(f"the page answered HTTP {answer.status}")
-    header = Message()
-    header["Content-Type"] = answer.headers.get("Content-Type", "text/html")
-    kind = header.get_content_type()
+    declared = answer.headers.get("Content-Type", "text/html")
+    kind = declared.partition(";")[0].strip().lower()
     if not (kind.startswith("text/") or kind.endswith(("json", "xml"))):
         raise ActionError(f"the page is not text, but {kind[:60]}")
-    try:
-        text = answer.body[:_MAX_BYTES].decode(header.get_content_charset("utf-8"), "replace")
-    except LookupError:
-        text = answer.body[:_MAX_BYTES].decode(errors="replace")
+    _, text = html_to_unicode(declared, answer.body[:_MAX_BYTES])
     if "html" in kind:
         parser = _VisibleText()
         parser.feed(text)

@@ -1,4 +1,5 @@
 import socket
+import time
 
 import httpx
 import pytest
@@ -57,6 +58,22 @@ def test_each_provider_is_asked_in_its_own_way(provider, header, body, monkeypat
     assert not header or (sent[1].headers[header] == "hunter2" not in str(refused.value))
 
 
+def test_pauses_double_and_are_as_long_as_the_server_asks(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    busy = (503, b"", {})
+    with answering(busy, (429, b"", {"Retry-After": "7"}), *[busy] * 5, {}) as (url, _):
+        assert wikipedia("q", url=url) == []
+    assert pauses == pytest.approx([0.1, 7, 0.4, 0.8, 1.6, 2, 2])
+
+
+def test_a_pause_that_would_pass_the_deadline_is_not_begun():
+    with answering((429, b"later", {"Retry-After": "41"}), {}) as (url, sent):
+        with pytest.raises(ServerFailed, match="HTTP 429: 'later'"):
+            wikipedia("q", url=url)
+        assert len(sent) == 1
+
+
 def test_a_provider_without_its_key_is_refused_at_the_start(monkeypatch):
     monkeypatch.delenv("BRAVE_API_KEY", raising=False)
     with pytest.raises(UserError, match="BRAVE_API_KEY"):
@@ -71,6 +88,22 @@ def test_a_page_is_read_as_text_through_a_redirect():
     ):
         assert read_page(url, allow_private=True) == "Caf\xe9\nOne & two\nThree"
     assert sent[1].path == "/moved"
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("text/html", "<p>Привет".encode()),
+        ("Text/HTML; Charset=KOI8-R", "<p>Привет".encode("koi8-r")),
+        ("text/html", '<meta charset="windows-1251"><p>Привет'.encode("cp1251")),
+        ("text/plain", "Привет".encode("utf-16")),
+        ("text/plain; charset=unheard-of", "Привет".encode()),
+        ("text/plain; charset=hex", "Привет".encode()),
+    ],
+)
+def test_a_page_is_read_in_the_encoding_that_it_declares(kind, body):
+    with answering((200, body, {"Content-Type": kind})) as (url, _):
+        assert read_page(url, allow_private=True) == "Привет"
 
 
 @pytest.mark.parametrize(
