@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import shutil
@@ -29,12 +30,12 @@ _NOT_DATA = {
     b"<!DOCTYPE html": "a web page, not the data. Download the raw file",
     **{b"\x80%c" % n: "a pickle, which is never loaded. Save it as JSON" for n in range(2, 6)},
 }
-# The UTF-32 marks begin with those of UTF-16, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+# No valid text decodes to this. Left where the bad bytes were, it gives their line.
+_UNDECODED = "\udfff"
+codecs.register_error("jaxagents.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+_NOT_TEXT = {
+    "\0": "has a zero byte, so it is not a text file",
+    _UNDECODED: "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8",
 }
 
 
@@ -149,37 +150,12 @@ def _tar_member(stream: IO[bytes], name: str) -> Iterator[IO[bytes] | None]:
 
 def text_chunks(stream: io.BufferedReader, name: str) -> Iterator[str]:
     """The text in pieces, with no byte-order mark and with every line end as a newline."""
-    encoding = _encoding(stream.peek(4)[:4])
-    # Unlike a strict decoder, this one leaves a trace at the bad byte, which gives its line.
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
-    line, ended = 1, False
-    while not ended:
-        data = stream.read(_CHUNK)
-        ended = not data
-        try:
-            chunk = decoder.decode(data, ended)
-            if "\0" in chunk:
-                line += chunk.count("\n", 0, chunk.index("\0"))
-                raise UserError(f"{name}, line {line}: has a zero byte, so it is not a text file.")
-            chunk.encode()
-        except UnicodeError as error:
-            if isinstance(error, UnicodeEncodeError):
-                line += chunk.count("\n", 0, error.start)
-            raise UserError(
-                f"{name}, line {line}: the text is not valid {encoding.upper()[:6].rstrip('-')}, "
-                "and its encoding cannot be told for certain. Save the file as UTF-8."
-            ) from None
-        line += chunk.count("\n")
-        if chunk:
+    line = 1
+    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), "jaxagents.mark") as text:
+        while chunk := text.read(_CHUNK):
+            for char, problem in _NOT_TEXT.items():
+                if char in chunk:
+                    line += chunk.count("\n", 0, chunk.index(char))
+                    raise UserError(f"{name}, line {line}: {problem}.")
+            line += chunk.count("\n")
             yield chunk
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    zeros = tuple(byte == 0 for byte in head)
-    if zeros == (False, True, False, True):
-        return "utf-16-le"
-    return "utf-16-be" if zeros == (True, False, True, False) else "utf-8-sig"

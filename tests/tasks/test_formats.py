@@ -85,6 +85,9 @@ SAME = {
     "old mac line ends": table().replace("\n", "\r"),
     "utf-16": table(delimiter="\t").encode("utf-16"),
     "utf-16 with no mark": LINES.encode("utf-16-le"),
+    "big-endian utf-16": ("\ufeff" + table()).encode("utf-16-be"),
+    "big-endian utf-16 with no mark": table().encode("utf-16-be"),
+    "utf-32": LINES.encode("utf-32"),
     "capitalised header": table((" ID", "Question ", "GOLDEN ANSWERS")),
     "blank rows": table(rows=[(), ROWS[0], ("", "", ""), *ROWS[1:], ()]),
     "title": "Quiz, autumn\n\n" + table(),
@@ -139,6 +142,11 @@ REFUSED = {
     "question,answer\n": "holds no tasks",
     " \n": "holds no tasks",
     "question,answer\na,b\nOù?,c\n".encode("cp1252"): "line 3: .* Save the file as UTF-8",
+    (GOOD * 20_000 + "Où?").encode("cp1252"): "line 20001: .* Save the file as UTF-8",
+    (GOOD * 2 + "\ud800a").encode("utf-16", "surrogatepass"): "line 3: .* Save the file as UTF-8",
+    (GOOD + "é").encode()[:-1]: "line 2: .* Save the file as UTF-8",
+    "question,answer\na,b\nc\0,d\n": "line 3: has a zero byte",
+    parquet([{"question": "Où?".encode("cp1252"), "answer": "a"}]): "row 1: .* must be text",
     gzip.compress(LINES.encode())[:-20]: "damaged or cut short",
     parquet()[:-20]: "damaged Parquet",
     parquet([*OBJECTS, {"question": "a"}]): "row 4: field 'answer' is empty",
@@ -154,6 +162,14 @@ REFUSED = {
 def test_an_error_names_the_file_the_line_and_the_cause(read, content):
     with pytest.raises(UserError, match=rf"tasks\.dat.*{REFUSED[content]}"):
         read(content)
+
+
+def test_bytes_in_parquet_become_text_but_an_image_stays_bytes(tmp_path):
+    row = {"question": "Où?".encode(), "answer": [b"a"], "level": b"easy", "image": b"\x89PNG"}
+    (tmp_path / "tasks").write_bytes(parquet([row]))
+    [task] = read_tasks(str(tmp_path / "tasks"))
+    assert (task.question, task.answers) == ("Où?", ("a",))
+    assert task.gold == {"level": "easy", "image": b"\x89PNG"}
 
 
 def test_an_unquoted_tsv_keeps_its_quotation_marks(read):
