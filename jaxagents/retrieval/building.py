@@ -1,27 +1,30 @@
 """Builds an index folder, or goes on with one whose build was stopped."""
 
 import shutil
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import filelock
+import numpy as np
 
 from jaxagents.errors import UserError
-from jaxagents.retrieval import dense, faiss_search
+from jaxagents.retrieval import faiss_search, vectors
 from jaxagents.retrieval.bm25_building import write_postings
-from jaxagents.retrieval.files import UNFINISHED
+from jaxagents.retrieval.files import UNFINISHED, locked
+from jaxagents.retrieval.hosts import ALONE, Hosts
 from jaxagents.retrieval.manifest import Manifest, is_index
 from jaxagents.retrieval.store import PassageStore, corpus_digest, write_store
+from jaxagents.retrieval.vectors import VectorFile
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
     from jaxagents.model.encoder import TextEncoder
 
 _LOCK = ".build.lock"
+_SCRATCH = "scratch"
 
 
 def build_index(
@@ -42,20 +45,83 @@ def build_index(
         manifest = _copy_or_match(passages, folder, wanted)
         if manifest.complete:
             return manifest
-        store, scratch = PassageStore(folder), folder / "scratch"
-        scratch.mkdir(exist_ok=True)
+        store = PassageStore(folder)
         if encoder is None:
-            write_postings(store, folder, scratch)
+            write_postings(store, folder, _scratch(folder))
         elif faiss_file:
             faiss_search.check_published(faiss_file, store, encoder)
         else:
-            vectors = dense.write_vectors(store, encoder, folder, scratch)
+            file = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
+            vectors.fill(store, encoder, file, ALONE)
             if faiss_factory:
-                faiss_search.write_index(vectors, faiss_factory, folder)
-        manifest = replace(manifest, complete=True)
-        manifest.save(folder)
-        shutil.rmtree(scratch)
-        return manifest
+                faiss_search.write_index(np.asarray(file.rows), faiss_factory, folder)
+        return _complete(folder)
+
+
+def start_index(
+    passages: Iterable[Passage], folder: Path, encoder: "TextEncoder | None"
+) -> Manifest:
+    """Only copies the passages. `finish_index` does the rest without the corpus."""
+    with _claimed(folder):
+        return _copy_or_match(passages, folder, _plan(encoder, "", None))
+
+
+def finish_index(folder: Path, encoder: "TextEncoder | None", hosts: Hosts) -> None:
+    """Each host has its own `folder`, or shares it with others. One that locks it writes it."""
+    if encoder is None:
+        hosts.patiently(partial(_finish_bm25, folder))
+        return
+    while not all(hosts.share(_is_complete(folder))):
+        if not _embed_together(folder, encoder, hosts):
+            # Another job has the folder. It may finish, or die and leave the rest to this one.
+            hosts.patiently(partial(_wait_for, folder))
+
+
+def _embed_together(folder: Path, encoder: "TextEncoder", hosts: Hosts) -> bool:
+    """False if no host could lock an unfinished folder."""
+    store = PassageStore(folder)
+    with _claimed(folder, wait=False) as held:
+        own = VectorFile.finished(folder) if _is_complete(folder) else None
+        writes = held and own is None
+        if not any(hosts.share(writes)):
+            return False
+        if writes:
+            own = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
+        vectors.fill(store, encoder, own, hosts)
+        if writes:
+            _complete(folder)
+    hosts.share(None)  # The others look at the manifest next.
+    return True
+
+
+def _finish_bm25(folder: Path) -> None:
+    if not _is_complete(folder):
+        with _claimed(folder):
+            if not _is_complete(folder):
+                write_postings(PassageStore(folder), folder, _scratch(folder))
+                _complete(folder)
+
+
+def _wait_for(folder: Path) -> None:
+    with _claimed(folder):
+        pass
+
+
+def _scratch(folder: Path) -> Path:
+    """What a stopped build goes on from."""
+    (folder / _SCRATCH).mkdir(exist_ok=True)
+    return folder / _SCRATCH
+
+
+def _is_complete(folder: Path) -> bool:
+    return Manifest.load(folder).complete
+
+
+def _complete(folder: Path) -> Manifest:
+    manifest = replace(Manifest.load(folder), complete=True)
+    manifest.save(folder)
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+    return manifest
 
 
 def _plan(encoder: "TextEncoder | None", faiss_factory: str, faiss_file: Path | None) -> Manifest:
@@ -77,27 +143,19 @@ def _plan(encoder: "TextEncoder | None", faiss_factory: str, faiss_file: Path | 
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Holds the folder against other builds, such as those of a job's other hosts."""
+def _claimed(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Holds the folder against other builds. Yields False if one has it and `wait` is off."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. An index needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     others = [p for p in folder.iterdir() if p.name != _LOCK and p.suffix != UNFINISHED]
     if others and not is_index(folder):
         raise UserError(f"{folder} holds other files. Choose a new or empty folder for the index.")
-    lock = filelock.FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        print(f"Waiting for another process that is building {folder}", file=sys.stderr)
-        lock.acquire()
-    try:
-        if is_index(folder):
+    with locked(folder / _LOCK, f"building {folder}", wait) as held:
+        if held and is_index(folder):
             for draft in folder.glob(f"*{UNFINISHED}"):
                 draft.unlink()
-        yield
-    finally:
-        lock.release()
+        yield held
 
 
 def _copy_or_match(passages: Iterable[Passage], folder: Path, wanted: Manifest) -> Manifest:

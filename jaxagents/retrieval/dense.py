@@ -1,23 +1,16 @@
 """Dense retrieval: passages and queries as vectors, ranked by inner product."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from jaxagents.retrieval.base import check_request
-from jaxagents.retrieval.files import map_array, write_json
-from jaxagents.retrieval.progress import progress
 from jaxagents.retrieval.store import hits_at, searchable_text
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
     from jaxagents.model.encoder import TextEncoder
-
-VECTORS = "vectors.npy"
-CHUNK_PASSAGES_PER_DEVICE = 1024
 
 
 class VectorSearch(Protocol):
@@ -51,22 +44,3 @@ class DenseRetriever:
 
 def embed(passages: Sequence[Passage], encoder: "TextEncoder") -> np.ndarray:
     return encoder.embed_passages([searchable_text(passage) for passage in passages])
-
-
-def write_vectors(
-    passages: Sequence[Passage], encoder: "TextEncoder", folder: Path, scratch: Path
-) -> np.ndarray:
-    """Embeds the passages into `folder`, from where `scratch` says that an earlier try stopped."""
-    path, mark = folder / VECTORS, scratch / "embedded.json"
-    done = json.loads(mark.read_bytes()) if mark.exists() and path.exists() else 0
-    shape = (len(passages), encoder.width)
-    vectors = np.lib.format.open_memmap(path, "r+" if done else "w+", np.float32, shape)
-    chunk = CHUNK_PASSAGES_PER_DEVICE * encoder.device_count
-    with progress("Embedding passages", len(passages), done) as advance:
-        for start in range(done, len(passages), chunk):
-            stop = min(start + chunk, len(passages))
-            vectors[start:stop] = embed(passages[start:stop], encoder)
-            vectors.flush()
-            write_json(mark, stop)
-            advance(stop - start)
-    return map_array(path)

@@ -33,7 +33,7 @@ class FaissSearch:
 
     def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         scores, rows = self._index.search(queries, k)
-        is_similarity = self._index.metric_type == _faiss().METRIC_INNER_PRODUCT
+        is_similarity = self._index.metric_type == require().METRIC_INNER_PRODUCT
         return scores if is_similarity else -scores, rows
 
 
@@ -41,15 +41,15 @@ class HostSearch:
     """Exact search over memory-mapped vectors, which may be larger than the host's memory."""
 
     def __init__(self, vectors: np.ndarray) -> None:
-        self._faiss = _faiss(f"Searching {vectors.nbytes / 1e9:.1f} GB of vectors on the host")
         self._vectors = vectors
 
     def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._faiss.knn(queries, self._vectors, k, self._faiss.METRIC_INNER_PRODUCT)
+        faiss = require()
+        return faiss.knn(queries, self._vectors, k, faiss.METRIC_INNER_PRODUCT)
 
 
 def empty_index(factory: str, width: int) -> Any:
-    faiss = _faiss()
+    faiss = require()
     try:
         return faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
@@ -59,7 +59,7 @@ def empty_index(factory: str, width: int) -> Any:
 
 
 def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
-    faiss, index = _faiss(), empty_index(factory, vectors.shape[1])
+    faiss, index = require(), empty_index(factory, vectors.shape[1])
     lists = faiss.try_extract_index_ivf(index)
     wanted = max(_TRAINING_VECTORS, _TRAINING_VECTORS_PER_LIST * lists.nlist if lists else 0)
     try:
@@ -80,7 +80,7 @@ def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
 
 
 def read_index(path: Path, width: int) -> Any:
-    faiss = _faiss()
+    faiss = require()
     _require_file(path)
     try:
         index = faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
@@ -151,7 +151,7 @@ def _cause(error: Exception) -> str:
     return str(error).strip().rpartition("failed: ")[2]
 
 
-def _faiss(purpose: str = "A FAISS index") -> Any:
+def require(purpose: str = "A FAISS index") -> Any:
     try:
         import faiss
     except ImportError as error:

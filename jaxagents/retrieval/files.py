@@ -2,11 +2,13 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
 import numpy as np
 
 from jaxagents.errors import UserError
@@ -26,6 +28,22 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, doing: str, wait: bool = True) -> Iterator[bool]:
+    """Yields whether this process holds the lock. It always does if it may wait."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        if wait:
+            print(f"Waiting for another process that is {doing}", file=sys.stderr)
+            lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def write_json(path: Path, value: Any) -> None:

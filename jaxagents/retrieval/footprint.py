@@ -8,12 +8,11 @@ from jaxagents.hub import model_config
 from jaxagents.model.encoder import weight_count
 from jaxagents.retrieval.exact_search import bytes_on_a_device, fits_on_devices
 from jaxagents.retrieval.manifest import Manifest, is_index
-from jaxagents.retrieval.notes import Note
+from jaxagents.retrieval.notes import PUBLISHED_PASSAGES, Note
 from jaxagents.retrieval.opening import is_server
 from jaxagents.tree import Passage
 
-# What the shipped recipes use, so that they can be planned with no network.
-_PASSAGES = {"hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz": 21_015_324}
+# The shipped recipes' encoder, so that they can be planned with no network.
 _WIDTH_AND_WEIGHTS = {"intfloat/e5-base-v2": (768, 108_891_648)}
 
 
@@ -34,7 +33,7 @@ def device_footprint(
         encoder = manifest.encoder and (encoder or manifest.encoder)
         passages = manifest.passages if manifest.kind == "dense" else 0
     elif source and encoder:
-        passages = Note(source).passages() or passages or _PASSAGES.get(source)
+        passages = Note(source).passages() or passages or PUBLISHED_PASSAGES.get(source)
     if not encoder:
         return 0
     if passages is None or not (sizes := _encoder_sizes(encoder)):

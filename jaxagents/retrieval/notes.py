@@ -13,19 +13,21 @@ from jaxagents.tasks.corpus import corpus_files
 
 # A smaller corpus is hashed, which is quick and does not trust timestamps.
 HASHED_BELOW_BYTES = 64 << 20
+# The shipped recipes' corpus, so that they can be planned and checked before it is fetched.
+PUBLISHED_PASSAGES = {"hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz": 21_015_324}
 
 
 class Note:
     def __init__(self, source: str) -> None:
         local = Path(source).expanduser()
-        self._source, self._is_local = source, local.exists()
+        self.source, self._is_local = source, local.exists()
         key = _hash(str(local.absolute()) if self._is_local else source)
         self.path = cache_folder("corpora") / f"v{FORMAT}-{key[:32]}.json"
 
     @cached_property
     def state(self) -> str:
         """Changes with the corpus's files, which it fetches. Empty if they cannot be told."""
-        files = {str(path): path.stat() for path in corpus_files(self._source)}
+        files = {str(path): path.stat() for path in corpus_files(self.source)}
         if not files:
             return ""
         if sum(stat.st_size for stat in files.values()) < HASHED_BELOW_BYTES:

@@ -1,27 +1,29 @@
 """Turns whatever names a corpus into something to search."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from jaxagents.caches import cache_folder
 from jaxagents.errors import UserError
-from jaxagents.retrieval import dense, faiss_search
+from jaxagents.retrieval import cached, dense, faiss_search
 from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings
 from jaxagents.retrieval.bm25_building import postings_in_memory
-from jaxagents.retrieval.building import build_index
-from jaxagents.retrieval.files import map_array
-from jaxagents.retrieval.manifest import FORMAT, Manifest, is_index
-from jaxagents.retrieval.notes import Note
-from jaxagents.retrieval.store import PassageStore, corpus_digest
+from jaxagents.retrieval.building import finish_index
+from jaxagents.retrieval.hosts import ALONE, Hosts
+from jaxagents.retrieval.manifest import Manifest, is_index
+from jaxagents.retrieval.notes import PUBLISHED_PASSAGES, Note
+from jaxagents.retrieval.store import PassageStore
+from jaxagents.retrieval.vectors import VectorFile
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
     from jaxagents.model.encoder import TextEncoder
+
+Opener = Callable[[Hosts], Retriever]
+"""Builds what an index lacks, with the hosts that call it together, and loads it."""
 
 
 def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Retriever:
@@ -30,8 +32,16 @@ def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Ret
     `encoder` names a model for dense search. Without it a corpus gets BM25, and an index folder
     uses what it was built with.
     """
+    return check_source(source, encoder=encoder)(ALONE)
+
+
+def check_source(source: str | Sequence[Passage], *, encoder: str = "") -> Opener:
+    """The half of `open_retriever` that refuses a bad source or encoder. It embeds nothing."""
     if not isinstance(source, str | Path):
-        return _open_passages(list(source), encoder)
+        passages = list(source)
+        if not passages:
+            raise UserError("The corpus has no passages.")
+        return partial(open_passages, passages, load_encoder(encoder))
     source = str(source)
     if not source:
         raise UserError("No corpus was given.")
@@ -40,10 +50,17 @@ def open_retriever(source: str | Sequence[Passage], *, encoder: str = "") -> Ret
 
         if encoder:
             print(f"The server ranks the passages, so {encoder!r} is not used.", file=sys.stderr)
-        return RemoteRetriever(source)
-    if is_index(Path(source).expanduser()):
-        return open_index(Path(source).expanduser(), encoder=encoder)
-    return _open_corpus(source, encoder)
+        remote = RemoteRetriever(source)
+        return lambda hosts: remote
+    if is_index(folder := Path(source).expanduser()):
+        model = _encoder_of(folder, encoder)
+        return lambda hosts: hosts.patiently(partial(_load, folder, model))
+    note, model = Note(source), load_encoder(encoder)
+    find = cache(partial(cached.folder_of_corpus, note, model))
+    # A corpus that was never read may be malformed, and a run must know its size to plan memory.
+    if source not in PUBLISHED_PASSAGES:
+        find()
+    return partial(_finish_and_load, find, model)
 
 
 def is_server(source: str) -> bool:
@@ -51,6 +68,28 @@ def is_server(source: str) -> bool:
 
 
 def open_index(folder: Path, *, encoder: str = "") -> Retriever:
+    return _load(folder, _encoder_of(folder, encoder))
+
+
+def open_passages(
+    passages: Sequence[Passage], model: "TextEncoder | None", hosts: Hosts
+) -> Retriever:
+    if model is None:
+        return Bm25Retriever(passages, postings_in_memory(passages))
+    # Embedding takes minutes, which a resumed run or a second evaluation should not pay again.
+    return _finish_and_load(partial(cached.folder_of_passages, passages, model), model, hosts)
+
+
+def load_encoder(name: str) -> "TextEncoder | None":
+    if not name:
+        return None
+    from jaxagents.model.encoder import TextEncoder
+
+    return TextEncoder(name)
+
+
+def _encoder_of(folder: Path, encoder: str) -> "TextEncoder | None":
+    """Refuses an index that is unfinished, or that `encoder` did not build."""
     manifest = Manifest.load(folder)
     if not manifest.complete:
         raise UserError(f"The index {folder} is unfinished. Run jaxagents index again to go on.")
@@ -62,23 +101,28 @@ def open_index(folder: Path, *, encoder: str = "") -> Retriever:
             f"The index {folder} was built with another encoder: {model.name!r} differs in "
             f"weights, vocabulary or settings from {manifest.encoder!r} as it was then."
         )
-    return _open_files(folder, manifest, model)
+    return model
 
 
-def load_encoder(name: str) -> "TextEncoder | None":
-    if not name:
-        return None
-    from jaxagents.model.encoder import TextEncoder
+def _finish_and_load(
+    find: Callable[[], Path], model: "TextEncoder | None", hosts: Hosts
+) -> Retriever:
+    folder = hosts.patiently(find)
+    if len(set(hosts.share(folder.name))) > 1:
+        raise UserError("The hosts see different corpora or encoders.")
+    if model:  # If the vectors will need FAISS, say so before they are made.
+        hosts.patiently(lambda: _exact_search(Manifest.load(folder).passages, model.width))
+    finish_index(folder, model, hosts)
+    return hosts.patiently(partial(_load, folder, model))
 
-    return TextEncoder(name)
 
-
-def _open_files(folder: Path, manifest: Manifest, model: "TextEncoder | None") -> Retriever:
-    passages = PassageStore(folder)
+def _load(folder: Path, model: "TextEncoder | None") -> Retriever:
+    manifest, passages = Manifest.load(folder), PassageStore(folder)
     if model is None:
         return Bm25Retriever(passages, Postings.load(folder))
     if manifest.kind == "dense":
-        return dense.DenseRetriever(passages, model, _exact(map_array(folder / dense.VECTORS)))
+        vectors = VectorFile.finished(folder).rows
+        return dense.DenseRetriever(passages, model, _exact_search(*vectors.shape)(vectors))
     path = Path(manifest.faiss_file or folder / faiss_search.INDEX)
     if manifest.faiss_file and faiss_search.file_digest(path) != manifest.faiss_file_digest:
         raise UserError(f"{path} has changed since the index {folder} was built on it.")
@@ -86,45 +130,10 @@ def _open_files(folder: Path, manifest: Manifest, model: "TextEncoder | None") -
     return dense.DenseRetriever(passages, model, faiss_search.FaissSearch(index))
 
 
-def _exact(vectors: np.ndarray) -> dense.VectorSearch:
+def _exact_search(count: int, width: int) -> Callable[..., dense.VectorSearch]:
     from jaxagents.retrieval.exact_search import ExactSearch, fits_on_devices
 
-    fits = fits_on_devices(*vectors.shape)
-    return ExactSearch(vectors) if fits else faiss_search.HostSearch(vectors)
-
-
-def _open_passages(passages: list[Passage], encoder: str) -> Retriever:
-    if not passages:
-        raise UserError("The corpus has no passages.")
-    model = load_encoder(encoder)
-    if model is None:
-        return Bm25Retriever(passages, postings_in_memory(passages))
-    # Embedding takes minutes, which a resumed run or a second evaluation should not pay again.
-    folder = _cached_index(corpus_digest(passages), model)
-    return _open_files(
-        folder, _finished(folder) or build_index(passages, folder, encoder=model), model
-    )
-
-
-def _open_corpus(source: str, encoder: str) -> Retriever:
-    from jaxagents.tasks.corpus import read_corpus
-
-    note = Note(source)
-    digest = note.digest() or corpus_digest(read_corpus(source))
-    model = load_encoder(encoder)
-    folder = _cached_index(digest, model)
-    manifest = _finished(folder) or build_index(read_corpus(source), folder, encoder=model)
-    if manifest.corpus_digest != digest:
-        raise UserError(f"{source} changed while it was indexed. Delete {folder} and try again.")
-    note.save(digest, manifest.passages)
-    return _open_files(folder, manifest, model)
-
-
-def _cached_index(digest: str, model: "TextEncoder | None") -> Path:
-    method = model.digest[:16] if model else "bm25"
-    return cache_folder("indexes") / f"v{FORMAT}-{digest[:32]}-{method}"
-
-
-def _finished(folder: Path) -> Manifest | None:
-    manifest = Manifest.load(folder) if is_index(folder) else None
-    return manifest if manifest and manifest.complete else None
+    if fits_on_devices(count, width):
+        return ExactSearch
+    faiss_search.require(f"Searching {4 * count * width / 1e9:.1f} GB of vectors on the host")
+    return faiss_search.HostSearch

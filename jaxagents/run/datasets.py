@@ -13,10 +13,12 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.functions import IN_MEMORY
 from jaxagents.errors import UserError
+from jaxagents.model.encoder import TextEncoder
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.exact_search import accelerator_bytes
 from jaxagents.retrieval.footprint import device_footprint
-from jaxagents.retrieval.opening import open_retriever
+from jaxagents.retrieval.hosts import ALONE, Hosts
+from jaxagents.retrieval.opening import Opener, check_source, load_encoder, open_passages
 from jaxagents.rollout.setting import Search
 from jaxagents.rollout.tools import describe
 from jaxagents.tasks import worlds
@@ -115,36 +117,56 @@ class Corpora:
 
     def __init__(self, config: ConfigDict) -> None:
         self._config = config
-        self._opened: dict[tuple[Passage, ...], Search] = {}
+        self._given: Search | None = None
+        self._pools: dict[tuple[Passage, ...], Search] = {}
+
+    def check(self) -> None:
+        """Refuses a bad corpus or encoder, and learns the corpus's size. It embeds nothing."""
+        _ = self._opener or self._encoder
+
+    def open_together(self, datasets: Sequence[Dataset], hosts: Hosts) -> None:
+        """Builds their index on all hosts at once. A first search would build it on one alone."""
+        # BM25 over the tasks' paragraphs is quick, and can wait to see if the team searches.
+        if self._config.data.corpus or self._config.data.encoder:
+            self._find(datasets, hosts)
 
     def for_sets(self, datasets: Sequence[Dataset]) -> Corpus:
-        return Corpus(lambda: self._given or self._pooled(datasets) or self._borrowed)
+        return Corpus(lambda: self._find(datasets, ALONE))
+
+    def _find(self, datasets: Sequence[Dataset], hosts: Hosts) -> tuple[str, Search | None]:
+        if self._opener:
+            self._given = self._given or BatchedSearch(self._opener(hosts))
+            source = self._config.data.corpus
+            return source if isinstance(source, str) else "the given passages", self._given
+        if own := self._pooled(datasets, hosts):
+            return own
+        if borrowed := self._pooled(self._all_sets, hosts):
+            return f"{borrowed[0]} (the set has no paragraphs of its own)", borrowed[1]
+        return "none", None
 
     @cached_property
-    def _given(self) -> tuple[str, Search] | None:
-        source, encoder = self._config.data.corpus, self._config.data.encoder
+    def _opener(self) -> Opener | None:
+        source = self._config.data.corpus
         if source == IN_MEMORY:
             raise UserError("The run's corpus was a list in memory. Pass data.corpus again.")
         if not isinstance(source, str) and not all(isinstance(p, Passage) for p in source):
             raise UserError("data.corpus is one source, or a list of jaxagents.Passage.")
-        name = source if isinstance(source, str) else "the given passages"
-        return (name, BatchedSearch(open_retriever(source, encoder=encoder))) if source else None
+        return check_source(source, encoder=self._config.data.encoder) if source else None
 
-    def _pooled(self, datasets: Sequence[Dataset]) -> tuple[str, Search] | None:
+    @cached_property
+    def _encoder(self) -> TextEncoder | None:
+        """All pools share it, so the devices hold one copy."""
+        return load_encoder(self._config.data.encoder)
+
+    @cached_property
+    def _all_sets(self) -> list[Dataset]:
+        sources = (self._config.data.train, self._config.data.eval)
+        return [data for source in sources for data in read_datasets(source, self._config)]
+
+    def _pooled(self, datasets: Sequence[Dataset], hosts: Hosts) -> tuple[str, Search] | None:
         passages = tuple(pool_passages(task for data in datasets for task in data.tasks))
         if not passages:
             return None
-        if passages not in self._opened:
-            retriever = open_retriever(passages, encoder=self._config.data.encoder)
-            self._opened[passages] = BatchedSearch(retriever)
-        names = ", ".join(data.name for data in datasets)
-        return f"paragraphs of {names}", self._opened[passages]
-
-    @cached_property
-    def _borrowed(self) -> tuple[str, Search | None]:
-        """For questions that bring no paragraphs: those of all the run's data."""
-        sources = (self._config.data.train, self._config.data.eval)
-        found = self._pooled([data for s in sources for data in read_datasets(s, self._config)])
-        if found is None:
-            return "none", None
-        return f"{found[0]} (the set has no paragraphs of its own)", found[1]
+        if passages not in self._pools:
+            self._pools[passages] = BatchedSearch(open_passages(passages, self._encoder, hosts))
+        return f"paragraphs of {', '.join(data.name for data in datasets)}", self._pools[passages]

@@ -6,9 +6,11 @@ shapes agree with no further talk. The update is one global program.
 
 import json
 import os
+import threading
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,22 +23,29 @@ from jaxagents.rollout.setting import Setting
 from jaxagents.run.wire import from_wire, to_wire
 from jaxagents.tree import Tree
 
+T = TypeVar("T")
+
 _HEARTBEAT_SECONDS = 60
+_POLL_SECONDS = 5
 
 
 def connect() -> None:
     """Joins the other processes. JAX finds them by itself under Slurm and on Cloud TPU."""
-    count, index = (os.environ.get(f"JAXAGENTS_{name}") for name in ("PROCESSES", "PROCESS_ID"))
+    count, own = (os.environ.get(f"JAXAGENTS_{name}") for name in ("PROCESSES", "PROCESS_ID"))
     # SIGTERM must reach our handler, which saves, and not JAX's.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             num_processes=int(count) if count else None,
-            process_id=int(index) if index else None,
+            process_id=int(own) if own else None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error}") from error
+
+
+def index() -> int:
+    return jax.process_index()
 
 
 def is_first() -> bool:
@@ -58,6 +67,41 @@ def share(value: Any) -> list[Any]:
     return [
         json.loads(zlib.decompress(row[:n].tobytes())) for row, n in zip(rows, sizes, strict=True)
     ]
+
+
+def broadcast(array: np.ndarray, source: int) -> np.ndarray:
+    """The float32 array of host `source`. The others give one of its shape."""
+    # It travels as a sum with zeros, which keeps every bit of an integer.
+    bits = multihost_utils.broadcast_one_to_all(array.view(np.int32), index() == source)
+    return bits.view(np.float32)
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Does this host's `work`, which must use no collective, and waits for every other host's.
+
+    A collective times out if a host comes an hour late. So the work has a thread of its own, and
+    the hosts meet every few seconds until all are done or one has failed.
+    """
+    if jax.process_count() == 1:
+        return work()
+    result = Future[T]()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while True:
+        done = bool(wait([result], _POLL_SECONDS).done)
+        error = result.exception() if done else None
+        states = share({"done": done, "error": error and (str(error) or repr(error))})
+        if error or all(state["done"] and not state["error"] for state in states):
+            return result.result()
+        for host, state in enumerate(states):
+            if state["error"]:
+                raise UserError(f"Host {host} failed: {state['error']}")
 
 
 def meet() -> None:

@@ -39,14 +39,16 @@ OnStep = Callable[[Mapping[str, Any]], None]
 
 
 class Run:
-    def __init__(self, config: ConfigDict, folder: RunFolder) -> None:
-        """Checks what is quick to check before it loads a model."""
+    def __init__(
+        self, config: ConfigDict, folder: RunFolder, corpora: Corpora | None = None
+    ) -> None:
+        """Checks what it can before any weights are loaded or any passage is embedded."""
         self._config, self._folder = config, folder
         players, method = Players(config), Method(config)
         players.check_reward()
         if config.steps and not trained_weights(config):
             raise UserError("No role is trained, so there is nothing to take steps for.")
-        training = read_datasets(config.data.train, config)
+        self._training = training = read_datasets(config.data.train, config)
         if not training:
             raise UserError("There is no training data. Set data.train.")
         self._held_out = read_datasets(config.data.eval, config)
@@ -56,21 +58,19 @@ class Run:
         self._data_digest = datasets.digest(training)
         self._resumes = folder.can_resume(config, self._data_digest)
 
-        self._corpora = Corpora(config)
-        corpus = self._corpora.for_sets(training)
-        if config.data.corpus:
-            corpus.open()
-        self._model = Model(
-            folder.model if self._resumes else find_model(config.model.name), config
+        self._corpora = corpora = corpora or Corpora(config)
+        files = hosts.patiently(
+            lambda: folder.model if self._resumes else find_model(config.model.name)
         )
-        model = self._model
-        refuse_what_cannot_fit(estimate(config, model.arch, model.mesh, model.dtype, method.needs))
-        self._setting = players.setting(self._model.chat)
-        in_training = players.setting(self._model.chat, training=True)
-        in_training = replace(in_training, open_search=corpus.open)
-        self._trainer = Trainer(config, self._model, method, in_training)
+        self._model = model = Model(files, config)
+        self._setting = players.setting(model.chat)
         taught = "teacher" in method.needs and config.teacher.source != START
-        self._teacher = _teacher(config, folder, model, self._resumes) if taught else None
+        self._teacher = _teacher(config, folder, model, corpora, self._resumes) if taught else None
+        hosts.patiently(corpora.check)  # It may read a whole corpus, whose size the rest needs.
+        refuse_what_cannot_fit(estimate(config, model.arch, model.mesh, model.dtype, method.needs))
+        in_training = players.setting(self._model.chat, training=True)
+        in_training = replace(in_training, open_search=corpora.for_sets(training).open)
+        self._trainer = Trainer(config, self._model, method, in_training)
         self._log: Log | None = None
         self._tokens: float = 0
 
@@ -88,6 +88,9 @@ class Run:
                 if hosts.is_first():
                     log = Log(self._config, folder, self._model.chat.vocabulary, done)
                     self._log = stack.enter_context(closing(log))
+                # Embedding may take hours, so it comes after all else that can fail.
+                if not self._is_last(done):
+                    self._corpora.open_together(self._training, hosts)
                 stack.enter_context(rare_collections())
                 self._evaluate_and_prune(done)
                 stack.enter_context(noting_interrupts(stops))
@@ -185,6 +188,8 @@ class Run:
     def _evaluate_and_prune(self, step: int) -> None:
         """Pruning waits until it is known whether this step is the best."""
         if hosts.share(self._evaluates(step) and not self._folder.eval_items(step).exists())[0]:
+            for data in self._held_out:
+                self._corpora.open_together([data], hosts)
             sampler, rest = self._trainer.sampler, (self._corpora, self._config)
             done = [evaluate(self._setting, sampler, data, *rest) for data in self._held_out]
             self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
@@ -195,7 +200,7 @@ class Run:
 
 
 def _teacher(
-    config: ConfigDict, folder: RunFolder, student: Model, resumes: bool
+    config: ConfigDict, folder: RunFolder, student: Model, corpora: Corpora, resumes: bool
 ) -> Callable[[], Teacher]:
     """Checks the teacher, or the run that is to train it. The result gets it ready."""
     # A teacher's run may have gone on since, and the student must keep its target.
@@ -211,7 +216,7 @@ def _teacher(
         own = RunFolder(folder.teacher)
         if step not in own.checkpoints.steps():
             say("Stage 1: the teacher.")
-            Run(first, own).train()
+            Run(first, own, corpora).train()  # It has the student's data, and so its index.
         say("Stage 2: the student.")
         return check_teacher(str(folder.teacher), step, student, config)
 

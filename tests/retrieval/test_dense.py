@@ -1,6 +1,8 @@
 import random
 import string
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import faiss
 import numpy as np
@@ -11,7 +13,8 @@ from jaxagents.model.encoder import TextEncoder
 from jaxagents.retrieval import dense, exact_search
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.exact_search import ExactSearch
-from jaxagents.retrieval.opening import open_index, open_retriever
+from jaxagents.retrieval.hosts import ALONE
+from jaxagents.retrieval.opening import open_index, open_passages, open_retriever
 from jaxagents.tree import Passage
 from tests.retrieval.bert_checkpoints import reference_vectors, write_bert
 
@@ -88,6 +91,26 @@ def test_vectors_too_large_for_the_devices_stay_on_disk(encoder, products, tmp_p
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(UserError, match="pip install faiss-cpu"):
         open_index(tmp_path)
+    monkeypatch.setattr(dense, "embed", lambda *_: pytest.fail("embedded in vain"))
+    with pytest.raises(UserError, match="pip install faiss-cpu"):
+        open_retriever(PASSAGES, encoder=encoder.name)
+
+
+def test_a_disk_too_small_for_the_vectors_is_named_at_once(encoder, tmp_path, monkeypatch):
+    almost = SimpleNamespace(free=len(PASSAGES) * encoder.width * 4 - 1)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: almost)
+    monkeypatch.setattr(dense, "embed", lambda *_: pytest.fail("embedded in vain"))
+    with pytest.raises(UserError, match="GB free"):
+        build_index(PASSAGES, tmp_path, encoder=encoder)
+
+
+def test_jobs_that_start_together_embed_once(encoder, products, monkeypatch):
+    embed, counts = dense.embed, []
+    monkeypatch.setattr(dense, "embed", lambda some, e: counts.append(len(some)) or embed(some, e))
+    with ThreadPoolExecutor(3) as pool:
+        for retriever in pool.map(lambda _: open_passages(PASSAGES, encoder, ALONE), range(3)):
+            assert_ranks_like(retriever, products)
+    assert counts == [len(PASSAGES)]
 
 
 @pytest.mark.parametrize("factory", ["", "Flat"])
@@ -99,7 +122,8 @@ def test_three_passages_give_three_hits_and_a_blank_query_none(encoder, tmp_path
 
 
 def test_a_stopped_build_embeds_only_the_rest(encoder, products, tmp_path, monkeypatch):
-    monkeypatch.setattr(dense, "CHUNK_PASSAGES_PER_DEVICE", 80 // encoder.device_count)
+    size = 80 // encoder.device_count
+    monkeypatch.setattr("jaxagents.retrieval.vectors.SHARD_PASSAGES_PER_DEVICE", size)
     embed, seen = dense.embed, []
 
     def embed_or_stop(passages, encoder):

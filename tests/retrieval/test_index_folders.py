@@ -8,6 +8,7 @@ from jaxagents.errors import UserError
 from jaxagents.retrieval import bm25_building, notes
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import open_index, open_retriever
+from jaxagents.tasks.corpus import read_corpus
 from jaxagents.tree import Passage
 
 PASSAGES = [Passage(f"Title {row}", f"word{row} shared", str(row)) for row in range(50)]
@@ -101,26 +102,41 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, name):
         open_retriever(str(tmp_path))
 
 
-@pytest.mark.parametrize("hashed_below", [0, notes.HASHED_BELOW_BYTES])
-def test_a_changed_corpus_is_never_served_stale(tmp_path, monkeypatch, hashed_below):
-    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", hashed_below)
-    corpus = write_corpus(tmp_path / "corpus.jsonl", "old")
-    before = os.stat(corpus)
-    assert open_retriever(corpus).search(["title"], 1) == [[Passage("Title", "old")]]
-    write_corpus(tmp_path / "corpus.jsonl", "new")
-    os.utime(corpus, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert open_retriever(corpus).search(["title"], 1) == [[Passage("Title", "new")]]
-
-
 def test_copies_of_a_corpus_share_one_index(tmp_path, cache):
     for name in ("a.jsonl", "b.jsonl"):
         open_retriever(write_corpus(tmp_path / name, "text"))
     assert len(list(cache.iterdir())) == 1
 
 
-def test_a_large_untouched_corpus_is_not_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", 0)
-    corpus = write_corpus(tmp_path / "corpus.jsonl", "text")
-    open_retriever(corpus)
-    monkeypatch.setattr("jaxagents.tasks.corpus.read_corpus", lambda _: pytest.fail("read again"))
-    assert open_retriever(corpus).search(["text"], 1) == [[Passage("Title", "text")]]
+@pytest.mark.parametrize("hashed_below", [0, notes.HASHED_BELOW_BYTES])
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_corpus_is_read_once_until_it_changes(tmp_path, monkeypatch, hashed_below, on_hub):
+    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", hashed_below)
+    files, readings = [write_corpus(tmp_path / "corpus.jsonl", "old")], []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: files[-1])
+    monkeypatch.setattr(
+        "jaxagents.tasks.corpus.read_corpus", lambda name: readings.append(1) or read_corpus(name)
+    )
+    source = "hf:owner/name/corpus.jsonl" if on_hub else files[0]
+    for _ in range(2):
+        assert open_retriever(source).search(["title"], 1) == [[Passage("Title", "old")]]
+    assert len(readings) == 1
+    before = os.stat(files[0])
+    files.append(write_corpus(tmp_path / ("next.jsonl" if on_hub else "corpus.jsonl"), "new"))
+    os.utime(files[-1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert open_retriever(source).search(["title"], 1) == [[Passage("Title", "new")]]
+
+
+def test_a_document_added_to_a_folder_is_found(tmp_path):
+    documents = tmp_path / "documents"
+    documents.mkdir()
+    for name in ("first", "second"):
+        (documents / f"{name}.md").write_text("Some text.")
+        assert open_retriever(str(documents)).search([name], 1) == [[Passage(name, "Some text.")]]
+
+
+def test_a_bad_record_leaves_nothing_in_the_cache(tmp_path, cache):
+    (tmp_path / "corpus.jsonl").write_text('{"text": "fine"}\n{"text": null}\n')
+    with pytest.raises(UserError, match="line 2"):
+        open_retriever(str(tmp_path / "corpus.jsonl"))
+    assert not list(cache.iterdir())
