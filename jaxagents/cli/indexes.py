@@ -75,9 +75,9 @@ def _search(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     from jaxagents.retrieval.opening import open_retriever
-    from jaxagents.retrieval.server import IndexServer
+    from jaxagents.retrieval.server import index_server, listen
 
     retriever = open_retriever(args.index, encoder=args.encoder)
-    with IndexServer(retriever, args.host, args.port, args.k) as server:
-        print(json.dumps({"url": server.url}), flush=True)
-        server.serve_forever()
+    listener, url = listen(args.host, args.port)
+    print(json.dumps({"url": url}), flush=True)
+    index_server(retriever, args.k).run([listener])

@@ -3,89 +3,67 @@
 import json
 import socket
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from jaxagents.errors import UserError
 from jaxagents.retrieval.base import Retriever
+from jaxagents.threads import in_thread
 from jaxagents.tree import Passage
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_HITS = 100_000
 
 
-class IndexServer(ThreadingHTTPServer):
-    # The default of 5 drops connections when a job's hosts all search at once.
-    request_queue_size = 1024
-
-    def __init__(
-        self, retriever: Retriever, host: str = "127.0.0.1", port: int = 0, default_k: int = 3
-    ) -> None:
-        self.retriever, self.default_k = retriever, default_k
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            super().__init__((host, port), _Handler)
-        except (OSError, OverflowError) as error:
-            raise UserError(f"Cannot listen on {host}, port {port}: {error}") from error
-
-    @property
-    def url(self) -> str:
-        host, port = self.socket.getsockname()[:2]
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}/retrieve"
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        # A client that gave up is no fault of the server's.
-        if not isinstance(sys.exception(), ConnectionError):
-            super().handle_error(request, client_address)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: IndexServer
-    protocol_version = "HTTP/1.1"
+def listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """A socket for the server's `run`, and its URL. Clients may connect from now on."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}") from error
     # Headers and body are sent apart, and Nagle's algorithm would hold the body for 40 ms.
-    disable_nagle_algorithm = True
-    timeout = 120  # Frees the thread of a client that has gone silent.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    host, port = listener.getsockname()[:2]
+    return listener, f"http://{f'[{host}]' if ':' in host else host}:{port}/retrieve"
 
-    def do_POST(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal():
-            return self._refuse(411, "The request needs a Content-Length.")
-        if int(length) > MAX_REQUEST_BYTES:
-            return self._refuse(413, f"A request may have {MAX_REQUEST_BYTES >> 20} MB at most.")
-        body = self.rfile.read(int(length))
-        if self.path.partition("?")[0].rstrip("/") != "/retrieve":
-            return self._refuse(404, "Send searches to /retrieve.")
+
+def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
+    async def retrieve(request: Request) -> Response:
         try:
-            queries, k, with_scores = _read_request(body, self.server.default_k)
-        except (ValueError, RecursionError) as error:
-            return self._refuse(400, f"Bad request: {error}")
+            queries, k, with_scores = _read_request(await _body(request), default_k)
+        except (ValueError, RecursionError, ClientDisconnect) as error:
+            raise HTTPException(400, f"Bad request: {error}") from error
         try:
-            found = self.server.retriever.search(queries, k)
+            # Starlette's own pool has 40 threads, which searches that hang would use up.
+            found = await in_thread(retriever.search, queries, k)
         except Exception as error:
             print(f"A search failed: {error!r}", file=sys.stderr)
-            return self._refuse(500, f"The search failed: {error}")
-        result = [[_hit(passage, with_scores) for passage in hits] for hits in found]
-        return self._send(200, {"result": result})
+            raise HTTPException(500, f"The search failed: {error}") from error
+        return _json({"result": [[_hit(p, with_scores) for p in hits] for hits in found]})
 
-    def do_GET(self) -> None:
-        self._refuse(405, "Send searches by POST to /retrieve.")
+    routes = [Route(path, retrieve, methods=["POST"]) for path in ("/retrieve", "/retrieve/")]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+    # No line for each request, as a training run sends millions.
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, timeout_keep_alive=120, timeout_graceful_shutdown=1
+    )
+    return uvicorn.Server(config)
 
-    def _refuse(self, status: int, cause: str) -> None:
-        self.close_connection = True  # The body may be unread.
-        self._send(status, {"error": cause})
 
-    def _send(self, status: int, value: Any) -> None:
-        body = json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        if self.close_connection:
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Silent: a training run sends millions of requests."""
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            raise HTTPException(413, f"A request may have {MAX_REQUEST_BYTES >> 20} MB at most.")
+    return bytes(body)
 
 
 def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
@@ -99,6 +77,17 @@ def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
     if k * len(queries) > MAX_HITS:
         raise ValueError(f"queries times 'topk' may be {MAX_HITS:,} at most.")
     return queries, k, bool(request.get("return_scores"))
+
+
+async def _refusal(request: Request, error: Any) -> Response:
+    lost = error.status_code in (404, 405)
+    cause = "Send searches by POST to /retrieve." if lost else error.detail
+    return _json({"error": cause}, error.status_code)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    """Starlette's JSONResponse cannot encode the lone surrogates of scraped text."""
+    return Response(json.dumps(value), status, media_type="application/json")
 
 
 def _hit(passage: Passage, with_score: bool) -> dict[str, Any]:

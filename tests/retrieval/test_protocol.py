@@ -16,7 +16,7 @@ from jaxagents.retrieval import server
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.client import RemoteRetriever
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.retrieval.server import IndexServer
+from jaxagents.retrieval.server import index_server, listen
 from jaxagents.tree import Passage
 from jaxagents.web import BadReply, ServerFailed, ServerUnreachable
 
@@ -40,6 +40,21 @@ def start():
             return f"http://127.0.0.1:{http_server.server_port}"
 
         yield start
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def serve(retriever):
+            (listener, url), running = listen("127.0.0.1", 0), index_server(retriever)
+            thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, running, "should_exit", True)
+            return url
+
+        yield serve
 
 
 @pytest.fixture
@@ -133,9 +148,9 @@ def test_a_bad_url_is_refused(url):
         open_retriever(url)
 
 
-def test_server_speaks_the_search_r1_protocol(start):
+def test_server_speaks_the_search_r1_protocol(serve):
     local = open_retriever([Passage("Paris", "A city.", "7")])
-    url = f"{start(IndexServer(local))}/retrieve"
+    url = serve(local)
     request = {"queries": ["city", "river"], "topk": 3, "return_scores": True}
     [hit], none = httpx.post(url, json=request).json()["result"]
     assert (hit["document"]["id"], hit["document"]["contents"]) == ("7", '"Paris"\nA city.')
@@ -143,10 +158,10 @@ def test_server_speaks_the_search_r1_protocol(start):
     assert httpx.post(url, json={"queries": ["city"]}).json()["result"] == [[hit["document"]]]
 
 
-def test_served_hits_equal_local_ones(start):
-    local = open_retriever(PASSAGES)
+def test_served_hits_equal_local_ones(serve):
+    local = open_retriever([*PASSAGES, Passage("", "A song \ud800", "2")])
     queries = ["song", "bowie \ud800", "nothing", "song"]
-    assert open_retriever(start(IndexServer(local))).search(queries, 5) == local.search(queries, 5)
+    assert open_retriever(serve(local)).search(queries, 5) == local.search(queries, 5)
 
 
 @pytest.mark.parametrize(
@@ -157,22 +172,32 @@ def test_served_hits_equal_local_ones(start):
         (b'{"queries": "song"}', 400),
         (b'{"queries": ["song"], "topk": -1}', 400),
         (b'{"queries": ["song"], "topk": 1000000}', 400),
+        (b'{"queries": ["song"], "topk": true}', 400),
         (b" " * 101, 413),
+        ([b" " * 60] * 2, 413),
     ],
 )
-def test_server_refuses_a_bad_request(start, monkeypatch, body, status):
+def test_server_refuses_a_bad_request(serve, monkeypatch, body, status):
     monkeypatch.setattr(server, "MAX_REQUEST_BYTES", 100)
-    reply = httpx.post(f"{start(IndexServer(open_retriever(PASSAGES)))}/retrieve", content=body)
+    reply = httpx.post(serve(open_retriever(PASSAGES)), content=body)
     assert (reply.status_code, list(reply.json())) == (status, ["error"])
 
 
+def test_a_wrong_path_or_method_is_told_the_right_one(serve):
+    url = serve(open_retriever(PASSAGES))
+    for reply, status in ((httpx.get(url), 405), (httpx.post(f"{url}s"), 404)):
+        assert reply.status_code == status
+        assert "POST to /retrieve" in reply.json()["error"]
+
+
 def test_a_port_in_use_is_named():
-    local = open_retriever(PASSAGES)
-    with IndexServer(local) as first, pytest.raises(UserError, match=str(first.server_port)):
-        IndexServer(local, port=first.server_port)
+    with listen("127.0.0.1", 0)[0] as first:
+        port = first.getsockname()[1]
+        with pytest.raises(UserError, match=str(port)):
+            listen("127.0.0.1", port)
 
 
-def test_queries_that_hang_or_break_the_server_fail_alone(start):
+def test_queries_that_hang_or_break_the_server_fail_alone(serve):
     over = threading.Event()
 
     class Fragile:
@@ -183,7 +208,7 @@ def test_queries_that_hang_or_break_the_server_fail_alone(start):
                 raise RuntimeError("broken")
             return [[Passage(query, "")] for query in queries]
 
-    remote = RemoteRetriever(start(IndexServer(Fragile())), deadline=2)
+    remote = RemoteRetriever(serve(Fragile()), deadline=2)
     search = BatchedSearch(remote, patience=0.05)
 
     async def run():
