@@ -20,13 +20,13 @@ from jaxagents.errors import UserError
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import project
 from jaxagents.model.weights import load_weights
+from jaxagents.progress import say
 from jaxagents.run.backend import compute_dtype
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.garbage import rare_collections
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
-from jaxagents.run.progress import say
 from jaxagents.run.trainer import Trainer
 from jaxagents.run.usage import peak_gb
 from jaxagents.tree import Task

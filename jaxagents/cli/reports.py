@@ -53,9 +53,9 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
+    from jaxagents.progress import show_table
     from jaxagents.report.comparison import as_table, compare
     from jaxagents.report.page import write_comparison
-    from jaxagents.run.progress import show_table
     from jaxagents.studies.runner import Arm, grid, run_all
     from jaxagents.studies.shipped import STUDIES
 

@@ -63,7 +63,8 @@ def _train(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _as_one_host() -> Iterator[None]:
-    from jaxagents.run import hosts, progress
+    from jaxagents import progress
+    from jaxagents.run import hosts
 
     hosts.connect()
     if not hosts.is_first():
@@ -97,8 +98,8 @@ def _eval(args: argparse.Namespace) -> None:
         args.overrides
     )
     from jaxagents.api import load
+    from jaxagents.progress import show_scores
     from jaxagents.run.evaluation import macro_mean
-    from jaxagents.run.progress import show_scores
     from jaxagents.run.trained import TrainedTeam
 
     if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):

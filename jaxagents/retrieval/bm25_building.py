@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxagents.progress import counting
 from jaxagents.retrieval.bm25 import Postings, split_terms
 from jaxagents.retrieval.files import writing
-from jaxagents.retrieval.progress import progress
 from jaxagents.retrieval.store import searchable_text
 from jaxagents.tree import Passage
 
@@ -48,20 +48,20 @@ class _Chunk:
 
 def postings_in_memory(passages: Sequence[Passage]) -> Postings:
     chunk = _split(passages)
-    return _weigh(lambda: [chunk], len(passages), lambda count: None)
+    return _weigh(lambda: [chunk], len(passages), lambda by: None)
 
 
 def write_postings(passages: Sequence[Passage], folder: Path, scratch: Path) -> None:
     """Saves the postings in `folder`, reusing the chunks that an earlier try left in `scratch`."""
     paths = []
-    with progress("Splitting into terms", len(passages)) as advance:
+    with counting("Splitting into terms", len(passages)) as advance:
         for start in range(0, len(passages), CHUNK_PASSAGES):
             stop = min(start + CHUNK_PASSAGES, len(passages))
             paths.append(scratch / f"terms_{start}_{stop}.npz")
             if not paths[-1].exists():
                 _split(passages[start:stop]).save(paths[-1])
-            advance(stop - start)
-    with progress("Weighing terms", _PASSES_OF_BM25S * len(passages)) as advance:
+            advance(by=stop - start)
+    with counting("Weighing terms", _PASSES_OF_BM25S * len(passages)) as advance:
         postings = _weigh(lambda: map(_Chunk.load, paths), len(passages), advance)
     postings.save(folder)
 
@@ -80,7 +80,7 @@ def _split(passages: Iterable[Passage]) -> _Chunk:
 
 
 def _weigh(
-    chunks: Callable[[], Iterable[_Chunk]], count: int, advance: Callable[[int], None]
+    chunks: Callable[[], Iterable[_Chunk]], count: int, advance: Callable[..., None]
 ) -> Postings:
     import bm25s
 
@@ -103,7 +103,7 @@ def _weigh(
                 numbers = renumbering[chunk.numbers]
                 for start, stop in itertools.pairwise(chunk.offsets.tolist()):
                     yield numbers[start:stop].tolist()
-                advance(len(chunk.offsets) - 1)
+                advance(by=len(chunk.offsets) - 1)
 
     scorer = bm25s.BM25(k1=K1, b=B, method="lucene", csc_backend="scipy")
     matrix = scorer.build_index_from_ids(list(number_of.values()), Corpus(), show_progress=False)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxagents.errors import UserError
+from jaxagents.progress import counting
 from jaxagents.retrieval.dense import embed
 from jaxagents.retrieval.files import writing
-from jaxagents.retrieval.progress import progress
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
@@ -63,13 +63,13 @@ def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
     lists = faiss.try_extract_index_ivf(index)
     wanted = max(_TRAINING_VECTORS, _TRAINING_VECTORS_PER_LIST * lists.nlist if lists else 0)
     try:
-        with progress("Building the FAISS index", len(vectors)) as advance:
+        with counting("Building the FAISS index", len(vectors)) as advance:
             if not index.is_trained:
                 index.train(vectors[_spread(len(vectors), wanted)])
             for start in range(0, len(vectors), _ADDED_AT_ONCE):
                 part = vectors[start : start + _ADDED_AT_ONCE]
                 index.add(part)
-                advance(len(part))
+                advance(by=len(part))
     except RuntimeError as error:
         raise UserError(
             f"FAISS cannot build {factory!r} from {len(vectors)} vectors: {_cause(error)}. "

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import filelock
 import numpy as np
 
 from jaxagents.errors import UserError
+from jaxagents.progress import say
 
 UNFINISHED = ".unfinished"
 
@@ -38,7 +38,7 @@ def locked(path: Path, doing: str, wait: bool = True) -> Iterator[bool]:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         if wait:
-            print(f"Waiting for another process that is {doing}", file=sys.stderr)
+            say(f"Waiting for another process that is {doing}")
             lock.acquire()
     try:
         yield lock.is_locked

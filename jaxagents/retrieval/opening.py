@@ -1,12 +1,12 @@
 """Turns whatever names a corpus into something to search."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxagents.errors import UserError
+from jaxagents.progress import say
 from jaxagents.retrieval import cached, dense, faiss_search
 from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings
@@ -49,7 +49,7 @@ def check_source(source: str | Sequence[Passage], *, encoder: str = "") -> Opene
         from jaxagents.retrieval.client import RemoteRetriever
 
         if encoder:
-            print(f"The server ranks the passages, so {encoder!r} is not used.", file=sys.stderr)
+            say(f"The server ranks the passages, so {encoder!r} is not used.")
         remote = RemoteRetriever(source)
         return lambda hosts: remote
     if is_index(folder := Path(source).expanduser()):

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 from typing import Any
 
 import uvicorn
@@ -13,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jaxagents.errors import UserError
+from jaxagents.progress import say
 from jaxagents.retrieval.base import Retriever
 from jaxagents.threads import in_thread
 from jaxagents.tree import Passage
@@ -44,7 +44,7 @@ def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
             # Starlette's own pool has 40 threads, which searches that hang would use up.
             found = await in_thread(retriever.search, queries, k)
         except Exception as error:
-            print(f"A search failed: {error!r}", file=sys.stderr)
+            say(f"A search failed: {error!r}")
             raise HTTPException(500, f"The search failed: {error}") from error
         return _json({"result": [[_hit(p, with_scores) for p in hits] for hits in found]})
 

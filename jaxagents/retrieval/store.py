@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxagents.progress import counting
 from jaxagents.retrieval.files import damaged, map_array, write_array, writing
-from jaxagents.retrieval.progress import progress
 from jaxagents.tree import Passage
 
 _TEXT = "passages.jsonl"
@@ -70,13 +70,13 @@ def corpus_digest(passages: Iterable[Passage]) -> str:
 
 
 def _lines(passages: Iterable[Passage]) -> Iterator[bytes]:
-    with progress("Reading passages", None) as advance:
+    with counting("Reading passages", None) as advance:
         for count, passage in enumerate(passages, 1):
             line = _to_json([passage.id, passage.title, passage.text]) + "\n"
             # Scraped text holds lone surrogates, which this turns into JSON's own escapes.
             yield line.encode(errors="backslashreplace")
             if count % 1000 == 0:
-                advance(1000)
+                advance(by=1000)
 
 
 def searchable_text(passage: Passage) -> str:

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxagents.errors import UserError
+from jaxagents.progress import counting
 from jaxagents.retrieval import dense
 from jaxagents.retrieval.files import map_array, write_json
 from jaxagents.retrieval.hosts import Hosts
-from jaxagents.retrieval.progress import progress
 from jaxagents.tree import Passage
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def fill(
         received = hosts.broadcast(sent, source)[:count]
         if own:
             own.extend(shard.start, received)
-        advance(count)
+        advance(by=count)
 
-    with progress("Embedding passages", len(passages), least) as advance:
+    with counting("Embedding passages", len(passages), least) as advance:
         # What any host still has is not embedded again, as when a VM was replaced.
         for shard in shards(least, most):
             pass_on(shard, furthest, own.rows[shard] if own else None)

@@ -8,13 +8,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.generation import Generator
+from jaxagents.progress import counting
 from jaxagents.rollout.growing import Seed
 from jaxagents.rollout.setting import Setting
 from jaxagents.run.datasets import Corpora, Dataset
 from jaxagents.run.health import Warnings, refuse_outages
 from jaxagents.run.hosts import grow_together
 from jaxagents.run.metrics import part_names, part_values
-from jaxagents.run.progress import counting
 from jaxagents.run.records import result_text
 from jaxagents.tasks.scorers import exact_match, hotpotqa_f1
 from jaxagents.tree import Episode, Reply, Task, Tree

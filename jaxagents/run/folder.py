@@ -17,11 +17,11 @@ from jaxagents.config.overrides import flatten, holds_function, is_open, with_de
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines, write_lines, write_text
+from jaxagents.progress import say
 from jaxagents.report.runs import way_of
 from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
-from jaxagents.run.progress import say
 from jaxagents.run.storage import entries, storage_at
 from jaxagents.run_format import FORMAT, read_stored
 

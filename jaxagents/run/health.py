@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from jaxagents.errors import UserError
+from jaxagents.progress import say
 from jaxagents.rollout.judging import JUDGE
-from jaxagents.run.progress import say
 from jaxagents.tree import Tree
 
 

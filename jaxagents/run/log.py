@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from jaxagents.errors import UserError
 from jaxagents.files import append_line, read_lines, write_lines, write_text
 from jaxagents.hub import read_json
+from jaxagents.progress import say
 from jaxagents.report.page import write_report
 from jaxagents.report.runs import way_of
 from jaxagents.rollout.vocabulary import Vocabulary
@@ -18,7 +19,6 @@ from jaxagents.run.board import Board
 from jaxagents.run.evaluation import Evaluation, paired_gain
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.health import Warnings
-from jaxagents.run.progress import say
 from jaxagents.run.records import tree_record
 from jaxagents.run.trainer import StepResult
 from jaxagents.run.usage import peak_gb

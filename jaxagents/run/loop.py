@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines, write_text
 from jaxagents.hub import read_json
+from jaxagents.progress import counting, say
 from jaxagents.run import datasets, hosts
 from jaxagents.run.checkpoints import START
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
@@ -28,7 +29,6 @@ from jaxagents.run.memory import estimate, refuse_what_cannot_fit
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
-from jaxagents.run.progress import counting, say
 from jaxagents.run.roles import trained_weights
 from jaxagents.run.teacher import Teacher, check_teacher, stage_one
 from jaxagents.run.trainer import Trainer

@@ -15,10 +15,10 @@ from jaxagents.learning.passes import PassSettings, trained_shapes
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Params, param_shapes
 from jaxagents.model.sharding import param_shardings, splits_heads
+from jaxagents.progress import say
 from jaxagents.run.backend import ACCELERATOR_LOGIT_ROWS
 from jaxagents.run.checkpoints import CRITIC, START
 from jaxagents.run.models import lora_of, pack_sizes
-from jaxagents.run.progress import say
 from jaxagents.run.roles import samples_from_start, trained_weights
 
 GB = 2**30

@@ -14,6 +14,7 @@ from jaxagents.errors import UserError, unknown
 from jaxagents.files import building, local_path
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import save_adapter
+from jaxagents.progress import say
 from jaxagents.report.page import render
 from jaxagents.rollout.growing import Seed, grow
 from jaxagents.rollout.setting import ENDPOINT, FROZEN, POLICY
@@ -23,7 +24,6 @@ from jaxagents.run.export import export_model, refuse_used
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
-from jaxagents.run.progress import say
 from jaxagents.run.roles import roles_of, trained_weights
 from jaxagents.run.stored_weights import StoredWeights
 from jaxagents.run.warm_start import starting_weights

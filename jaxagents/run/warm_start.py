@@ -16,10 +16,10 @@ from jaxagents.files import building
 from jaxagents.learning.optimizer import Optimizer, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.weights import load_weights, save_weights
+from jaxagents.progress import counting, say
 from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.rollout.setting import Setting
 from jaxagents.run.models import Model, is_tiny
-from jaxagents.run.progress import counting, say
 from jaxagents.tree import Call
 
 Source = Callable[[np.random.Generator], Sequence[Demonstration]]

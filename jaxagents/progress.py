@@ -32,8 +32,8 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields a function that counts one more, and may take a status and a better total."""
+def counting(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields a function that counts one or `by` more, and may take a status and a new total."""
     live = _console.is_terminal or _console.is_jupyter
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -43,21 +43,23 @@ def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     )
     bar = Progress(*columns, console=_console, transient=True, redirect_stdout=False)
     task = bar.add_task(title, total=total, completed=done, status="")
-    times = [time.monotonic()]
-    logged = times[0]
+    logged = time.monotonic()
+    marks = [(logged, done)]  # The start, and the first count.
 
-    def advance(status: str = "", new_total: int | None = None) -> None:
+    def advance(status: str = "", new_total: int | None = None, *, by: int = 1) -> None:
         nonlocal done, logged, total
-        done, total = done + 1, new_total or total
-        times.append(time.monotonic())
+        done, total, now = done + by, new_total or total, time.monotonic()
         # The first includes compilation, so it is left out of the pace once there is another.
-        paced = times[1:] if len(times) > 2 else times
-        left = timedelta(seconds=round((paced[-1] - paced[0]) / (len(paced) - 1) * (total - done)))
-        status = f"{status}  {left} left".strip()
+        since, done_then = marks[-1]
+        if len(marks) == 1:
+            marks.append((now, done))
+        if total:
+            left = timedelta(seconds=round((now - since) / (done - done_then) * (total - done)))
+            status = f"{status}  {left} left".strip()
         bar.update(task, completed=done, total=total, status=status)
-        if not live and (times[-1] - logged > _LOG_EVERY_SECONDS or done == total):
-            logged = times[-1]
-            say(f"{title} {done}/{total}  {status}")
+        if not live and (now - logged > _LOG_EVERY_SECONDS or done == total):
+            logged = now
+            say(f"{title} {done}/{total}  {status}" if total else f"{title} {done}")
 
     with bar if live else nullcontext():
         yield advance
