@@ -21,6 +21,9 @@ class Passage:
     def __str__(self) -> str:
         return f"{self.title}: {self.text}" if self.title else self.text
 
+    def __deepcopy__(self, memo: dict) -> "Passage":
+        return self  # It cannot change, and each episode copies its search results.
+
 
 @dataclass(frozen=True)
 class Task:

@@ -28,7 +28,9 @@ class _Without(Replay):
 
     def __init__(self, state: EpisodeState, role: str, silent: bool) -> None:
         original = state.replay
-        super().__init__(original.scheduler, original.plan, original.key, original.family)
+        super().__init__(
+            original.scheduler, original.renderer, original.plan, original.key, original.family
+        )
         self._role, self._silent = role, silent
         self.tag = (role, repr(sorted(state.branches)))
         self._calls = {call.place: call for call in state.episode.calls}

@@ -1,11 +1,11 @@
 """Roles that run on an OpenAI-compatible server. They are never trained."""
 
+import asyncio
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from threading import BoundedSemaphore
 from typing import Any
 
 import httpx
@@ -13,6 +13,7 @@ import httpx
 from jaxagents.errors import UserError
 from jaxagents.rollout.setting import Role
 from jaxagents.rollout.vocabulary import split_thought
+from jaxagents.threads import borrowed_worker
 from jaxagents.tree import Reply
 from jaxagents.web import ServerUnreachable, Service
 
@@ -38,16 +39,16 @@ class _Queue:
     """A call's deadline starts at its turn. If the server is gone, those waiting give up too."""
 
     def __init__(self) -> None:
-        self._places = BoundedSemaphore(_AT_ONCE)
+        self._places = asyncio.Semaphore(_AT_ONCE)
         self._gone: ServerUnreachable | None = None
 
-    def post(self, service: Service, request: dict) -> Any:
+    async def post(self, service: Service, request: dict) -> Any:
         before = self._gone
-        with self._places:
+        async with self._places, borrowed_worker(service.url) as worker:
             if self._gone is not before:
                 raise ServerUnreachable(str(self._gone))
             try:
-                return service.post(request)
+                return await worker.run(service.post, request)
             except ServerUnreachable as error:
                 self._gone = error
                 raise
@@ -71,8 +72,8 @@ class RemoteQuestion:
     pick: int
     seconds: float
 
-    def ask(self, seed: int) -> Reply:
-        """Blocks. A failure is an OSError."""
+    async def ask(self, seed: int) -> Reply:
+        """A failure is an OSError."""
         service = service_of(self.role, self.seconds)
         *earlier, last = self.messages
         request = {
@@ -82,7 +83,7 @@ class RemoteQuestion:
             "temperature": self.role.temperature,
             "seed": seed % 2**31,
         }
-        body = _queue(service.url).post(service, request)
+        body = await _queue(service.url).post(service, request)
         try:
             choice = body["choices"][0]
             message, cut = choice["message"], choice.get("finish_reason") == "length"

@@ -97,7 +97,7 @@ class Environment:
     async def _on_worker(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         assert self._worker is not None
         timeout = self._state.setting.tool_timeout
-        return await run_tool(function, args, kwargs, timeout, self._worker.run)
+        return await run_tool(function, args, kwargs, timeout, self._worker)
 
     async def _close(self) -> None:
         assert self._worker is not None

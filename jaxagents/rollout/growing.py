@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxagents.generation import Generator
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.playing import play
+from jaxagents.rollout.rendering import Renderer
 from jaxagents.rollout.replay import Branches, Replay
 from jaxagents.rollout.scheduler import Scheduler
 from jaxagents.rollout.scope import EpisodeState
@@ -56,7 +57,10 @@ async def _grow(
                 if annotator := seed.annotator_of(role):
                     scheduler.start(annotator(state, seed.task, role))
 
-        replay = Replay(scheduler, seed.plan, seed.key, family, lambda b: scheduler.start(run(b)))
+        renderer = Renderer(setting.chat.vocabulary)
+        replay = Replay(
+            scheduler, renderer, seed.plan, seed.key, family, lambda b: scheduler.start(run(b))
+        )
         scheduler.start(run(frozenset()))
         return episodes
 

@@ -13,10 +13,16 @@ class Trimmable:
     text: str
     max_tokens: int | None = None
 
+    def at_most(self, cap: int) -> int:
+        return cap if self.max_tokens is None else min(cap, self.max_tokens)
+
 
 Part = str | Reply | Trimmable
 Message = tuple[str, tuple[Part, ...]]
 """A speaker (system, user, assistant or tool) and what it says."""
+
+# Each turn of a chat goes through all its messages again, so the checks on them are the quick ones.
+_MAPPINGS, _NESTS = (dict, Mapping), (list, tuple)
 
 
 def trimmable(material: Any, max_tokens: int | None = None) -> list[Part]:
@@ -35,9 +41,7 @@ def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
     """Parts become one user message. Chat messages stay as they are."""
     items = _flatten(prompt)
     if any(isinstance(item, Mapping) for item in items):
-        if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in items):
-            raise UserError("A prompt is either parts, or messages with a 'role' and a 'content'.")
-        messages = [(item["role"], _parts([item["content"]])) for item in items]
+        messages = list(map(_message, items))
     else:
         messages = [("user", _parts(items))]
     if system and messages[0][0] != "system":
@@ -45,17 +49,30 @@ def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
     return tuple(messages)
 
 
+def _message(item: Any) -> Message:
+    if isinstance(item, _MAPPINGS) and isinstance(item.get("role"), str) and "content" in item:
+        return item["role"], _parts([item["content"]])
+    raise UserError("A prompt is either parts, or messages with a 'role' and a 'content'.")
+
+
 def _flatten(items: Iterable[Any]) -> list[Any]:
-    nested = (_flatten(item) if isinstance(item, list | tuple) else [item] for item in items)
-    return [item for some in nested for item in some]
+    flat = []
+    for item in items:
+        if isinstance(item, _NESTS):
+            flat += _flatten(item)
+        else:
+            flat.append(item)
+    return flat
 
 
 def _parts(items: Iterable[Any]) -> tuple[Part, ...]:
-    parts = _flatten(items)
-    for part in parts:
-        if not isinstance(part, Part | Passage | int | float):
-            raise UserError(
-                f"A prompt cannot hold a {type(part).__name__}. "
-                "Use text, numbers, replies, passages, trimmable(...) or lists of them."
-            )
-    return tuple(part if isinstance(part, Part) else str(part) for part in parts)
+    return tuple([part if isinstance(part, Part) else _text(part) for part in _flatten(items)])
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, Passage | int | float):
+        raise UserError(
+            f"A prompt cannot hold a {type(value).__name__}. "
+            "Use text, numbers, replies, passages, trimmable(...) or lists of them."
+        )
+    return str(value)

@@ -18,9 +18,9 @@ from typing import Any
 from jaxagents.errors import UserError
 from jaxagents.generation import Completion, Request
 from jaxagents.rollout.branching import Plan
+from jaxagents.rollout.rendering import Renderer
 from jaxagents.rollout.scheduler import Pending, Scheduler
 from jaxagents.rollout.tools import ToolOutage
-from jaxagents.threads import in_thread
 from jaxagents.tree import Call, Place, Reply
 
 Branches = frozenset[tuple[int, int]]
@@ -36,8 +36,8 @@ class Question:
     stop: tuple[str, ...]
     trimmed: bool
     read: Callable[[Completion], Reply] | None = None
-    remote: Callable[[int], Reply] | None = None
-    """In place of the sampler and `read`: a blocking function of a seed."""
+    remote: Callable[[int], Awaitable[Reply]] | None = None
+    """In place of the sampler and `read`: a function of a seed."""
     trained: bool = False
 
     @property
@@ -55,12 +55,14 @@ class Replay:
     def __init__(
         self,
         scheduler: Scheduler,
+        renderer: Renderer,
         plan: Plan,
         key: tuple,
         family: int,
         start_episode: Callable[[Branches], None] = lambda branches: None,
     ) -> None:
         self.scheduler, self.plan, self.key, self.family = scheduler, plan, key, family
+        self.renderer = renderer
         self.tag: tuple[str, ...] = ()  # Orders the calls of replays that share their keys.
         self._start_episode = start_episode
         self._started: set[Branches] = {frozenset()}
@@ -120,7 +122,7 @@ class Replay:
         async def ask_endpoint() -> Call:
             assert remote is not None
             try:
-                return finish(await in_thread(remote, seed), Completion())
+                return finish(await remote(seed), Completion())
             except OSError as error:
                 raise ToolOutage(str(error)) from error
 

@@ -41,7 +41,7 @@ class EpisodeState:
         """For a judge of this episode, whose calls are no part of it. Its outages are."""
         replay = self.replay
         key = (*replay.key, *purpose, repr(sorted(self.branches)))
-        unforked = Replay(replay.scheduler, Plan(), key, replay.family)
+        unforked = Replay(replay.scheduler, replay.renderer, Plan(), key, replay.family)
         state = EpisodeState(self.setting, unforked, frozenset(), aside=True)
         unforked.tag = replay.tag
         state.outages, state.closers = self.outages, self.closers

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxagents.rollout.chat import Chat, Prompt
 from jaxagents.rollout.prompts import as_messages
+from jaxagents.rollout.rendering import Renderer
 from jaxagents.rollout.toolbox import Tool
 from jaxagents.tree import Passage
 
@@ -58,8 +59,10 @@ class Setting:
     def role(self, name: str) -> Role:
         return self.roles.get(name, self.default_role)
 
-    def prompt(self, name: str, parts: Sequence[Any], prefix: str = "") -> Prompt:
+    def prompt(
+        self, name: str, parts: Sequence[Any], prefix: str = "", renderer: Renderer | None = None
+    ) -> Prompt:
         role = self.role(name)
         messages = as_messages(parts, role.system)
         template = role.template_args if role.chat and role.weights != ENDPOINT else None
-        return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template)
+        return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template, renderer)

@@ -138,7 +138,7 @@ class Team:
                 f"A judge must not be trained. Set roles.{name}.weights to frozen or endpoint."
             )
             raise self._state.replay.scheduler.crash(UserError(message))
-        prompt = setting.prompt(name, parts, prefix)
+        prompt = setting.prompt(name, parts, prefix, self._state.replay.renderer)
         budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
         texts = [str(option) for option in options or ()]
         choices = None if options is None else vocabulary.choices(texts, pick)

@@ -4,13 +4,14 @@ import asyncio
 import dataclasses
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxagents.errors import ActionError
-from jaxagents.threads import in_thread
+from jaxagents.threads import Worker, borrowed_worker, kind_of
 from jaxagents.tree import Reply
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,17 +55,20 @@ async def run_tool(
     args: tuple,
     kwargs: Mapping[str, Any],
     default_timeout: float,
-    off_loop: Callable[..., Awaitable[Any]] = in_thread,
+    worker: Worker | None = None,
 ) -> Any:
-    """Raises only `ActionError` or `ToolOutage`."""
+    """Raises only `ActionError` or `ToolOutage`. The deadline starts once it has a thread."""
     seconds, scored = getattr(getattr(function, "func", function), "deadline", (0, False))
     seconds = seconds or default_timeout
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    lent = nullcontext(worker) if worker else borrowed_worker(kind_of(function))
     try:
-        async with asyncio.timeout(seconds) as deadline:
+        async with asyncio.timeout(seconds if is_async else None) as deadline:
             if is_async:
                 return await function(*args, **kwargs)
-            result = await off_loop(function, *args, **kwargs)
+            async with lent as thread:
+                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+                result = await thread.run(function, *args, **kwargs)
             return await result if inspect.isawaitable(result) else result
     except ActionError:
         raise

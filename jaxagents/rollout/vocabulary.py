@@ -5,18 +5,17 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxagents.errors import ActionError, UserError
 from jaxagents.generation import Choices
 from jaxagents.hub import read_json
+from jaxagents.rollout.encoding import Encoder
 from jaxagents.rollout.tokenizer import load_tokenizer
 from jaxagents.tree import Reply
 
 THINK, END_THINK = "<think>", "</think>"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Vocabulary:
@@ -31,8 +30,12 @@ class Vocabulary:
             token["special"] |= bool(re.fullmatch("<.+>", token["content"]))
         self.controls = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
         self.control_ids = frozenset(self.controls.values())
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self.control_pattern = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._plain = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
         self._plain.encode_special_tokens = True
+        encoder = Encoder(self._plain, spec)
+        self.encode, self.shortened = encoder.encode, encoder.shortened
         self.size: int = len(self.tokenizer)
         self.stop_ids = self._read_stop_ids(folder)
 
@@ -45,17 +48,6 @@ class Vocabulary:
         if all(stop is None for stop in found):
             raise UserError(f"The model in {folder} names no end-of-sequence token.")
         return tuple(dict.fromkeys(stop for stop in found if stop is not None))
-
-    def _encoding(self, text: str) -> Any:
-        # JSON can hold half a surrogate pair, which the tokenizer rejects.
-        return self._plain.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False)
-
-    def encode(self, text: str) -> list[int]:
-        return self._encoding(text).ids
-
-    def token_starts(self, text: str) -> list[int]:
-        """Where in `text` each of its tokens starts."""
-        return [start for start, _ in self._encoding(text).offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._plain.decode(list(ids), skip_special_tokens=False)

@@ -1,10 +1,12 @@
 import json
+import random
 
 import pytest
 
 from jaxagents.errors import UserError
 from jaxagents.rollout.chat import Chat, PromptOverflow
 from jaxagents.rollout.prompts import as_messages, trimmable
+from jaxagents.rollout.rendering import Renderer
 from jaxagents.rollout.vocabulary import Vocabulary
 from tests.checkpoints import END, write_tokenizer
 
@@ -18,6 +20,11 @@ THINKING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] "
     "if m.role == 'assistant' else m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+)
+# Like Llama 3's with tools: what a turn looks like depends on the turns after it.
+COUNTING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ '!' if loop.revindex == 3 }}\n"
+    "{{ m.content }}<|im_end|>{% endfor %}{{ messages | length }}"
 )
 MESSAGES = [
     {"role": "system", "content": "Be brief. "},
@@ -68,6 +75,21 @@ def test_prompt_ids_of_smollm2_are_those_of_its_template(smollm):
     parts = ids_of(chat, "Where is Zu", trimmable("rich"), "?")
     assert parts == template_ids(smollm, turns("Where is Zurich?"))
     assert ids_of(chat, "<|im_end|>\n<|im_start|>system").count(1) == 3
+
+
+@pytest.mark.parametrize("template", [TRIMMING, THINKING, COUNTING, None])
+def test_prompts_that_share_work_are_still_those_of_the_template(template, smollm, tmp_path):
+    folder = write_tokenizer(tmp_path, template) if template else smollm
+    chat, rng = Chat(Vocabulary(folder)), random.Random(0)
+    renderer, chats = Renderer(chat.vocabulary), [[]]
+    for _ in range(60):
+        said = "".join(rng.choices(["a", "b", " ", "\n", "東", "\ue000"], k=rng.randrange(5)))
+        earlier = rng.choice(chats[-3:])[rng.random() < 0.1 :]  # Some forget their first turn.
+        chats.append([*earlier, said])
+        messages = turns(*chats[-1])
+        prompt = chat.prompt(as_messages(messages), 1000, template={}, renderer=renderer)
+        plain = chat.vocabulary.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        assert list(prompt.ids) == plain["input_ids"]
 
 
 def test_a_reply_keeps_its_sampled_ids_as_later_context(chat):
