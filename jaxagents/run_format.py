@@ -1,21 +1,25 @@
-"""The version of a run folder. It needs no JAX, so that a report can check it too."""
+"""Reads what a run folder stores. It needs no JAX, so that a report can use it too."""
 
 from pathlib import Path
 from typing import Any
 
+from jaxagents import migration
 from jaxagents.errors import UserError
+from jaxagents.files import read_lines
 from jaxagents.hub import read_json
-
-FORMAT = 1
 
 
 def read_stored(file: Path, location: object) -> dict[str, Any]:
     stored = read_json(file)
     if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
         raise UserError(f"{location} is not a run folder: it has no config.json of a run.")
-    if stored["format"] != FORMAT:
+    if stored["format"] not in range(1, migration.FORMAT + 1):
         raise UserError(
-            f"{location} has format {stored['format']}, and this release reads format "
-            f"{FORMAT}. Upgrade jaxagents."
+            f"{location} has format {stored['format']}, and this release reads formats up to "
+            f"{migration.FORMAT}. Upgrade jaxagents."
         )
-    return stored
+    return migration.updated_stored(stored)
+
+
+def read_trees(file: Path) -> list[dict[str, Any]]:
+    return list(map(migration.updated_tree, read_lines(file)))

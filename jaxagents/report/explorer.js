@@ -13,7 +13,8 @@ function byPlace(a, b) {
 function eventsOf(tree, episode) {
   const calls = episode.calls.map((index, n) =>
     ({ key: `call ${index}`, place: tree.calls[index].place, call: tree.calls[index], local: episode.local[n] }));
-  const tools = episode.tools.map((tool) => ({ key: JSON.stringify(tool), place: tool.place, tool }));
+  const tools = episode.tools.map((index) =>
+    ({ key: `tool ${index}`, place: tree.tools[index].place, tool: tree.tools[index] }));
   return [...calls, ...tools].sort(byPlace);
 }
 
@@ -29,7 +30,24 @@ function shadedReply(call, scale) {
   });
 }
 
-function callNode({ call, local }, scales) {
+// A prompt keeps the start of another call's. `keep` counts code points, which strings here do not.
+function promptOf(tree, call) {
+  const pieces = [];
+  for (let link = call, wanted = Infinity; link; link = tree.calls[link.prompt.base]) {
+    const { keep, add } = link.prompt;
+    if (wanted > keep) pieces.unshift([...add].slice(0, wanted - keep).join(""));
+    wanted = Math.min(wanted, keep);
+  }
+  return pieces.join("");
+}
+
+function promptNode(tree, call) {
+  const text = el("pre", {}), node = el("details", {}, el("summary", { class: "faint" }, "prompt"), text);
+  node.addEventListener("toggle", () => (text.textContent = promptOf(tree, call)), { once: true });
+  return node;
+}
+
+function callNode(tree, { call, local }, scales) {
   const values = [call.advantage ?? []].flat(), perToken = Array.isArray(call.advantage);
   const advantage = values.length ? values.reduce((a, b) => a + b) / values.length : null;
   const notes = [
@@ -45,7 +63,7 @@ function callNode({ call, local }, scales) {
         `${perToken ? "mean " : ""}${signed(advantage)}`)),
     el("pre", { class: "reply" }, shadedReply(call, scales.get(call.role) || 1)),
     el("div", { class: "faint" }, notes.filter(Boolean).join(" \u00b7 ")),
-    el("details", {}, el("summary", { class: "faint" }, "prompt"), el("pre", {}, call.prompt)));
+    promptNode(tree, call));
 }
 
 function toolNode({ tool }) {
@@ -82,7 +100,7 @@ function drawTree(tree) {
       if (ways.size > 1) {
         nodes.push(el("div", { class: "branches" }, [...ways.values()].map((some) => path(some, depth))));
       } else {
-        nodes.push(!event ? endNode(walks[0].episode) : event.call ? callNode(event, scales) : toolNode(event));
+        nodes.push(!event ? endNode(walks[0].episode) : event.call ? callNode(tree, event, scales) : toolNode(event));
       }
       if (ways.size > 1 || !event) return el("div", { class: "path" }, nodes);
     }

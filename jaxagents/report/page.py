@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.files import read_lines, write_text
+from jaxagents.files import write_text
 from jaxagents.report.collapse import warnings_of
 from jaxagents.report.comparison import Arms, as_table, compare, interval, pool_seeds
 from jaxagents.report.runs import LoggedRun, find_runs
+from jaxagents.run_format import read_trees
 
 _HERE = Path(__file__).parent
 _POINTS = 250
@@ -123,7 +124,7 @@ def _trees(files: dict[int, Path]) -> dict[int, list[dict]]:
     """Fewer steps are shown if their trees are large."""
     largest = max((file.stat().st_size for file in files.values()), default=0)
     count = int(np.clip(_TREE_BYTES // (largest + 1), 2, _SAVED_STEPS))
-    return {step: read_lines(files[step]) for step in _spread(list(files), count)}
+    return {step: read_trees(files[step]) for step in _spread(list(files), count)}
 
 
 def _finite(value: Any) -> Any:

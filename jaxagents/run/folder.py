@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from jaxagents import migration
 from jaxagents.config.defaults import SOURCES
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
@@ -23,7 +24,7 @@ from jaxagents.rollout.tools import describe
 from jaxagents.run.checkpoints import Checkpoints
 from jaxagents.run.datasets import stored_source
 from jaxagents.run.storage import entries, storage_at
-from jaxagents.run_format import FORMAT, read_stored
+from jaxagents.run_format import read_stored
 
 # These change how long, where or how fast a run goes, but not what it is. Training data may move,
 # as it is compared by content.
@@ -117,14 +118,25 @@ class RunFolder:
         self.forget_after(-1)
 
     def store(self, config: ConfigDict, data_digest: str) -> None:
-        stored = {"format": FORMAT, "config": _plain(config), "data_digest": data_digest}
+        stored = {"format": migration.FORMAT, "config": _plain(config), "data_digest": data_digest}
         write_text(self.config_file, json.dumps(stored, indent=2) + "\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with self._storage.locked():
             self.fetch_logs()
+            if self.config_file.exists():
+                self._migrate()
             yield
+
+    def _migrate(self) -> None:
+        """Only a trainer rewrites a folder. Whoever else reads it changes nothing."""
+        self.stored()  # Refuses what is no run, or a newer one.
+        if migration.is_due(self.path):
+            if (self.teacher / self.config_file.name).exists():
+                with RunFolder(self.teacher).locked():
+                    pass  # Taking its lock migrates it.
+            migration.rewrite(self.path, self.publish)
 
     def fetch_logs(self) -> None:
         """Brings all that a report reads to `path`."""

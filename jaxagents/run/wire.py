@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from jaxagents.prefixes import shared_prefixes
 from jaxagents.rollout.tools import describe
 from jaxagents.tree import Call, Episode, Reply, Reward, Task, ToolUse, Tree
 
@@ -23,7 +24,7 @@ def to_wire(tree: Tree) -> dict[str, Any]:
 
     def call(one: Call) -> dict[str, Any]:
         links = {"reply": vars(one.reply), "parents": [index_of[p] for p in one.parents]}
-        return vars(one) | links | {"inputs": ()}
+        return vars(one) | links | {"inputs": (), "prompt": ()}
 
     def episode(one: Episode) -> dict[str, Any]:
         local = [{k: float(v) for k, v in one.reward.local_to(c).items()} for c in one.calls]
@@ -40,16 +41,23 @@ def to_wire(tree: Tree) -> dict[str, Any]:
             "notes": [(index_of[c], note) for c, note in one.notes.items()],
         }
 
-    return {"calls": list(map(call, index_of)), "episodes": list(map(episode, tree.episodes))}
+    prompts = [one.prompt for one in index_of]
+    return {
+        "prompts": [(i, base, n, prompts[i][n:]) for i, base, n in shared_prefixes(prompts)],
+        "calls": list(map(call, index_of)),
+        "episodes": list(map(episode, tree.episodes)),
+    }
 
 
 def from_wire(sent: dict[str, Any], task: Task) -> Tree:
+    prompts: dict[int | None, tuple[int, ...]] = {None: ()}
+    for index, base, shared, rest in sent["prompts"]:
+        prompts[index] = prompts[base][:shared] + tuple(rest)
     calls: list[Call] = []
-    for one in sent["calls"]:
-        parents = tuple(calls[index] for index in one["parents"])
-        calls.append(
-            Call(**_tuples(one) | {"reply": Reply(**_tuples(one["reply"])), "parents": parents})
-        )
+    for index, one in enumerate(sent["calls"]):
+        parents = tuple(calls[parent] for parent in one["parents"])
+        links = {"reply": Reply(**_tuples(one["reply"])), "parents": parents}
+        calls.append(Call(**_tuples(one) | links | {"prompt": prompts[index]}))
 
     def episode(one: dict[str, Any]) -> Episode:
         own = [calls[index] for index in one["calls"]]

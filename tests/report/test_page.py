@@ -4,10 +4,12 @@ import re
 import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 import jaxagents
 from jaxagents.cli import main
 from jaxagents.files import read_lines, write_lines
+from jaxagents.migration import FORMAT
 from jaxagents.report.collapse import warnings_of
 from jaxagents.report.comparison import compare, pool_seeds
 from jaxagents.report.page import render
@@ -18,8 +20,6 @@ ATTACK = "</script><img src=x onerror=\"document.title='owned'\"><!--"
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
     if not (chromium := shutil.which("chromium")):
         pytest.skip("the report's tests need chromium")
     with sync_playwright() as playwright:
@@ -45,7 +45,10 @@ def test_a_reader_picks_a_step_and_opens_a_tree_in_which_text_stays_text(
     run = shutil.copytree(finished_run, tmp_path / "run")
     trees = read_lines(run / "episodes/000004.jsonl")
     trees[1]["task"]["question"] = ATTACK
-    trees[1]["calls"][0] |= {"reply": ATTACK, "tokens": [ATTACK], "prompt": ATTACK}
+    first, second, third = trees[1]["calls"][:3]
+    first |= {"reply": ATTACK, "tokens": [ATTACK], "prompt": {"base": 2, "keep": 3, "add": ATTACK}}
+    second["prompt"] = {"base": None, "keep": 0, "add": "🙂ab"}
+    third["prompt"] = {"base": 1, "keep": 2, "add": "🙃cd"}
     write_lines(run / "episodes/000004.jsonl", trees)
     assert main(["report", str(run)]) == 0
 
@@ -55,6 +58,8 @@ def test_a_reader_picks_a_step_and_opens_a_tree_in_which_text_stays_text(
     assert tree.locator(".node").count() == 0
     tree.locator("summary").first.click()
     assert tree.locator(".reply").first.inner_text() == ATTACK
+    tree.locator(".node.call summary").first.click()
+    expect(tree.locator(".node.call details pre").first).to_have_text("🙂a🙃" + ATTACK)
     assert tree.locator(".node.call").count() == len(trees[1]["calls"])
     assert tree.locator(".node.end").count() == len(trees[1]["episodes"])
     assert (page.locator("img").count(), page.title()) == (0, "jaxagents report")
@@ -70,7 +75,7 @@ def test_a_trained_team_shows_its_report_in_a_notebook(finished_run, page, tmp_p
 def fake_run(folder, seed, rule, scores, steps=2):
     folder.mkdir(parents=True)
     config = {"seed": seed, "rule": rule, "model": {"name": "m"}}
-    (folder / "config.json").write_text(json.dumps({"format": 1, "config": config}))
+    (folder / "config.json").write_text(json.dumps({"format": FORMAT, "config": config}))
     line = {"dataset": "d", "metric": "em", "tasks": 9, "samples": 1, "n": 9, "score_se": 0.1}
     write_lines(
         folder / "evals.jsonl",

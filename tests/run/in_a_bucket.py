@@ -13,8 +13,9 @@ from etils import epath
 
 import jaxagents
 from jaxagents.cli import main
+from jaxagents.run.folder import RunFolder
 from tests.run.emulator import serving
-from tests.run.quick import lines, train, weights
+from tests.run.quick import lines, train, unpack_format_1, weights
 
 RUN = "gs://runs/one"
 
@@ -64,7 +65,20 @@ def check(on_disk, scratch):
         train("gs://absent/run")
 
 
+def check_migration(scratch):
+    on_disk, bucket = unpack_format_1(scratch / "stored") / "opd", epath.Path("gs://runs/old")
+    stored = [*on_disk.rglob("config.json"), *on_disk.rglob("*.jsonl")]
+    for file in stored:
+        (bucket / file.relative_to(on_disk)).write_bytes(file.read_bytes())
+    assert main(["report", str(bucket), "--out", str(scratch / "old.html")]) == 0
+    assert json.loads((bucket / "config.json").read_text())["format"] == 1
+    with RunFolder(bucket).locked(), RunFolder(on_disk).locked():
+        for file in stored:
+            assert (bucket / file.relative_to(on_disk)).read_bytes() == file.read_bytes(), file
+
+
 if __name__ == "__main__":
     with serving("runs"):
         check_emulator()
+        check_migration(Path(sys.argv[2]))
         check(*map(Path, sys.argv[1:]))

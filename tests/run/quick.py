@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -49,6 +51,13 @@ def lines(path):
 def weights(workdir, step=None):
     team = jaxagents.load(workdir, {"mesh.fsdp": 1}, step=step)
     return jax.tree.map(np.array, team._stored.whole())
+
+
+def unpack_format_1(folder):
+    """Small runs of three demos, as commit 4fcfe2b stored them."""
+    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def write_tasks(path, split, count):

@@ -15,6 +15,7 @@ import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.tasks.worlds import world_tasks
 from tests.cli.test_indexes import serving
+from tests.logs import prompt_of
 from tests.run.quick import lines, train, weights, write_tasks
 from tests.tasks.prepared_tfds import prepare_tfds
 
@@ -75,7 +76,8 @@ def test_saved_episodes_show_who_got_the_credit(finished_run):
     rewriter, reranker, _ = (tree["calls"][n] for n in tree["episodes"][0]["calls"])
     assert tree["calls"][reranker["parents"][0]] == rewriter
     assert rewriter["reward"] == tree["episodes"][0]["outcome"]
-    assert tree["episodes"][0]["tools"][0]["result"][0]["text"] in reranker["prompt"]
+    search = tree["tools"][tree["episodes"][0]["tools"][0]]
+    assert search["result"][0]["text"] in prompt_of(tree, reranker)
 
 
 @pytest.mark.parametrize("rule", ["is", "fof_os", "rr"])
@@ -177,7 +179,7 @@ def test_training_survives_a_restart_of_the_index_server(tmp_path):
 def test_a_chosen_step_is_profiled(tmp_path):
     ja.train(doors_config(steps=2, **{"log.profile_steps": [2]}), tmp_path)
     assert len(list(tmp_path.glob("profile/**/*.xplane.pb"))) == 1
-    assert json.loads((tmp_path / "config.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "config.json").read_text())["format"] == 2
 
 
 async def with_options(team, task, *, table, door=None):
