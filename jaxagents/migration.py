@@ -24,9 +24,12 @@ MOVED: dict[str, str] = {}
 
 
 def updated_stored(stored: dict[str, Any]) -> dict[str, Any]:
-    """The content of a `config.json`. A key that the run lacks gets its default."""
+    """The content of a `config.json`. A key that the run lacks gets its default.
+
+    Format 1 did not record the recipe, and None says that it is unknown.
+    """
     config = _filled(defaults(), _with_moves(stored["config"]))
-    return {**stored, "format": FORMAT, "config": config}
+    return {"recipe": None, **stored, "format": FORMAT, "config": config}
 
 
 def _filled(usual: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +51,21 @@ def _with_moves(value: Any, key: str = "") -> Any:
 def _moved(reference: str) -> str:
     module, _, name = reference.partition(":")
     return MOVED.get(reference, f"{MOVED[module]}:{name}" if module in MOVED else reference)
+
+
+def began_with(stored: Mapping[str, Any], recipe: str, config: Mapping[str, Any]) -> bool:
+    """Whether a run is of the shipped `recipe`, which gives `config` today."""
+    if stored["recipe"] is not None:
+        return stored["recipe"] == recipe
+    return _marks(stored["config"]) == _marks(config)
+
+
+def _marks(config: Mapping[str, Any]) -> tuple:
+    """What told apart the recipes of format 1, and their sizes."""
+    rules = {name: role["credit"] for name, role in config["roles"].items() if role.get("credit")}
+    options = config["team_options"]
+    method = (config["team"], config["reward"], config["credit"]["rule"], rules)
+    return method, config["model"]["name"], options.get("hits") == 0, options.get("condense", False)
 
 
 def updated_tree(tree: dict[str, Any]) -> dict[str, Any]:

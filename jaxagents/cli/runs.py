@@ -53,12 +53,13 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _train(args: argparse.Namespace) -> None:
     from jaxagents.config.recipes import build_config
 
-    # Before the slow import, so that a typo is reported at once.
-    config = build_config(args.recipe, parse_flags(args.overrides))
+    overrides = parse_flags(args.overrides)
+    build_config(args.recipe, overrides)  # Before the slow import, so that a typo shows at once.
     with _as_one_host() if args.distributed else nullcontext():
         from jaxagents.api import train
 
-        print(json.dumps({"workdir": args.workdir, "step": train(config, args.workdir).step}))
+        team = train(args.recipe, args.workdir, overrides)
+        print(json.dumps({"workdir": args.workdir, "step": team.step}))
 
 
 @contextmanager

@@ -45,6 +45,13 @@ def names_recipe(recipe: str) -> bool:
     return _locate(recipe)[0].is_file()
 
 
+def shipped_name(recipe: Recipe) -> str:
+    """Empty for a user's own file or dict."""
+    if not isinstance(recipe, str) or recipe.rsplit(":", 1)[0].endswith(".py"):
+        return ""
+    return recipe.removesuffix(":paper")
+
+
 def _locate(recipe: str) -> tuple[Path, str]:
     """A recipe's file, and the size after its colon."""
     has_size = ":" in recipe and not recipe.endswith(".py")

@@ -1,38 +1,25 @@
-"""A run folder: its layout, its stored config, and what may change on a resume."""
+"""A run folder: its layout, and whether it holds the run that a command asks for."""
 
 import json
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from jaxagents import migration
-from jaxagents.config.defaults import SOURCES
-from jaxagents.config.functions import IN_MEMORY, reference_to
-from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
-from jaxagents.config.recipes import build_config
+from jaxagents.config.recipes import Recipe, build_config, shipped_name
 from jaxagents.errors import UserError
 from jaxagents.files import read_lines, write_lines, write_text
 from jaxagents.progress import say
 from jaxagents.report.runs import way_of
-from jaxagents.rollout.tools import describe
+from jaxagents.run import stored_config
 from jaxagents.run.checkpoints import Checkpoints
-from jaxagents.run.datasets import stored_source
 from jaxagents.run.storage import entries, storage_at
 from jaxagents.run_format import read_stored
-
-# These change how long, where or how fast a run goes, but not what it is. Training data may move,
-# as it is compared by content.
-_MAY_CHANGE = (
-    *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
-    *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
-    *("sampler", "model.fused_attention", "rollout.overlap", "token_budget", "backend"),
-)
 
 
 class RunFolder:
@@ -50,6 +37,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
+        self._recipe: str | None = ""
 
     def episodes(self, step: int) -> Path:
         return self.path / "episodes" / f"{step:06d}.jsonl"
@@ -81,6 +69,23 @@ class RunFolder:
             say(f"Warning: the checkpoint of step {max(found)} is not whole. Using {steps[-1]}.")
         return steps[-1]
 
+    def config_to_train(self, recipe: Recipe, overrides: Mapping[str, Any] | None) -> ConfigDict:
+        """A shipped recipe may change between releases, so a run that it began keeps its config."""
+        today, name = build_config(recipe, overrides), shipped_name(recipe)
+        if not (self.config_file.exists() and self._has_trained()):
+            self._recipe = name
+            return today
+        stored = self.stored()
+        self._recipe = stored["recipe"]
+        if name and migration.began_with(stored, name, stored_config.as_stored(today)):
+            return stored_config.resumed_config(stored, overrides, name, today)
+        return today
+
+    def _has_trained(self) -> bool:
+        warmed = self.stored()["config"]["warm_start"]["steps"]
+        steps = self.checkpoints.steps()
+        return bool(steps and (warmed or steps != [0] or read_lines(self.metrics)))
+
     def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
         """True if the folder holds this run, and False if it holds no work. Refuses any other."""
         if not self.config_file.exists():
@@ -93,17 +98,15 @@ class RunFolder:
             raise UserError(f"{self.location} cannot resume: its checkpoint of step 0 is missing.")
         if not steps:
             return False
-        before, now = (dict(flatten(c)) for c in (with_defaults(stored["config"]), _plain(config)))
         changed = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in sorted(before.keys() | now.keys())
-            if _essence(key, before) != _essence(key, now)
-            and not {key, key.partition(".")[0]} & set(_MAY_CHANGE)
-            and not re.fullmatch(r"role(s\..+)?\.(url|key_variable)", key)
+            f"{key} was {before!r} and is now {now!r}"
+            for key, (before, now) in stored_config.differences(stored["config"], config).items()
+            if not stored_config.may_change(key)
         ]
         if stored["data_digest"] != data_digest:
-            changed.append(f"data.train holds other tasks than {before['data.train']!r} did")
-        if changed and (took_steps or steps != [0] or before["warm_start.steps"]):
+            source = stored["config"]["data"]["train"]
+            changed.append(f"data.train holds other tasks than {source!r} did")
+        if changed and self._has_trained():
             raise UserError(
                 f"Cannot resume {self.location}: {'; '.join(changed)}. "
                 "Give the same settings again, or use a new folder."
@@ -118,7 +121,12 @@ class RunFolder:
         self.forget_after(-1)
 
     def store(self, config: ConfigDict, data_digest: str) -> None:
-        stored = {"format": migration.FORMAT, "config": _plain(config), "data_digest": data_digest}
+        stored = {
+            "format": migration.FORMAT,
+            "recipe": self._recipe,
+            "config": stored_config.as_stored(config),
+            "data_digest": data_digest,
+        }
         write_text(self.config_file, json.dumps(stored, indent=2) + "\n")
 
     @contextmanager
@@ -170,33 +178,3 @@ class RunFolder:
             way = tuple(map(way_of, lines))
             alike.setdefault(way, []).append((-sum(line["score"] for line in lines), step))
         return {min(scores)[1] for scores in alike.values()}
-
-
-def _plain(config: ConfigDict) -> Mapping[str, Any]:
-    """The config as JSON holds it: functions and data by name."""
-
-    def plain(key: str, value: Any) -> Any:
-        if is_open(key):
-            return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
-        if key in SOURCES or key in ("model.name", "teacher.source"):
-            return stored_source(value)
-        if key == "tools":
-            return [reference_to(tool) for tool in value]
-        return reference_to(value) if holds_function(key) else value
-
-    return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        return json.loads(json.dumps(value)) == value
-    except (TypeError, ValueError):
-        return False
-
-
-def _essence(key: str, config: Mapping[str, Any]) -> Any:
-    """A function is the same whichever folder its file has moved to."""
-    value: Any = config.get(key)
-    if key == "tools":
-        return [PurePath(tool).name for tool in value]
-    return PurePath(value).name if value and holds_function(key) else value

@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
-from jaxagents.report.comparison import Arms
+from jaxagents.report.comparison import Arms, pool_seeds
 from jaxagents.report.runs import LoggedRun
 
 
@@ -54,10 +52,8 @@ def run_all(
 
     if len({folder_of(arm.name, 0) for arm in arms}) < len(arms):
         raise UserError("Two arms of the comparison have the same name.")
-    configs = {
-        (arm.name, seed): build_config(arm.recipe, parse_flags(flags_of(arm, seed)))
-        for arm, seed in product(arms, seeds)
-    }
+    for arm, seed in product(arms, seeds):  # A typo in the last arm must not wait for the others.
+        build_config(arm.recipe, parse_flags(flags_of(arm, seed)))
 
     stopped = threading.Event()
 
@@ -67,22 +63,30 @@ def run_all(
                 return
             command = [arm.recipe, *(f"--config.{k}={v}" for k, v in flags_of(arm, seed).items())]
             try:
-                _train(folder_of(arm.name, seed), command, configs[arm.name, seed])
+                _train(folder_of(arm.name, seed), command)
             except UserError:
                 stopped.set()
                 raise
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(run_seed, seeds))
-    return {arm.name: [LoggedRun(folder_of(arm.name, seed)) for seed in seeds] for arm in arms}
+    done = {arm.name: [LoggedRun(folder_of(arm.name, seed)) for seed in seeds] for arm in arms}
+    for name, runs in done.items():
+        if len(pool_seeds(runs)) > 1:
+            raise UserError(
+                f"The seeds of {name} began with different settings, so they cannot be pooled. "
+                "Use a new folder."
+            )
+    return done
 
 
-def _train(folder: Path, arguments: Sequence[str], config: ConfigDict) -> None:
+def _train(folder: Path, arguments: Sequence[str]) -> None:
     """`train` takes no step in a finished run, and refuses one that has changed."""
     print(f"Training {folder}", file=sys.stderr, flush=True)
     command = [sys.executable, "-m", "jaxagents", "train", *arguments, "--workdir", str(folder)]
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise UserError(f"The run in {folder} stopped. The same command goes on from there.")
-    tokens = [line["tokens"] for line in LoggedRun(folder).metrics]
-    if len(tokens) > config.steps or 0 < config.token_budget <= sum(tokens[:-1]):
+    run = LoggedRun(folder)
+    tokens = [line["tokens"] for line in run.metrics]
+    if len(tokens) > run.config["steps"] or 0 < run.config["token_budget"] <= sum(tokens[:-1]):
         raise UserError(f"The run in {folder} is longer than was asked. Use a new folder.")

@@ -19,6 +19,7 @@ from jaxagents.files import read_lines
 from jaxagents.run.folder import RunFolder
 from jaxagents.run.method import Method
 from jaxagents.run.players import Players
+from jaxagents.run.stored_config import as_stored
 from tests.logs import prompt_of
 from tests.run.quick import unpack_format_1
 
@@ -63,7 +64,7 @@ def test_a_stored_run_evaluates_reports_and_exports_untouched_and_then_resumes(
 
     first = json.loads((stored / "overrides.json").read_text())[name]
     taken = []
-    jaxagents.train(RunFolder(run).config(first), run, {"steps": 3}, on_step=taken.append)
+    jaxagents.train(f"{name}:demo", run, first | {"steps": 3}, on_step=taken.append)
     assert [(metrics["step"], metrics["updates"]) for metrics in taken] == [(3, 1)]
     assert {log: list(map(in_full, read_lines(log))) for log in logs} == logs
     configs = [run / "config.json", *run.glob("teacher/config.json")]
@@ -109,6 +110,14 @@ def test_moved_paths_are_rewritten_and_new_keys_are_written_in(stored, monkeypat
     assert config["tools"][3:] == ["new.errands:craft", "new.pets:pet_of"]
     assert config["warm_start"]["source"] == "new.start:demonstrations"
     assert (config["loss"]["new"], config["loss"]["kl"]) == (1, 0.02)
+
+
+def test_a_run_of_each_recipe_is_known_as_that_recipes_and_no_others(stored):
+    old = json.loads((stored / "recipes.json").read_text())
+    today = {name: as_stored(build_config(name)) for name in old}
+    for name, config in old.items():
+        run = migration.updated_stored({"format": 1, "config": config})
+        assert [one for one in old if migration.began_with(run, one, today[one])] == [name]
 
 
 def test_all_that_the_recipes_of_that_commit_name_is_still_found(stored):
