@@ -18,6 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Regex engines disagree on what white space is, so a word ends only in what none takes for it.
 _WORD = re.compile(r".[^ ]*(?:(?<![\w!-~]) [^ ]*)*", re.S)
 _WHOLE = re.compile(".+", re.S)
+_PLAIN = re.compile(" ([A-Za-z]+)([,.]?)")
 
 _LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -25,13 +26,15 @@ _LLAMA_3 = (
 )
 _QWEN_2 = _LLAMA_3.replace("{1,3}", "")
 _TINY = r"\w+|\n|\S"
+_BYTE_LEVEL = (["ByteLevel"], ["Digits", "ByteLevel"], ["Split", "ByteLevel"])
 
 
 class _Lexicon(dict[str, tuple[int, ...]]):
     """The ids of each word so far. Unlike `lru_cache`, it is bounded in characters."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, spec: Mapping[str, Any]) -> None:
         self._tokenizer, self._characters = tokenizer, 0
+        self._merge = tokenizer.model.tokenize if _only_merges_plain_words(spec) else None
         # One object for each id, so that prompts are compact, and quick to copy and compare.
         self._ids: dict[int, int] = {}
 
@@ -40,14 +43,18 @@ class _Lexicon(dict[str, tuple[int, ...]]):
         if self._characters > _REMEMBERED_CHARACTERS:
             self.clear()
             self._characters = len(word)
-        ids = _tokenise(self._tokenizer, word).ids
+        if self._merge and (plain := _PLAIN.fullmatch(word)):  # Twice as quick as all the steps.
+            ids = [token.id for token in self._merge(f"Ġ{plain[1]}")]
+            ids += self[plain[2]] if plain[2] else ()
+        else:
+            ids = _tokenise(self._tokenizer, word).ids
         self[word] = found = tuple(map(self._ids.setdefault, ids, ids))
         return found
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, spec: Mapping[str, Any]) -> None:
-        self._tokenizer, self._ids_of = tokenizer, _Lexicon(tokenizer).__getitem__
+        self._tokenizer, self._ids_of = tokenizer, _Lexicon(tokenizer, spec).__getitem__
         self._words = (_WORD if _keeps_words_apart(spec) else _WHOLE).findall
 
     def encode(self, text: str) -> list[int]:
@@ -83,6 +90,18 @@ def _keeps_words_apart(spec: Mapping[str, Any]) -> bool:
         and bool(steps)
         and _splits_at_spaces(steps[0])
         and all(step["type"] == "ByteLevel" for step in steps[1:])
+    )
+
+
+def _only_merges_plain_words(spec: Mapping[str, Any]) -> bool:
+    """Whether letters after a space reach the model as one piece, with the space as `Ġ`."""
+    steps = _steps(spec["pre_tokenizer"], "pretokenizers")
+    return (
+        _keeps_words_apart(spec)
+        and [step["type"] for step in steps] in _BYTE_LEVEL
+        and not steps[-1]["add_prefix_space"]
+        and steps[0].get("behavior") != "Removed"
+        and not any(re.fullmatch("[A-Za-z,.]+", token["content"]) for token in spec["added_tokens"])
     )
 
 

@@ -5,12 +5,12 @@ from jaxagents.rollout import encoding
 
 @pytest.fixture
 def tokenised(monkeypatch):
-    """Each text that reaches a tokenizer."""
-    texts, tokenise = [], encoding._tokenise
+    """Each word that was not remembered, and so reached the tokenizer."""
+    words, tokenise = [], encoding._Lexicon.__missing__
 
-    def noting(tokenizer, text):
-        texts.append(text)
-        return tokenise(tokenizer, text)
+    def noting(lexicon, word):
+        words.append(word)
+        return tokenise(lexicon, word)
 
-    monkeypatch.setattr(encoding, "_tokenise", noting)
-    return texts
+    monkeypatch.setattr(encoding._Lexicon, "__missing__", noting)
+    return words

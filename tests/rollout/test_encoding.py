@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 from tokenizers import (
@@ -15,9 +16,28 @@ from tokenizers import (
 
 from jaxagents.rollout import encoding
 from jaxagents.rollout.encoding import Encoder
+from jaxagents.rollout.vocabulary import Vocabulary
 
 PIECES = [
-    *("the", "The", "cat", "it", "'s", "'LL", "'", "1", "2024", "3.5", ",", ".", "?!", "(", "_"),
+    *(
+        "the",
+        "The",
+        "cat",
+        "it",
+        " cat,",
+        " The.",
+        "'s",
+        "'LL",
+        "'",
+        "1",
+        "2024",
+        "3.5",
+        ",",
+        ".",
+        "?!",
+        "(",
+        "_",
+    ),
     *("é", "e\u0301", "\u0301", "東京", "🙂", "▁", "²", "\x00", "<tag>", "\u200b", "\u180e"),
     *("\n", "\n\n", "\r\n", "\t", "\xa0", "\u2003", "\x1f", "\x85", "  ", *" " * 14),
 ]
@@ -54,6 +74,7 @@ BY_WORD = {
         ),
         "added": AddedToken("<tag>", lstrip=True),
     },
+    "lettered_token": lambda: llama3() | {"added": "he"},
     "prefix_space": lambda: {
         "pre_tokenizer": byte_level(use_regex=True, add_prefix_space=True),
         "post_processor": processors.ByteLevel(trim_offsets=True),
@@ -106,6 +127,13 @@ def test_ids_and_cuts_are_those_of_the_whole_text(name):
         starts = [*(start for start, _ in whole.offsets), len(text)]
         keep = rng.randrange(len(starts))
         assert encoder.shortened(text, keep) == text[: starts[keep]], (text, keep)
+
+
+def test_smollm2s_ids_are_those_of_the_whole_text(smollm):
+    vocabulary, rng = Vocabulary(smollm), random.Random(2)
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    for text in (readme, *(some_text(rng) for _ in range(500))):
+        assert vocabulary.encode(text) == vocabulary.tokenizer.encode(text), text
 
 
 @pytest.mark.parametrize("name", BY_WORD)
