@@ -14,11 +14,17 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def pad_sets(sets: Sequence[Sequence[int]], rows: int) -> np.ndarray:
-    """Sets of token ids as the rows of an array of width 16, 256, ..., padded with -1."""
-    width, largest = 16, max(map(len, sets), default=0)
-    while width < largest:
+def set_width(size: int) -> int:
+    """32, 512, ...: so far apart that a run seldom needs a second."""
+    width = 32
+    while width < size:
         width *= 16
+    return width
+
+
+def pad_sets(sets: Sequence[Sequence[int]], rows: int) -> np.ndarray:
+    """Sets of token ids as the rows of an array, padded with -1."""
+    width = set_width(max(map(len, sets), default=0))
     padded = np.full((rows, width), -1, np.int32)
     for row, ids in enumerate(sets):
         if ids:

@@ -26,6 +26,11 @@ class Choices:
     def picked(self, ids: Sequence[int]) -> tuple[int, ...]:
         return self._walk(ids)[0]
 
+    def progress(self, ids: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The options that `ids` has picked, and its tokens after them."""
+        picked = self.picked(ids)
+        return picked, tuple(ids[sum(len(self.options[index]) + 1 for index in picked) :])
+
     def spell(self, picked: Sequence[int]) -> tuple[int, ...]:
         ids = [token for index in picked for token in (*self.options[index], self.separator)]
         return (*ids[:-1], self.end)

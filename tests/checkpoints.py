@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jaxagents.hub import read_json
 from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Decoder, head_name, project
+from jaxagents.model.decoder import Decoder, head_name
+from jaxagents.model.products import project
 from jaxagents.model.sharding import make_mesh
 from jaxagents.model.tree_attention import tree_attention
 from jaxagents.model.weights import load_weights

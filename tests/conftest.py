@@ -23,9 +23,9 @@ def real_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache():
-    from jaxagents.run.backend import tune_backend
+    from jaxagents.backends.choice import keep_compiled_programs
 
-    tune_backend()
+    keep_compiled_programs()
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from jaxagents.model.fused_attention import choose_kernel, cudnn, disagreement, splash
 
 from jaxagents.generation import Request
 from jaxagents.learning.learner import Learner
@@ -17,7 +18,6 @@ from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.packing import build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.model import fused_attention
-from jaxagents.model.fused_attention import choose_kernel, cudnn, disagreement, splash
 from jaxagents.model.sharding import make_mesh
 from jaxagents.sampling import replica
 from tests.checkpoints import VOCAB, load

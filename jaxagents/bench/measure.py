@@ -18,10 +18,9 @@ from jaxagents.bench.plain import PATHS
 from jaxagents.config.recipes import build_config
 from jaxagents.errors import UserError
 from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import project
+from jaxagents.model.products import project
 from jaxagents.model.weights import load_weights
 from jaxagents.progress import say
-from jaxagents.run.backend import compute_dtype
 from jaxagents.run.datasets import Corpora, Dataset, read_datasets
 from jaxagents.run.garbage import rare_collections
 from jaxagents.run.method import Method
@@ -41,7 +40,7 @@ def bench_single_role(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]
     size = config.rollout.tasks
     tasks = [Task(prompt) for prompt in workload.prompts(size * config.steps)]
     steps = [
-        _time(trainer, config, n + 1, tasks[n * size : (n + 1) * size]) for n in range(config.steps)
+        _time(trainer, model, n + 1, tasks[n * size : (n + 1) * size]) for n in range(config.steps)
     ]
     return {"workload": name, **_summary(steps, model)}
 
@@ -56,7 +55,7 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
         trainer.sampler, trainer.learner = model.sampler(replica), model.learner(kind=learner)
         trainer.publish()
         paths[path] = _summary(
-            [_time(trainer, config, 1, tasks) for _ in range(config.steps)], model
+            [_time(trainer, model, 1, tasks) for _ in range(config.steps)], model
         )
     tuned = paths["tree_packing"]
     shown = ("step_s", "rollout_s", "update_s", "padding_share")
@@ -79,7 +78,7 @@ def _start(config: ConfigDict, sets: Sequence[Dataset] = ()) -> tuple[Model, Tra
     return model, trainer
 
 
-def _time(trainer: Trainer, config: ConfigDict, number: int, tasks: Sequence[Task]) -> Step:
+def _time(trainer: Trainer, model: Model, number: int, tasks: Sequence[Task]) -> Step:
     start = time.perf_counter()
     with rare_collections(), counting_compilations() as compiled, stopwatch.recording() as phases:
         metrics = trainer.step(number, tasks).metrics
@@ -88,7 +87,7 @@ def _time(trainer: Trainer, config: ConfigDict, number: int, tasks: Sequence[Tas
     age = time.time() - psutil.Process().create_time()
     own = {"s": seconds, "phases": phases, "compiled": compiled.count, "age": age}
     # Measured beside each step, since a machine's speed drifts.
-    return {**metrics, **own, "rates": matmul_rates(compute_dtype(config.model.dtype))}
+    return {**metrics, **own, "rates": matmul_rates(model.dtype)}
 
 
 def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from jaxagents.buckets import round_up
 from jaxagents.credit.table import Target
 from jaxagents.generation import Completion, Request
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
-from jaxagents.sampling.prefix_cache import PrefixCache
+from jaxagents.model.sharding import data_devices
+from jaxagents.sampling.prefix_cache import Held, PrefixCache
 from jaxagents.sampling.replica import Replica
 
 _BATCH_ROWS = 16
@@ -38,21 +37,19 @@ class FixedBatches(Replica):
 
 
 class _Unshared(PrefixCache):
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
+    def __init__(self, size: int, page: int) -> None:
+        super().__init__(size, page)
         self._numbers = itertools.count()
         self._root_of: dict[int, str] = {}
 
-    def acquire(
-        self, weights: str, prefix: Sequence[int], extra: int
-    ) -> tuple[np.ndarray, int] | None:
+    def acquire(self, weights: str, prefix: tuple[int, ...], extra: int) -> Held | None:
         root = f"{weights} {next(self._numbers)}"
         if held := super().acquire(root, prefix, extra):
-            self._root_of[held[0][0]] = root
+            self._root_of[held.pages[0]] = root
         return held
 
-    def release(self, weights: str, tokens: Sequence[int], slots: np.ndarray) -> None:
-        super().release(self._root_of.pop(slots[0]), tokens, slots)
+    def release(self, weights: str, tokens: Sequence[int], held: Held) -> None:
+        super().release(self._root_of.pop(held.pages[0]), tokens, held)
 
 
 class UnsharedFixedBatches(FixedBatches):
@@ -60,15 +57,15 @@ class UnsharedFixedBatches(FixedBatches):
 
     def reset(self) -> None:
         super().reset()
-        self._cache = _Unshared(self._settings.pool_tokens + 1)
+        self._cache = _Unshared(self._settings.pages, self._settings.attention.page)
 
 
 class PaddedRows(Learner):
     """Gives each call a row of its own, padded to the longest call of the batch."""
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
-        budget, devices = max(self._buckets), self._mesh.shape["data"] * self._mesh.shape["fsdp"]
-        rows = [build_tries([target], budget)[0] for target in targets]
+        budget, devices = max(self._buckets), data_devices(self._mesh)
+        rows = [build_tries([target], [budget])[0] for target in targets]
         length = round_up(max((len(row.tokens) for row in rows), default=1), 64)
         count = round_up(max(min(budget // length, 4), 1), devices)
         for start in range(0, len(rows), count):

@@ -2,62 +2,99 @@
 
 import argparse
 import json
+import os
+from typing import TYPE_CHECKING, Any
 
+from jaxagents.backends.devices import DEVICES
 from jaxagents.config.overrides import parse_flags
 from jaxagents.errors import UserError
 
-_GIGABYTES = {
-    **{"t4": 15, "l4": 22.5, "a100-40": 40, "a100-80": 80, "h100": 79, "h200": 140},
-    **{"tpu-v4": 30, "tpu-v5e": 15.75, "tpu-v5p": 95, "tpu-v6e": 31},
-}
+if TYPE_CHECKING:
+    from jaxagents.run.placement import Placement
+
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    summary = "Work out a recipe's memory on each device, without loading or compiling."
+    summary = "Work out a recipe's sizes and memory on each device, without loading its model."
     parser = commands.add_parser("plan", help=summary, description=summary)
     parser.add_argument("recipe")
-    parser.add_argument("--device", choices=_GIGABYTES, default="h100")
+    parser.add_argument("--device", choices=DEVICES, default="h100")
     parser.add_argument("--devices", type=int, default=8, metavar="N", help="over all hosts")
+    parser.add_argument(
+        "--passages", type=int, metavar="N", help="of a corpus that has not been indexed yet"
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="also compile the programs, which needs no GPU"
+    )
     parser.set_defaults(run=_plan, overrides={})
 
 
 def _plan(args: argparse.Namespace) -> None:
-    from jax.sharding import AbstractMesh
+    from jaxagents.run.compiling import compiled_figures
 
+    placement = _placement(args)
+    memory, device = placement.memory(), DEVICES[args.device]
+    most = device.gigabytes * (_MOST_OF_A_GPU if device.platform == "gpu" else 1)
+
+    def verdict(peak_gb: float) -> dict[str, Any]:
+        advice = memory.advice() if peak_gb > most else ""
+        if most >= peak_gb > _gigabytes(placement.backend.memory):
+            advice = f"Set {_FRACTION}={_MOST_OF_A_GPU}"
+        return {"fits": peak_gb <= most, "advice": advice}
+
+    phases = vars(memory).items()
+    result = {
+        "mesh": dict(placement.mesh.shape),
+        "dtype": str(placement.dtype),
+        "sizes": {**placement.sampler_sizes._asdict(), "pack_tokens": placement.pack_tokens},
+        **{when: {k: _gigabytes(v) for k, v in parts.items()} for when, parts in phases},
+        "peak_gb": _gigabytes(memory.peak),
+        "device_gb": device.gigabytes,
+    }
+    print(json.dumps(result | verdict(memory.peak / 2**30)), flush=True)
+    for figures in compiled_figures(placement) if args.compile else ():
+        print(json.dumps(figures | verdict(figures["peak_gb"])), flush=True)
+
+
+def _gigabytes(size: float) -> float:
+    return round(size / 2**30, 2)
+
+
+def _placement(args: argparse.Namespace) -> "Placement":
+    import jax
+
+    from jaxagents.backends.backend import Backend
+    from jaxagents.backends.offline import absent_devices
     from jaxagents.config.recipes import build_config
     from jaxagents.hub import model_config
     from jaxagents.model.architecture import Architecture
-    from jaxagents.model.sharding import AXES, mesh_shape
-    from jaxagents.run.backend import compute_dtype
-    from jaxagents.run.memory import GB, estimate
+    from jaxagents.model.sharding import AXES, make_mesh, mesh_shape
+    from jaxagents.progress import say
+    from jaxagents.run.datasets import index_bytes
     from jaxagents.run.method import Method
     from jaxagents.run.models import find_model, is_tiny
+    from jaxagents.run.placement import Placement
 
-    if args.devices < 1:
-        raise UserError("--devices must be at least 1.")
-    config = build_config(args.recipe, parse_flags(args.overrides))
-    name, dtype = config.model.name, config.model.dtype
+    if args.devices < 1 or (args.passages is not None and args.passages < 1):
+        raise UserError("--devices and --passages must be at least 1.")
+    config, device = build_config(args.recipe, parse_flags(args.overrides)), DEVICES[args.device]
+    mesh: Any = jax.sharding.AbstractMesh(mesh_shape(args.devices, **config.mesh), AXES)
+    if args.compile:
+        jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and fail.
+        mesh = make_mesh(**config.mesh, devices=absent_devices(args.device, args.devices))
+    name = config.model.name
     arch = Architecture.from_config(model_config(str(find_model(name)) if is_tiny(name) else name))
-    if dtype == "auto":
-        dtype = "float32" if args.device == "t4" else "bfloat16"
-    mesh = AbstractMesh(mesh_shape(args.devices, **config.mesh), AXES)
-    memory = estimate(config, arch, mesh, compute_dtype(dtype), Method(config).needs)
-    share, on_gpu = memory.peak / (_GIGABYTES[args.device] * GB), "tpu" not in args.device
-    fits = share <= (_MOST_OF_A_GPU if on_gpu else 1)
-    advice = "" if fits else memory.advice()
-    if fits and on_gpu and share > _USUAL_SHARE_OF_A_GPU:
-        advice = f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_OF_A_GPU}"
-    result = {
-        "mesh": dict(mesh.shape),
-        "dtype": dtype,
-        **{
-            when: {k: round(v / GB, 2) for k, v in parts.items()}
-            for when, parts in vars(memory).items()
-        },
-        "peak_gb": round(memory.peak / GB, 2),
-        "device_gb": _GIGABYTES[args.device],
-        "fits": fits,
-        "advice": advice,
-    }
-    print(json.dumps(result))
+    share = (
+        float(os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU)) if device.platform == "gpu" else 1
+    )
+    limit = int(share * device.gigabytes * 2**30)
+    local = min(args.devices, device.per_host)
+    if local % mesh.shape["tensor"]:
+        say(f"Warning: mesh.tensor must divide a host's devices, which are usually {local}.")
+    index = index_bytes(config, local, args.passages, device_bytes=limit)
+    if index is None:
+        say("The dense index is not counted, as its size is unknown. Give --passages.")
+    backend = Backend(device.platform, limit, device.has_bfloat16, present=False)
+    return Placement(config, arch, mesh, backend, Method(config).needs, lambda: index)

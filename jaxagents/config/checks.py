@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxagents.config.defaults import defaults
+from jaxagents.config.defaults import AUTO, defaults
 from jaxagents.config.overrides import flatten, is_open
 from jaxagents.errors import UserError, unknown
 
 _CHOICES = {
-    "model.dtype": ("auto", "float32", "bfloat16"),
+    "backend": (AUTO, "accelerator"),
+    "model.dtype": (AUTO, "float32", "bfloat16"),
     "model.remat": ("none", "light", "full"),
     "role.weights": ("policy", "adapter", "frozen", "endpoint"),
     "loss.anchor": ("start", "teacher"),
@@ -57,6 +58,8 @@ def _check_lora(config: Mapping[str, Any]) -> None:
 
 
 def _unmet_need(key: str, value: Any) -> str:
+    if value == AUTO:
+        return ""
     if key in _SIZE_LISTS and not (value and all(isinstance(n, int) and n > 0 for n in value)):
         return "a list of positive whole numbers"
     if key in _NUMBER_LISTS and not all(isinstance(n, _NUMBER_LISTS[key]) for n in value):

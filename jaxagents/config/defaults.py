@@ -2,6 +2,8 @@
 
 from typing import Any
 
+AUTO = "auto"
+
 
 def defaults() -> dict[str, Any]:
     return {
@@ -10,7 +12,7 @@ def defaults() -> dict[str, Any]:
         "token_budget": 0,
         "model": {
             "name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "dtype": "auto",
+            "dtype": AUTO,
             "remat": "light",
             "fused_attention": True,
         },
@@ -79,11 +81,11 @@ def defaults() -> dict[str, Any]:
             "weight_decay": 0.0,
             "max_grad_norm": 1.0,
         },
-        "learner": {"minibatches": 1, "epochs": 1, "pack_tokens": [256, 384, 512, 576, 640]},
+        "learner": {"minibatches": 1, "epochs": 1, "pack_tokens": AUTO},
         "sampler": {
-            "pool_tokens": 16_384,
-            "decode_rows": [8, 16, 32, 64],
-            "prefill_tokens": [32, 128, 512],
+            "pool_tokens": AUTO,
+            "decode_rows": AUTO,
+            "prefill_tokens": AUTO,
             "steps_per_dispatch": 16,
         },
         "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},
@@ -97,8 +99,17 @@ def defaults() -> dict[str, Any]:
         "checkpoint": {"every": 25, "keep": 2},
         "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
+        "backend": AUTO,
     }
 
+
+AUTOMATIC_SIZES = {
+    "learner.pack_tokens": [1],
+    "sampler.pool_tokens": 1,
+    "sampler.decode_rows": [1],
+    "sampler.prefill_tokens": [1],
+}
+"""Keys that the device decides unless they are given, each with a value of the right type."""
 
 ROLE_ONLY = {"kl": 0.0, "credit": ""}
 """Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""

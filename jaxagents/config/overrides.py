@@ -7,7 +7,15 @@ from numbers import Integral, Real
 from os import PathLike, fspath
 from typing import Any
 
-from jaxagents.config.defaults import FUNCTIONS, OPEN_SECTIONS, ROLE_ONLY, SOURCES, defaults
+from jaxagents.config.defaults import (
+    AUTO,
+    AUTOMATIC_SIZES,
+    FUNCTIONS,
+    OPEN_SECTIONS,
+    ROLE_ONLY,
+    SOURCES,
+    defaults,
+)
 from jaxagents.errors import UserError, unknown
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -58,7 +66,8 @@ def parse_flags(texts: Mapping[str, str]) -> dict[str, Any]:
 
 def _parse(key: str, text: str) -> Any:
     default = None if is_open(key) else _default_of(key, dict(flatten(defaults())))
-    if isinstance(default, str) and not (key in SOURCES and text.startswith("[")):
+    is_text = isinstance(default, str) and not (key in SOURCES and text.startswith("["))
+    if is_text or _is_automatic(key, text):
         return text
     try:
         value = ast.literal_eval(text)
@@ -68,6 +77,10 @@ def _parse(key: str, text: str) -> Any:
     if isinstance(value, str) and (isinstance(default, list) or key in SOURCES):
         return _items(value)
     return [value] if isinstance(default, list) and isinstance(value, Real) else value
+
+
+def _is_automatic(key: str, value: Any) -> bool:
+    return key in AUTOMATIC_SIZES and isinstance(value, str) and value == AUTO
 
 
 def _items(text: str) -> list[str]:
@@ -86,7 +99,7 @@ def _default_of(key: str, schema: Mapping[str, Any]) -> Any:
         schema = {f"roles.{steps[1]}.{name}": value for name, value in flatten(own)}
     if key not in schema:
         raise unknown("config key", key, schema)
-    return schema[key]
+    return AUTOMATIC_SIZES.get(key, schema[key])
 
 
 def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
@@ -94,7 +107,7 @@ def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
         value = fspath(value)
     if isinstance(value, tuple):
         value = list(value)
-    if is_open(key):
+    if is_open(key) or _is_automatic(key, value):
         return value
     default = _default_of(key, schema)
     if key in SOURCES and isinstance(value, list):

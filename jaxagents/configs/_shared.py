@@ -15,8 +15,6 @@ HOTPOTQA_DEV = "hf:hotpotqa/hotpot_qa/distractor:validation"
 ACCELERATOR = {
     "model.remat": "full",
     "loss.importance_cap": 2.0,
-    "learner.pack_tokens": [2048, 4096],
-    "sampler": {"pool_tokens": 131_072, "decode_rows": [32, 128], "prefill_tokens": [512, 4096]},
     "eval.every": 25,
 }
 

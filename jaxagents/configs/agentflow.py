@@ -32,8 +32,6 @@ _PAPER = {
     "roles.planner.temperature": 0.5,
     "rollout": {"tasks": 32, "overlap": True, "tool_timeout": 600},
     "optimizer.learning_rate": 1e-6,
-    "learner.pack_tokens": [4096, 8192],
-    "sampler": {"pool_tokens": 262_144, "decode_rows": [16, 64]},
 }
 
 _SMALL = {

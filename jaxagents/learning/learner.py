@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import Mesh
 
 from jaxagents.credit.rules import decided
@@ -18,10 +17,10 @@ from jaxagents.learning import passes
 from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
-from jaxagents.learning.streams import in_streams, stream_count
+from jaxagents.learning.streams import Stream
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
-from jaxagents.model.sharding import from_every_host, param_shardings, replicated
+from jaxagents.model.sharding import data_devices, from_every_host, param_shardings, replicated
 from jaxagents.stopwatch import dispatch
 from jaxagents.tree import Call
 
@@ -33,8 +32,6 @@ class Programs(NamedTuple):
     score: Any
     accumulate: Any
     zeros: Any
-    clear: Any
-    add: Any
     start: Any
     init: Any
     apply: Any
@@ -50,18 +47,14 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
     state = param_shardings(shapes, settings.arch, mesh)
     whole = replicated(mesh)  # Scores are small, and every host reads them.
     return Programs(
-        score=jax.jit(partial(passes.score, settings), out_shardings=whole),
+        score=jax.jit(partial(passes.score, settings, mesh), out_shardings=whole),
         accumulate=jax.jit(
-            partial(passes.accumulate, settings),
+            partial(passes.accumulate, settings, mesh),
             static_argnums=0,
             donate_argnums=2,
             out_shardings=(state.params, whole, whole),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
-        clear=jax.jit(
-            optax.tree.zeros_like, donate_argnums=0, keep_unused=True, out_shardings=state.params
-        ),
-        add=jax.jit(optax.tree.add, donate_argnums=0, out_shardings=state.params),
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
         apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, whole)),
@@ -113,14 +106,17 @@ class Prepared:
 
 class Learner:
     def __init__(
-        self, settings: PassSettings, optimizer: Optimizer, mesh: Mesh, buckets: Sequence[int]
+        self,
+        settings: PassSettings,
+        optimizer: Optimizer,
+        mesh: Mesh,
+        buckets: Sequence[int],
+        stream: Stream | None = None,
     ) -> None:
         self.programs = programs(settings, optimizer, mesh)
         self._mesh = mesh
         self._buckets = buckets
-        self._streams = stream_count(mesh)
-        self._emptied: dict[int, Params] = {}
-        """The later streams' gradients, zeroed for the next update, since new pages are slow."""
+        self._stream = stream or Stream()
 
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
@@ -184,16 +180,16 @@ class Learner:
     ) -> list[tuple[list[Trie], Pack, Pack, list[Any]]]:
         """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
 
-        def score(_: int, packed: tuple[list[Trie], Pack]) -> tuple:
+        def score(packed: tuple[list[Trie], Pack]) -> tuple:
             pack = from_every_host(packed[1], self._mesh)
             return *packed, pack, [scorer and scorer(pack) for scorer in scorers]
 
         # The host lays each pack out while the devices score the one before.
-        return in_streams(score, self._packs(targets), self._streams)
+        return self._stream.map(score, self._packs(targets))
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
-        count = self._mesh.shape["data"] * self._mesh.shape["fsdp"]
-        tries = build_tries(targets, max(self._buckets), count)
+        count = data_devices(self._mesh)
+        tries = build_tries(targets, self._buckets, count)
         for start in range(0, len(tries), count):
             some = tries[start : start + count]
             yield some, to_pack(some, count, self._buckets)
@@ -203,25 +199,14 @@ class Learner:
     ) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
         with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
-        sums, self._emptied = self._emptied, {}  # An interrupted sum must not be kept.
 
-        def add_pack(stream: int, prepared: Prepared) -> jax.Array:
-            grads = sums.pop(stream, None) or self.programs.zeros()
-            sums[stream], loss, prepared.log_probs = self.programs.accumulate(
+        def add_pack(grads: Params, prepared: Prepared) -> tuple[Params, jax.Array]:
+            grads, loss, prepared.log_probs = self.programs.accumulate(
                 with_entropy, params, grads, prepared.pack, prepared.fixed, base
             )
-            return loss
+            return grads, loss
 
-        def add_all() -> tuple[Params, list[jax.Array]]:
-            losses = in_streams(add_pack, batch, self._streams)
-            total = sums.pop(0)
-            for stream in range(1, min(len(batch), self._streams)):
-                total = self.programs.add(total, sums[stream])
-                sums[stream] = self.programs.clear(sums[stream])
-            self._emptied = sums
-            return total, losses
-
-        return dispatch("gradient", add_all)
+        return dispatch("gradient", self._stream.sum, add_pack, batch, self.programs.zeros)
 
 
 def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:

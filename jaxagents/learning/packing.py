@@ -50,6 +50,11 @@ class Trie:
     """A target, the index of a token in its reply, and the index of the predicting token."""
     path: list[int] = field(default_factory=list)
     """The nodes of the sequence added last. In sorted order, the next one branches off these."""
+    sequences: int = 0
+
+    @property
+    def size(self) -> int:
+        return max(len(self.tokens), len(self.rows))
 
     def shared_with(self, ids: Sequence[int]) -> int:
         for depth, (node, token) in enumerate(zip(self.path, ids, strict=False)):
@@ -59,6 +64,7 @@ class Trie:
 
     def add(self, target: Target, ids: Sequence[int], shared: int) -> None:
         start = len(self.tokens)
+        self.sequences += 1
         self.tokens += ids[shared:]
         self.positions += range(shared, len(ids))
         self.ends += [0] * (len(ids) - shared)
@@ -69,26 +75,38 @@ class Trie:
         self.rows += [(target, index, self.path[before + index]) for index in decided(target.call)]
 
 
-def build_tries(targets: Sequence[Target], budget: int, multiple: int = 1) -> list[Trie]:
-    """Tries of at most `budget` tokens and rows. A split repeats the ancestors that it needs.
+_Sequence = tuple[tuple[int, ...], Target]
 
-    With several devices, the tries are evened out over a number that `multiple` divides.
+
+def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int = 1) -> list[Trie]:
+    """Tries whose tokens and rows fit a bucket. A split repeats the ancestors that it needs.
+
+    Each `devices` of them make a dispatch. All are full but the last, which is laid out again to
+    leave the least padding.
     """
     sequences = sorted(
         ((t.call.prompt + t.call.reply.ids[: decided(t.call)[-1]], t) for t in targets),
         key=lambda pair: pair[0],
     )
-    tries = _fill(sequences, budget)
-    if len(tries) % multiple:
-        count = len(tries) + -len(tries) % multiple
-        share = sum(len(trie.tokens) for trie in tries) / count
-        longest = max(len(ids) for ids, _ in sequences)
-        even = _fill(sequences, min(budget, int(share) + longest))
-        tries = even if len(even) <= count else tries
-    return tries
+    tries = _fill(sequences, max(buckets))
+    if not tries:
+        return []
+    full = tries[: (len(tries) - 1) // devices * devices]
+    rest, last = sequences[sum(trie.sequences for trie in full) :], tries[len(full) :]
+    longest = max(len(ids) for ids, _ in rest)
+    even = sum(len(trie.tokens) for trie in last) // devices + longest
+    budgets = [size for size in (even, *buckets) if longest <= size < max(t.size for t in last)]
+
+    def cost(some: list[Trie]) -> tuple[int, int]:
+        """A dispatch has a price of its own, so splitting must save more than a little padding."""
+        starts = range(0, len(some), devices)
+        sizes = [max(trie.size for trie in some[first : first + devices]) for first in starts]
+        return sum(fitting(size, buckets) + min(buckets) // 2 for size in sizes), sum(sizes)
+
+    return full + min([last, *(_fill(rest, budget) for budget in budgets)], key=cost)
 
 
-def _fill(sequences: list[tuple[tuple[int, ...], Target]], budget: int) -> list[Trie]:
+def _fill(sequences: list[_Sequence], budget: int) -> list[Trie]:
     tries: list[Trie] = []
     trie = Trie()
     for ids, target in sequences:
@@ -103,7 +121,7 @@ def _fill(sequences: list[tuple[tuple[int, ...], Target]], budget: int) -> list[
 
 def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
     """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
-    length = fitting(max(max(len(trie.tokens), len(trie.rows)) for trie in tries), buckets)
+    length = fitting(max((trie.size for trie in tries), default=0), buckets)
     room = round_up(length, min(length, _ROW_MULTIPLE))
     tokens, positions = np.zeros((2, count, length), np.int32)
     source, token = np.zeros((2, count, room), np.int32)

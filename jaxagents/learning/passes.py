@@ -1,7 +1,9 @@
 """The forward and backward passes over a pack. Logits exist only a chunk of rows at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +15,10 @@ from jaxagents.learning.losses import LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Decoder, Params, head_name, init_params
-from jaxagents.model.fused_attention import Kernel, fused_attention, serves
 from jaxagents.model.head import log_prob_and_entropy, policy_logits, values
 from jaxagents.model.lora import Lora, init_adapter, overlay
-from jaxagents.model.tree_attention import tree_attention
+from jaxagents.model.sharding import data_devices, gathered, param_shardings
+from jaxagents.model.tree_attention import BlockwiseAttention, TreeAttention
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,7 @@ class PassSettings:
     vocab: int
     dtype: Any = jnp.float32
     remat: str = "light"
-    attention_block: int = 64
-    fused_attention: tuple[Kernel, Mesh] | None = None
+    attention: TreeAttention = field(default=BlockwiseAttention(64))
     logit_rows: int = 256
     loss: LossSettings = field(default_factory=LossSettings)
     lora: Lora | None = None
@@ -61,15 +62,11 @@ class Fixed(NamedTuple):
     anchor: jax.Array | None = None
 
 
-def _hidden_rows(settings: PassSettings, params: Params, pack: Pack) -> jax.Array:
-    length = pack.ends.shape[1]
-    if settings.fused_attention and serves(length):
-        kernel, mesh = settings.fused_attention
-        attend = fused_attention(kernel, pack.ends, settings.arch, mesh)
-    else:
-        attend = tree_attention(pack.ends, math.gcd(settings.attention_block, length))
+def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
+    attend = settings.attention(pack.ends, pack.positions)
     arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
-    decoder = Decoder(arch, settings.dtype, settings.remat)
+    fetch = partial(gathered, arch, mesh, settings.dtype)
+    decoder = Decoder(arch, settings.dtype, settings.remat, fetch)
     hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, attend)
     return jax.vmap(lambda states, source: states[source])(hidden, pack.rows.source)
 
@@ -88,8 +85,19 @@ def _scores(
     return log_prob.reshape(rows.token.shape), entropy.reshape(rows.token.shape)
 
 
-def _head(settings: PassSettings, params: Params) -> jax.Array:
-    return params[settings.head].astype(jnp.float32 if settings.critic else settings.dtype)
+def _head(settings: PassSettings, mesh: Mesh, params: Params) -> jax.Array:
+    """It is gathered once, and not for each chunk."""
+    dtype = jnp.float32 if settings.critic else settings.dtype
+    return gathered(settings.arch, mesh, dtype, settings.head, params[settings.head])
+
+
+def _on_each(mesh: Mesh, function: Callable[[Any], Any], tries: Any) -> Any:
+    """Runs a function on each device's own tries, so that it exchanges nothing."""
+    devices = data_devices(mesh)
+    if devices == 1:
+        return function(tries)
+    by_device = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), tries)
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.vmap(function)(by_device))
 
 
 class _Chunks:
@@ -107,20 +115,23 @@ class _Chunks:
         return jax.lax.dynamic_update_slice_in_dim(whole, chunk, index * self.size, 1)
 
 
-def score(settings: PassSettings, params: Params, pack: Pack) -> jax.Array:
+def score(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
     """The log-prob of each row, or a critic's value."""
-    hidden, chunks = _hidden_rows(settings, params, pack), _Chunks(settings, pack)
-    head = _head(settings, params)
+    chunks, head = _Chunks(settings, pack), _head(settings, mesh, params)
 
-    def one_chunk(index: jax.Array, scores: jax.Array) -> jax.Array:
-        states, rows = chunks.get((hidden, pack.rows), index)
-        return chunks.put(scores, _scores(settings, states, head, rows)[0], index)
+    def in_chunks(tries: tuple[jax.Array, Rows]) -> jax.Array:
+        def one_chunk(index: jax.Array, scores: jax.Array) -> jax.Array:
+            states, rows = chunks.get(tries, index)
+            return chunks.put(scores, _scores(settings, states, head, rows)[0], index)
 
-    return jax.lax.fori_loop(0, chunks.count, one_chunk, jnp.zeros_like(pack.rows.advantage))
+        return jax.lax.fori_loop(0, chunks.count, one_chunk, jnp.zeros_like(tries[1].advantage))
+
+    return _on_each(mesh, in_chunks, (_hidden_rows(settings, mesh, params, pack), pack.rows))
 
 
 def accumulate(
     settings: PassSettings,
+    mesh: Mesh,
     with_entropy: bool,
     params: Params,
     grads: Params,
@@ -128,15 +139,46 @@ def accumulate(
     fixed: Fixed,
     base: Params | None = None,
 ) -> tuple[Params, jax.Array, jax.Array]:
-    """Adds a pack's gradient to `grads`. Also returns its loss and each row's score.
+    """Adds a pack's gradient to `grads`. Also returns its loss and each row's score."""
+    hidden, pull_back = jax.vjp(
+        lambda own: _hidden_rows(settings, mesh, overlay(base, own), pack), params
+    )
+    # An adapter leaves the head as it is, and then its gradient is not computed.
+    so_far = {name: grads[name] for name in params if name == settings.head}
+    # One device adds to the head's gradient in place. Several keep their own, and sum them once.
+    devices = data_devices(mesh)
+    d_head = jax.tree.map(
+        lambda x: x[None] if devices == 1 else jnp.zeros((devices, *x.shape)), so_far
+    )
+    head = _head(settings, mesh, overlay(base, params))
+    through_head = partial(_through_head, settings, with_entropy, _Chunks(settings, pack), head)
+    loss, scores, d_hidden, d_head = _on_each(
+        mesh, through_head, (hidden, pack.rows, fixed, d_head)
+    )
+    d_head = jax.tree.map(lambda x: x.sum(0), d_head)
+    if devices > 1:
+        shards = param_shardings(d_head, settings.arch, mesh)
+        d_head = optax.tree.add(so_far, jax.lax.with_sharding_constraint(d_head, shards))
+    # Each layer's gradient is added in place, so no second whole gradient exists.
+    sums = jax.tree.map(jax.new_ref, grads | d_head)
+    pull_back.with_refs(sums)(d_hidden)  # type: ignore[attr-defined]
+    return jax.tree.map(jax.freeze, sums), loss.sum(), scores
+
+
+def _through_head(
+    settings: PassSettings,
+    with_entropy: bool,
+    chunks: _Chunks,
+    head: jax.Array,
+    tries: tuple[jax.Array, Rows, Fixed, Params],
+) -> tuple[jax.Array, jax.Array, jax.Array, Params]:
+    """One device's loss [1] and scores, and the gradients of its hidden states and head [1, ...].
 
     The loss is a sum over rows, so each chunk's gradient is taken while its logits exist. They
     are neither stored nor computed twice.
     """
-    hidden, pull_back = jax.vjp(lambda p: _hidden_rows(settings, overlay(base, p), pack), params)
-    chunks, head = _Chunks(settings, pack), _head(settings, overlay(base, params))
-    # An adapter leaves the head as it is, and then its gradient is not computed.
-    trained_head = {name: head for name in params if name == settings.head}
+    hidden, rows, fixed, d_head = tries
+    trained_head = dict.fromkeys(d_head, head)
 
     def chunk_loss(states: jax.Array, trained_head: Params, rows: Rows, fixed: Fixed) -> tuple:
         scores, entropy = _scores(settings, states, trained_head.get(settings.head, head), rows)
@@ -148,17 +190,14 @@ def accumulate(
 
     def one_chunk(index: jax.Array, totals: tuple) -> tuple:
         loss, scores, d_hidden, d_head = totals
-        states, *others = chunks.get((hidden, pack.rows, fixed), index)
+        states, *others = chunks.get((hidden, rows, fixed), index)
         (more, own), (d_states, d_more) = jax.value_and_grad(
             chunk_loss, argnums=(0, 1), has_aux=True
         )(states, trained_head, *others)
         d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
         return loss + more, chunks.put(scores, own, index), d_hidden, d_head
 
-    d_head = {name: grads[name] for name in trained_head}
-    start = (0.0, jnp.zeros_like(pack.rows.advantage), jnp.zeros_like(hidden), d_head)
+    d_head = jax.tree.map(lambda x: x[0], d_head)
+    start = (jnp.zeros(1), jnp.zeros_like(rows.advantage), jnp.zeros_like(hidden), d_head)
     loss, scores, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
-    # Each layer's gradient is added in place, so no second whole gradient exists.
-    sums = jax.tree.map(jax.new_ref, grads | d_head)
-    pull_back.with_refs(sums)(d_hidden)  # type: ignore[attr-defined]
-    return jax.tree.map(jax.freeze, sums), loss, scores
+    return loss, scores, d_hidden, jax.tree.map(lambda x: x[None], d_head)

@@ -9,45 +9,29 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxagents.model.architecture import Architecture
+from jaxagents.model.products import project
 
 Params = dict[str, Any]
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """Queries [tokens, heads, size], keys and values [tokens, kv_heads, size] to the queries' shape."""
+Fetch = Callable[[str, jax.Array], jax.Array]
+"""A matrix's name and stored form, to the form that its product takes."""
 
 KEPT = "kept"
 """Marks the activations that are costly to compute again."""
+_CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"  # Its results cannot be given a name.
 
 REMAT_POLICIES = {
     "none": None,
-    "light": jax.checkpoint_policies.save_only_these_names(KEPT),
+    "light": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.save_only_these_names(KEPT),
+        lambda primitive, *_, **__: primitive.name == _CUDNN_FORWARD,
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
-_FEW_ROWS = 64
-
 # Only tiny models start from random weights. They learn to match far sooner than from 0.02.
 _init_matrix = nn.initializers.normal(0.08)
-
-
-def precision_for(dtype: Any) -> jax.lax.Precision | None:
-    """Accelerators round float32 products unless told not to."""
-    on_accelerator = jax.default_backend() != "cpu"
-    return jax.lax.Precision.HIGHEST if on_accelerator and dtype == jnp.float32 else None
-
-
-def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array:
-    """`x @ weight.T`. Weights are stored as (out, in), as checkpoints have them."""
-    weight = weight.astype(x.dtype)
-    options: dict[str, Any] = {
-        "precision": precision_for(x.dtype),
-        "preferred_element_type": out_dtype,
-    }
-    if len(x) <= _FEW_ROWS and jax.default_backend() == "cpu":
-        # A CPU repacks the right operand for every product, so that must be the small one.
-        # The barriers keep XLA from undoing the transposes.
-        keep = jax.lax.optimization_barrier
-        return keep(jnp.dot(weight, keep(x.T), **options)).T
-    return jnp.einsum("ti,oi->to", x, weight, **options)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
@@ -59,13 +43,17 @@ def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
 def rotation(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cosines and sines of the rotary embedding, [..., 1, head_size / 2] each."""
     angles = positions[..., None, None] * jnp.asarray(arch.rope_frequencies, jnp.float32)
-    if jax.default_backend() == "cpu":
-        # Only a loop keeps XLA from computing each sine again for every head of every layer.
+
+    def in_a_loop(angles: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # Only a loop keeps a CPU from computing each sine again for every head of every layer.
         cos, sin = jax.lax.map(
             lambda i: jnp.where(i, jnp.sin(angles), jnp.cos(angles)), jnp.arange(2)
         )
         return cos, sin
-    return jnp.cos(angles), jnp.sin(angles)
+
+    return jax.lax.platform_dependent(
+        angles, cpu=in_a_loop, default=lambda angles: (jnp.cos(angles), jnp.sin(angles))
+    )
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
@@ -73,9 +61,16 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
 
+def as_stored(name: str, weight: jax.Array) -> jax.Array:
+    return weight
+
+
 class Layer(nn.Module):
     arch: Architecture
     attend: Attend
+    fetch: Fetch = as_stored
+    adapters: jax.Array | None = None
+    """If several adapters are joined along their rank: [tokens, adapters], true for a token's."""
 
     @nn.compact
     def __call__(self, x: jax.Array, turn: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -95,10 +90,13 @@ class Layer(nn.Module):
         return x + self._linear("down", nn.silu(gate) * up, arch.width), None
 
     def _linear(self, name: str, x: jax.Array, size: int) -> jax.Array:
-        y = project(x, self.param(name, _init_matrix, (size, x.shape[-1])))
+        y = project(x, self.fetch(name, self.param(name, _init_matrix, (size, x.shape[-1]))))
         if self.has_variable("params", f"{name}_a"):
             down, up = (self.variables["params"][f"{name}_{half}"] for half in "ab")
-            y += project(project(x, down), up) * self.arch.adapter_scale
+            low = project(x, down)
+            if self.adapters is not None:
+                low *= jnp.repeat(self.adapters, len(down) // self.adapters.shape[1], axis=1)
+            y += project(low, up) * self.arch.adapter_scale
         if name in self.arch.biased:
             y += self.param(f"{name}_bias", nn.initializers.zeros, (size,)).astype(y.dtype)
         return checkpoint_name(y, KEPT)
@@ -108,12 +106,25 @@ class Layer(nn.Module):
         return rms_norm(x, scale, self.arch.norm_eps)
 
 
+@jax.custom_vjp
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """JAX's own rule for a gradient that is summed in place gathers the table from all devices."""
+    return table[ids]
+
+
+_look_up.defvjp(
+    lambda table, ids: (table[ids], (table, ids)),
+    lambda saved, change: (jnp.zeros_like(saved[0]).at[saved[1]].add(change), None),
+)
+
+
 class Decoder(nn.Module):
     """Token ids to final hidden states. `model.head` turns those into log-probs."""
 
     arch: Architecture
     dtype: Any = jnp.float32
     remat: str = "none"
+    fetch: Fetch = as_stored
 
     @nn.compact
     def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
@@ -130,8 +141,9 @@ class Decoder(nn.Module):
             length=arch.layers,
         )
         # With a batch axis, XLA transposes each activation's gradient before its product.
-        x = embed[tokens.ravel()].astype(self.dtype)
-        x, _ = layers(arch, attend, name="layers")(x, rotation(arch, positions.ravel()))
+        x = _look_up(embed, tokens.ravel()).astype(self.dtype)
+        turn = rotation(arch, positions.ravel())
+        x, _ = layers(arch, attend, self.fetch, name="layers")(x, turn)
         x = rms_norm(x, self.param("norm", nn.initializers.ones, (arch.width,)), arch.norm_eps)
         return x.reshape(*tokens.shape, -1)
 

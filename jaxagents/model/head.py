@@ -4,7 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxagents.model.decoder import project
+from jaxagents.model.products import project
 
 # Finite, so that an excluded token adds 0 * finite to an entropy or a gradient, not NaN.
 _EXCLUDED = -1e30
@@ -19,13 +19,13 @@ def policy_logits(
         hidden: [rows, width].
         head: [head rows, width]. Rows from `vocab` on are padding that has no token.
         temperature: [rows], above zero.
-        allowed: [rows, n] token ids, padded with -1. A row of only -1 allows every token.
+        allowed: [rows, n] token ids, or -1 for none. A row of only -1 allows every token.
         vocab: The size of the tokenizer.
     """
     chex.assert_rank([hidden, head, temperature, allowed], [2, 2, 1, 2])
     logits = project(hidden, head, jnp.float32) / temperature[:, None]
     size = head.shape[0]
-    unconstrained = (allowed[:, :1] < 0) & (jnp.arange(size) < vocab)
+    unconstrained = (allowed < 0).all(-1, keepdims=True) & (jnp.arange(size) < vocab)
     open_tokens = jax.vmap(lambda row, ids: row.at[ids].set(True, mode="drop"))(
         unconstrained, jnp.where(allowed < 0, size, allowed)
     )

@@ -1,5 +1,6 @@
 """Low-rank adapters: a projection's weight W acts as `W + alpha / rank * B A` (Hu et al. 2021)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -36,6 +37,14 @@ def overlay(base: Params | None, own: Params) -> Params:
     if isinstance(below, list):
         return base | own | {"layers": [a | b for a, b in zip(below, above, strict=True)]}
     return base | own | {"layers": below | above}
+
+
+def joined(adapters: Sequence[Params]) -> Params:
+    """One adapter whose rank holds those of all. `Layer.adapters` then picks each token's."""
+    return jax.tree.map_with_path(
+        lambda path, *halves: jnp.concatenate(halves, -2 if path[-1].key.endswith("_a") else -1),
+        *adapters,
+    )
 
 
 def merged(base: Params, adapter: Params, scale: float) -> Params:

@@ -1,15 +1,18 @@
 """The device mesh, and the one table that maps weights onto it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxagents.errors import UserError
 from jaxagents.model.architecture import Architecture
 
 AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")
+"""The axes whose devices hold different data."""
 
 # The mesh axis of each (out, in) dimension. Vectors are small, and are replicated.
 _MATRIX_AXES = {
@@ -18,11 +21,15 @@ _MATRIX_AXES = {
 }
 
 
-def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
-    """A mesh on the first devices. One size may be -1, which takes all that are left."""
-    devices = jax.devices()
-    shape, automatic = mesh_shape(len(devices), data, fsdp, tensor), (jax.sharding.AxisType.Auto,)
-    return jax.make_mesh(shape, AXES, automatic * len(AXES), devices=devices[: np.prod(shape)])
+def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence = ()) -> Mesh:
+    """A mesh on the first devices. One size may be -1, which takes all that are left.
+
+    Devices go host by host, so a tensor group stays inside one. `jax.make_mesh` refuses several GPU
+    nodes, and on a TPU pod it follows the torus across hosts.
+    """
+    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    shape = mesh_shape(len(devices), data, fsdp, tensor)
+    return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
 
 
 def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, ...]:
@@ -53,8 +60,18 @@ def replica_meshes(mesh: Mesh) -> list[Mesh]:
     return [Mesh(devices, AXES) for devices in here]
 
 
-def splits_heads(arch: Architecture, mesh: Mesh) -> bool:
-    return arch.kv_heads % mesh.shape["tensor"] == 0
+def replica_shape(mesh: Mesh) -> AbstractMesh:
+    """A sampler's mesh without its devices, so that all of them share their traced programs."""
+    return Mesh(mesh.devices[:1, :1], AXES).abstract_mesh
+
+
+def heads_axis(arch: Architecture, mesh: Mesh) -> str | None:
+    return None if arch.kv_heads % mesh.shape["tensor"] else "tensor"
+
+
+def data_devices(mesh: Mesh) -> int:
+    """How many devices hold different data."""
+    return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
 def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True) -> Any:
@@ -67,7 +84,7 @@ def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = Tr
         name = getattr(path[-1], "key", "")
         if name not in _MATRIX_AXES:
             return replicated(mesh)
-        whole_heads = splits_heads(arch, mesh) or name not in ("q", "k", "v", "o")
+        whole_heads = heads_axis(arch, mesh) or name not in ("q", "k", "v", "o")
         splits = {"tensor": whole_heads, "fsdp": fsdp}
         axes = [
             axis if size % mesh.shape[axis] == 0 and splits[axis] else None
@@ -76,6 +93,20 @@ def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = Tr
         return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 2), *axes))
 
     return jax.tree.map_with_path(sharding, params)
+
+
+def gathered(arch: Architecture, mesh: Mesh, dtype: Any, name: str, weight: jax.Array) -> jax.Array:
+    """A matrix in the compute type, with its FSDP shards joined. It is cast before it travels."""
+    stored, whole = (param_shardings({name: weight}, arch, mesh, on)[name] for on in (True, False))
+    pin = jax.lax.with_sharding_constraint
+
+    @jax.custom_vjp
+    def gather(shard: jax.Array) -> jax.Array:
+        return pin(pin(shard, stored), whole)
+
+    # Each device needs the sum of only its own shard's gradient.
+    gather.defvjp(lambda shard: (gather(shard), None), lambda _, change: (pin(change, stored),))
+    return gather(weight.astype(dtype))
 
 
 def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
@@ -101,4 +132,4 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def by_row(mesh: Mesh) -> NamedSharding:
     """For a batch: its first dimension is split over the devices that hold different data."""
-    return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
+    return NamedSharding(mesh, PartitionSpec(ROWS))

@@ -20,8 +20,8 @@ _TEMPLATE = (
 )
 
 
-def write_tiny_model(folder: Path, words: Sequence[str]) -> None:
-    """A two-layer Qwen3 with a token for each word. Any other word is the unknown token."""
+def write_word_tokenizer(folder: Path, words: Sequence[str]) -> dict[str, int]:
+    """It has a token for each word, and any other word is the unknown token. Returns their ids."""
     vocabulary = list(dict.fromkeys([*_CONTROLS, *_MARKS, *words]))
     ids = {word: index for index, word in enumerate(vocabulary)}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token=_CONTROLS[0]))
@@ -34,6 +34,13 @@ def write_tiny_model(folder: Path, words: Sequence[str]) -> None:
         "eos_token": _CONTROLS[1],
         "chat_template": _TEMPLATE,
     }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
+    return ids
+
+
+def write_tiny_model(folder: Path, words: Sequence[str]) -> None:
+    """A two-layer Qwen3."""
+    ids = write_word_tokenizer(folder, words)
     config = {
         "model_type": "qwen3",
         "architectures": ["Qwen3ForCausalLM"],
@@ -43,14 +50,13 @@ def write_tiny_model(folder: Path, words: Sequence[str]) -> None:
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
         "head_dim": 16,
-        "vocab_size": len(vocabulary),
+        "vocab_size": len(ids),
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
         "rope_theta": 10_000.0,
         "tie_word_embeddings": True,
         "eos_token_id": ids[_CONTROLS[1]],
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     arch = Architecture.from_config(config)
     save_weights(jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0)), arch, folder)

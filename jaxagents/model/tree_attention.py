@@ -1,10 +1,13 @@
 """Attention over a trie of tokens laid out depth first.
 
 Token i sees token j when `j <= i < ends[j]`, where `ends[j]` is the end of j's subtree. Work goes
-block by block with a running softmax (Dao et al. 2022), and visits only blocks that hold a
-visible pair. No tokens x tokens array exists, forward or backward.
+block by block with a running softmax, and visits only blocks that hold a visible pair.
+No tokens x tokens array exists, forward or backward.
 """
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -12,60 +15,21 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxagents.model.decoder import KEPT, Attend, precision_for
+from jaxagents.model.decoder import KEPT, Attend
+from jaxagents.model.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
 
-_HIDDEN = -1e30
-
-
-class Softmax(NamedTuple):
-    """A softmax-weighted sum in progress, over the keys seen so far."""
-
-    peak: jax.Array
-    total: jax.Array
-    weighted: jax.Array
-
-    @classmethod
-    def empty(cls, q: jax.Array) -> "Softmax":
-        peak = jnp.full((*q.shape[:-1], 1), _HIDDEN, jnp.float32)
-        return cls(peak, jnp.zeros_like(peak), jnp.zeros(q.shape, jnp.float32))
-
-    def add(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> "Softmax":
-        """Takes in more keys. Hidden ones count only until a visible one outweighs them."""
-        scores = _scores(q, k, visible)
-        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
-        return Softmax(
-            peak,
-            self.total * fade + weights.sum(-1, keepdims=True),
-            self.weighted * fade + _dot("bhqk,bhkd->bhqd", weights, v),
-        )
+TreeAttention = Callable[[jax.Array, jax.Array], Attend]
+"""From a pack's `ends` and `positions`, each [tries, tokens], to the attention of its layers."""
 
 
-def _dot(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    precision = precision_for(b.dtype)
-    return jnp.einsum(
-        pattern, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
-    )
+@dataclass(frozen=True)
+class BlockwiseAttention:
+    """It needs no fused kernel, and its trip counts depend on the data."""
 
+    block: int
 
-def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    return jnp.where(visible, _dot("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, _HIDDEN)
-
-
-def fold_heads(x: jax.Array, kv_heads: int) -> jax.Array:
-    """[..., tokens, heads, size] to [..., kv_heads, tokens * heads / kv_heads, size].
-
-    Query heads that share a key head become more query rows, so keys are never repeated.
-    """
-    *lead, tokens, _, size = x.shape
-    grouped = x.reshape(*lead, tokens, kv_heads, -1, size)
-    return jnp.swapaxes(grouped, -4, -3).reshape(*lead, kv_heads, -1, size)
-
-
-def unfold_heads(x: jax.Array, tokens: int) -> jax.Array:
-    *lead, kv_heads, _, size = x.shape
-    grouped = x.reshape(*lead, kv_heads, tokens, -1, size)
-    return jnp.swapaxes(grouped, -4, -3).reshape(*lead, tokens, -1, size)
+    def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
+        return tree_attention(ends, math.gcd(self.block, ends.shape[1]))
 
 
 class _Blocks(NamedTuple):
@@ -115,7 +79,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
             return softmax.add(queries, k[j], v[j], blocks.visible(i, j, q.shape[-2]))
 
         done = jax.lax.fori_loop(0, blocks.counts[i], key_block, Softmax.empty(queries))
-        return (done.weighted / done.total).astype(q.dtype), done.peak + jnp.log(done.total)
+        return done.result(q.dtype)
 
     kept = jax.lax.map(query_block, jnp.arange(len(q)))
     out, log_total = jax.tree.map(partial(checkpoint_name, name=KEPT), kept)
@@ -124,7 +88,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
 
 def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, blocks, out, log_total = saved
-    mean_gain = _dot("...d,...d->...", d_out, out)[..., None]
+    mean_gain = dot("...d,...d->...", d_out, out)[..., None]
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
         queries, d_block = q[i], d_out[i]
@@ -134,14 +98,14 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
         def key_block(n: jax.Array, grads: tuple) -> tuple:
             dq, dk, dv = grads
             j = blocks.needed[i, n]
-            scores = _scores(queries, k[j], blocks.visible(i, j, q.shape[-2]))
+            scores = masked_scores(queries, k[j], blocks.visible(i, j, q.shape[-2]))
             weights = jnp.exp(scores - log_total[i])
-            gain = _dot("bhqd,bhkd->bhqk", d_block, v[j])
+            gain = dot("bhqd,bhkd->bhqk", d_block, v[j])
             d_scores = weights * (gain - mean_gain[i]) * q.shape[-1] ** -0.5
             return (
-                dq + _dot("bhqk,bhkd->bhqd", d_scores, k[j]),
-                dk.at[j].add(_dot("bhdq,bhqk->bhdk", queries_t, d_scores.astype(q.dtype))),
-                dv.at[j].add(_dot("bhdq,bhqk->bhdk", d_block_t, weights.astype(q.dtype))),
+                dq + dot("bhqk,bhkd->bhqd", d_scores, k[j]),
+                dk.at[j].add(dot("bhdq,bhqk->bhdk", queries_t, d_scores.astype(q.dtype))),
+                dv.at[j].add(dot("bhdq,bhqk->bhdk", d_block_t, weights.astype(q.dtype))),
             )
 
         start = (jnp.zeros(queries.shape, jnp.float32), *d_kv)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,12 @@ def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.
             return jax.make_array_from_callback(shape.shape, sharding, share)
 
         return jax.tree.map_with_path(load, shapes, param_shardings(shapes, arch, mesh))
+
+
+@partial(jax.jit, static_argnums=1)
+def cast(params: Params, dtype: Any) -> Params:
+    """A copy, made by one program for all the arrays."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, dtype), params)
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _QUERY_BLOCK = 32
 # The fewest hits that a device returns, so that the usual values of k share one program.
 _LEAST_HITS = 16
 # The rest is left to the model that is being trained.
-_SHARE_OF_MEMORY = 0.25
+SHARE_OF_MEMORY = 0.25
 
 
 def accelerator_bytes() -> int | None:
@@ -27,7 +27,7 @@ def fits_on_devices(count: int, width: int, memory: int | None = None) -> bool:
     """`memory` is that of all a host's devices, by default this host's."""
     memory = memory or (accelerator_bytes() or 0) * jax.local_device_count()
     memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 4 * count * width <= _SHARE_OF_MEMORY * memory
+    return 4 * count * width <= SHARE_OF_MEMORY * memory
 
 
 def bytes_on_a_device(count: int, width: int, devices: int) -> int:

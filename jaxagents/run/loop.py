@@ -25,7 +25,6 @@ from jaxagents.run.folder import RunFolder
 from jaxagents.run.garbage import rare_collections
 from jaxagents.run.interrupts import noting_interrupts
 from jaxagents.run.log import Log, is_due
-from jaxagents.run.memory import estimate, refuse_what_cannot_fit
 from jaxagents.run.method import Method
 from jaxagents.run.models import Model, find_model
 from jaxagents.run.players import Players
@@ -62,12 +61,12 @@ class Run:
         files = hosts.patiently(
             lambda: folder.model if self._resumes else find_model(config.model.name)
         )
-        self._model = model = Model(files, config)
+        self._model = model = Model(files, config, method.needs)
         self._setting = players.setting(model.chat)
         taught = "teacher" in method.needs and config.teacher.source != START
         self._teacher = _teacher(config, folder, model, corpora, self._resumes) if taught else None
         hosts.patiently(corpora.check)  # It may read a whole corpus, whose size the rest needs.
-        refuse_what_cannot_fit(estimate(config, model.arch, model.mesh, model.dtype, method.needs))
+        model.refuse_what_cannot_fit()
         in_training = players.setting(self._model.chat, training=True)
         in_training = replace(in_training, open_search=corpora.for_sets(training).open)
         self._trainer = Trainer(config, self._model, method, in_training)

@@ -3,22 +3,20 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
 from ml_collections import ConfigDict
 
+from jaxagents.backends.backend import Backend, Sizes, Workload
 from jaxagents.errors import UserError
 from jaxagents.learning.passes import PassSettings, trained_shapes
-from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Params, param_shapes
-from jaxagents.model.sharding import param_shardings, splits_heads
+from jaxagents.model.lora import Lora
+from jaxagents.model.sharding import data_devices, param_shardings
+from jaxagents.model.windowed_attention import window_shape
 from jaxagents.progress import say
-from jaxagents.run.backend import ACCELERATOR_LOGIT_ROWS
 from jaxagents.run.checkpoints import CRITIC, START
-from jaxagents.run.models import lora_of, pack_sizes
 from jaxagents.run.roles import samples_from_start, trained_weights
 
 GB = 2**30
@@ -28,9 +26,12 @@ _ADVICE = {
     "gradient": "use more devices, or set lora.rank",
     "fixed_models": "use more devices, or set loss.kl=0",
     "frozen_sampler": "raise mesh.tensor",
+    "index": "serve it from another machine with `jaxagents serve-index`",
     "sampler": "raise mesh.tensor",
     "kv_pool": "lower sampler.pool_tokens",
+    "sampling": "lower sampler.prefill_tokens and sampler.decode_rows",
     "activations": "set model.remat=full, or lower learner.pack_tokens and the roles' token limits",
+    "attention": "lower learner.pack_tokens",
     "logits": "raise mesh.tensor",
 }
 
@@ -58,50 +59,75 @@ class Memory:
         )
 
 
-def estimate(
-    config: ConfigDict, arch: Architecture, mesh: Mesh | AbstractMesh, dtype: Any, needs: Collection
-) -> Memory:
-    """A teacher is taken to have the student's shape."""
-    size, tensor, lora = np.dtype(dtype).itemsize, mesh.shape["tensor"], lora_of(config)
+class Footprint:
+    """A run's bytes as functions of its sizes. A teacher is taken to have the student's shape."""
 
-    def count(shapes: Params, fsdp: bool = True) -> int:
-        layout = param_shardings(shapes, arch, mesh, fsdp)  # type: ignore[arg-type]
+    def __init__(
+        self, config: ConfigDict, work: Workload, lora: Lora | None, backend: Backend
+    ) -> None:
+        self._config, self._work, self._lora = config, work, lora
+        self._logit_rows = backend.logit_rows
+        arch, heads, tensor = work.arch, work.heads, work.mesh.shape["tensor"]
+        self._size = np.dtype(work.dtype).itemsize
+        self._whole = param_shapes(arch)
+        self._trained = trained_shapes(PassSettings(arch, arch.vocab, lora=lora))
+        self._policies = len(trained_weights(config))
+        self._q_width, self._kv_width = heads.queries * heads.size, heads.keys * heads.size
+        self._head_rows = arch.vocab // tensor
+        own = self._q_width + self._kv_width + arch.mlp_width // tensor
+        self._products = 3 * arch.width + 2 * own
+        """The results of a layer's products, for one token."""
+
+    def _count(self, shapes: Params, fsdp: bool = True) -> int:
+        layout = param_shardings(shapes, self._work.arch, self._work.mesh, fsdp)
         pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(layout), strict=True)
         return sum(math.prod(sharding.shard_shape(leaf.shape)) for leaf, sharding in pairs)
 
-    whole, trained = param_shapes(arch), trained_shapes(PassSettings(arch, arch.vocab, lora=lora))
-    policies = len(trained_weights(config))
-    fixed = (bool(lora) or START in needs) + ("teacher" in needs)
-    kv_width = arch.kv_heads * arch.head_size // (tensor if splits_heads(arch, mesh) else 1)  # type: ignore[arg-type]
+    def training(self, needs: Collection) -> dict[str, int]:
+        fixed = (bool(self._lora) or START in needs) + ("teacher" in needs)
+        states = self._policies + (CRITIC in needs)
+        return {
+            "trained_state": 12 * self._count(self._trained) * states,
+            "fixed_models": self._size * self._count(self._whole) * fixed,
+        }
 
-    tokens = max(pack_sizes(config))
-    q_width, mlp_width = arch.heads * arch.head_size // tensor, arch.mlp_width // tensor
-    products = 3 * arch.width + 2 * (q_width + kv_width + mlp_width)
-    kept = {"full": arch.width, "light": products, "none": 2 * products}[config.model.remat]
-    one_layer = count({"layers": whole["layers"]}, fsdp=False) // arch.layers
-    rows, head = min(tokens, ACCELERATOR_LOGIT_ROWS), arch.vocab // tensor
-    return Memory(
-        always={
-            "trained_state": 12 * count(trained) * (policies + (CRITIC in needs)),
-            "fixed_models": size * count(whole) * fixed,
-            "frozen_sampler": size * count(whole, fsdp=False) * samples_from_start(config),
-        },
-        rollout={
-            "sampler": size * count(trained, fsdp=False) * policies,
-            "kv_pool": size * 2 * arch.layers * kv_width * config.sampler.pool_tokens,
-        },
-        update={
-            "gradient": 4 * count(trained),
+    def frozen_sampler(self) -> int:
+        return self._size * self._count(self._whole, fsdp=False) * samples_from_start(self._config)
+
+    def rollout(self, sizes: Sizes) -> dict[str, int]:
+        prefill = 2 * self._size * self._products * max(sizes.prefill_tokens)
+        logits = 3 * 4 * self._head_rows * max(sizes.decode_rows)
+        return {
+            "sampler": self._size * self._count(self._trained, fsdp=False) * self._policies,
+            "kv_pool": self._size * 2 * self._work.arch.layers * self._kv_width * sizes.pool_tokens,
+            "sampling": max(prefill, logits),
+        }
+
+    def update(self, tokens: int) -> dict[str, int]:
+        arch, size, products = self._work.arch, self._size, self._products
+        remat = self._config.model.remat
+        kept = {"full": arch.width, "light": products, "none": 2 * products}[remat]
+        one_layer = self._count({"layers": self._whole["layers"]}, fsdp=False) // arch.layers
+        # The head is gathered, and has a gradient for a chunk and one for the device.
+        copies = size if self._lora else 2 * size + 4 * (data_devices(self._work.mesh) > 1)
+        blocks, block, window = window_shape(tokens, self._work.max_length)
+        return {
+            "gradient": 4 * self._count(self._trained),
             "activations": size * (tokens * (arch.layers * kept + 2 * products) + 2 * one_layer),
-            "logits": head * (3 * 4 * rows + size * arch.width * (1 if lora else 2)),
-        },
-    )
+            "attention": size * blocks * window * (block + 4 * self._kv_width)
+            + self.kernel_workspace(tokens),
+            "logits": self._head_rows
+            * (3 * 4 * min(tokens, self._logit_rows) + arch.width * copies),
+        }
+
+    def kernel_workspace(self, tokens: int) -> int:
+        """cuDNN keeps the queries' gradient in float32, and the keys' for each query head."""
+        blocks, block, window = window_shape(tokens, self._work.max_length)
+        return blocks * self._q_width * (4 * block + 2 * self._size * window)
 
 
-def refuse_what_cannot_fit(memory: Memory) -> None:
-    """It has nothing to go by on a CPU."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if limit and memory.peak > limit:
+def refuse_above(memory: Memory, limit: int) -> None:
+    if memory.peak > limit:
         message = (
             f"The run needs about {memory.peak / GB:.1f} GB on each device, and JAX may use "
             f"{limit / GB:.1f} (on a GPU, see XLA_PYTHON_CLIENT_MEM_FRACTION). {memory.advice()}."

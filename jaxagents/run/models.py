@@ -2,34 +2,35 @@
 
 import hashlib
 import shutil
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from jaxagents.buckets import round_up
+from jaxagents.backends.choice import keep_compiled_programs, local_backend
 from jaxagents.caches import cache_folder
 from jaxagents.errors import UserError
 from jaxagents.files import building
 from jaxagents.hub import model_folder, read_json
 from jaxagents.learning.learner import Learner
-from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.model import tiny
 from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Params, param_shapes
-from jaxagents.model.lora import Lora
-from jaxagents.model.sharding import make_mesh, param_shardings
+from jaxagents.model.decoder import Params
+from jaxagents.model.sharding import make_mesh
+from jaxagents.model.weights import cast
 from jaxagents.rollout.chat import Chat
-from jaxagents.rollout.setting import ENDPOINT
 from jaxagents.rollout.tokenizer import DESCRIPTION_FILES
 from jaxagents.rollout.vocabulary import Vocabulary
-from jaxagents.run.backend import compute_dtype, pass_settings, tune_backend
-from jaxagents.run.roles import all_roles, from_section
-from jaxagents.sampling.replica import Replica, SamplerSettings
+from jaxagents.run import hosts
+from jaxagents.run.datasets import index_bytes
+from jaxagents.run.memory import refuse_above
+from jaxagents.run.placement import Placement
+from jaxagents.run.roles import from_section
+from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.tasks import worlds
 
@@ -50,87 +51,46 @@ def is_tiny(name: str) -> bool:
     return name.partition(":")[0] == "tiny"
 
 
-def lora_of(config: ConfigDict) -> Lora | None:
-    rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
-    return Lora(rank, targets) if rank else None
+class Model(Placement):
+    """All of a model but its weights, on this job's devices. A run that trains gives `needs`."""
 
+    def __init__(self, folder: Path, config: ConfigDict, needs: Collection | None = None) -> None:
+        keep_compiled_programs()
+        arch = Architecture.from_config(read_json(folder / "config.json"))
+        backend = local_backend(config.backend)
 
-def _longest_call(config: ConfigDict) -> int:
-    local = [role for role in all_roles(config) if role.weights != ENDPOINT]
-    return max((role.max_prompt_tokens + role.max_tokens for role in local), default=2)
+        def index() -> int | None:
+            return index_bytes(config, jax.local_device_count()) if backend.memory else 0
 
-
-def pack_sizes(config: ConfigDict) -> list[int]:
-    """The config's, and as many larger ones as the longest call needs."""
-    sizes, longest = list(config.learner.pack_tokens), _longest_call(config)
-    while max(sizes) < longest:
-        sizes.append(round_up(min(max(sizes) * 3 // 2, longest), 256))
-    return sizes
-
-
-class Model:
-    """All of a model but its weights, on the config's mesh."""
-
-    def __init__(self, folder: Path, config: ConfigDict) -> None:
-        tune_backend()
-        self.folder, self.config = folder, config
-        self.mesh = make_mesh(**config.mesh)
-        self.arch = Architecture.from_config(read_json(folder / "config.json"))
-        self.lora = lora_of(config)
-        if self.lora:
-            self.arch = replace(self.arch, adapter_scale=config.lora.alpha / self.lora.rank)
-        self.chat = Chat(Vocabulary(folder))
-        self.dtype = compute_dtype(config.model.dtype)
-        self.start_dtype = self.dtype if self.lora else jnp.dtype("float32")
-        """Under adapters the starting weights are never trained, so they need no more."""
-        self.max_length = _longest_call(config)
-        if self.max_length > self.arch.max_positions:
-            raise UserError(
-                f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
-                f"and the model has {self.arch.max_positions} positions."
-            )
+        super().__init__(config, arch, make_mesh(**config.mesh), backend, needs, index)
+        self.folder, self.chat = folder, Chat(Vocabulary(folder))
         if self.chat.vocabulary.size > self.arch.vocab:
             raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
 
+    def refuse_what_cannot_fit(self) -> None:
+        """Every host must call it. They may have different room, and must make the same packs."""
+        self.pack_tokens = tuple(min(hosts.share(self.pack_tokens), key=max))
+        if self.backend.memory:
+            refuse_above(self.memory(), self.backend.memory)
+
     def sampler(self, replica: type[Replica] = Replica) -> Sampler:
         vocabulary = self.chat.vocabulary
-        sizes: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in self.config.sampler.items()
-        }
-        settings = SamplerSettings(
-            self.arch, vocabulary.size, vocabulary.stop_ids, self.max_length, self.dtype, **sizes
-        )
+        settings = self.sampler_settings(vocabulary.size, vocabulary.stop_ids)
         return Sampler(settings, self.mesh, replica)
 
     def learner(
         self, optimizer: Optimizer | None = None, kind: type[Learner] = Learner, **changes: Any
     ) -> Learner:
         """`changes` are fields of `PassSettings`. By default it trains what the config says."""
-        config = self.config
-        loss = {**config.loss, "value_clip": config.critic.clip}
-        own: dict[str, Any] = {
-            "vocab": self.chat.vocabulary.size,
-            "remat": config.model.remat,
-            "loss": from_section(LossSettings, loss),
-            "lora": self.lora,
-        }
-        usual = pass_settings(self.arch, self.dtype, self.mesh, fused=config.model.fused_attention)
-        optimizer = optimizer or from_section(Optimizer, config.optimizer)
-        return kind(replace(usual, **own | changes), optimizer, self.mesh, pack_sizes(config))
-
-    def layout(self, dtype: Any) -> Params:
-        """The shape, type and sharding of the whole model's weights."""
-        shapes = param_shapes(self.arch)
-        return jax.tree.map(
-            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to),
-            shapes,
-            param_shardings(shapes, self.arch, self.mesh),
+        settings = replace(self.pass_settings(self.chat.vocabulary.size), **changes)
+        optimizer = optimizer or from_section(Optimizer, self.config.optimizer)
+        return kind(
+            settings, optimizer, self.mesh, self.pack_tokens, self.backend.stream(self.mesh)
         )
 
     def frozen(self, params: Params) -> Params:
         """A copy in the compute type, which an update's donation does not touch."""
-        return jax.tree.map(lambda leaf: jnp.array(leaf, self.dtype), params)
+        return cast(params, self.dtype)
 
     def describe_in(self, folder: Path) -> None:
         """Copies the config, tokenizer, template and stop ids."""

@@ -50,7 +50,7 @@ class StoredWeights:
     def sampler(self) -> Sampler:
         sampler, config = self.model.sampler(), self.model.config
         if samples_from_start(config):
-            sampler.publish(FROZEN, self.start())
-        for name in trained_weights(config):
-            sampler.publish(name, self.trained(name), FROZEN if self.model.lora else None)
+            sampler.publish({FROZEN: self.start()})
+        trained = {name: self.trained(name) for name in trained_weights(config)}
+        sampler.publish(trained, FROZEN if self.model.lora else None)
         return sampler

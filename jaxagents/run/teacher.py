@@ -21,7 +21,7 @@ from jaxagents.run.stored_weights import StoredWeights
 
 _INHERITED = (
     *("seed", "model", "lora", "data", "warm_start", "mesh", "sampler", "checkpoint"),
-    *("eval", "log"),
+    *("eval", "log", "backend"),
 )
 
 

@@ -17,7 +17,6 @@ from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
 from jaxagents.rollout.setting import FROZEN, Setting
-from jaxagents.run.backend import frees_early, return_freed_memory
 from jaxagents.run.checkpoints import CRITIC, START
 from jaxagents.run.health import refuse_outages
 from jaxagents.run.hosts import grow_together, share
@@ -57,7 +56,7 @@ class Trainer:
         """Consumes `start`, which is the KL reference and what frozen roles and adapters run on."""
         model = self._model
         if samples_from_start(self._config):
-            self.sampler.publish(FROZEN, start)
+            self.sampler.publish({FROZEN: start})
         self._base = start if model.lora else None
         if START in self._method.needs or self._config.teacher.source == START:
             self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
@@ -76,12 +75,12 @@ class Trainer:
         self.publish()
 
     def publish(self) -> None:
-        for name in self._policies:
-            self.sampler.publish(name, self.states[name].params, FROZEN if self._base else None)
+        trained = {name: self.states[name].params for name in self._policies}
+        self.sampler.publish(trained, FROZEN if self._base else None)
 
     def _withdraw(self) -> None:
         self.sampler.withdraw(self._policies)
-        return_freed_memory()
+        self._model.backend.after_freeing()
 
     def step(self, step: int, tasks: Sequence[Task]) -> StepResult:
         seconds: dict[str, float] = {}
@@ -89,19 +88,21 @@ class Trainer:
             trees = grow_together(self._setting, self.sampler, self._method.seeds(step, tasks))
             refuse_outages(trees, self._config.rollout.max_excluded)
         sampled = sum(map(Counter, share(self.sampler.counts)), Counter[str]())
-        if frees_early():
+        if self._model.backend.frees_early:
             self._withdraw()
         with _timed(seconds, "credit"):
             credits, targets = self._method.credit(step, trees, self._models())
         with _timed(seconds, "update"):
             learned = self.learn(step, trees, credits, targets)
         self.publish()
+        fused = self._model.fused_attention()
         metrics = {
             "step": step,
             **rollout_metrics(trees, credits),
             **learned,
             "tokens": sampled["prompt"] + sampled["decoded"],
             **{f"tokens/{name}": count for name, count in sorted(sampled.items())},
+            **{f"fused_attention/{part}": int(on) for part, on in fused.items()},
             **seconds,
         }
         return StepResult(trees, credits, metrics)

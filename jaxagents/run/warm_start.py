@@ -15,7 +15,7 @@ from jaxagents.errors import ActionError, UserError
 from jaxagents.files import building
 from jaxagents.learning.optimizer import Optimizer, learning_rate
 from jaxagents.model.decoder import Params
-from jaxagents.model.weights import load_weights, save_weights
+from jaxagents.model.weights import cast, load_weights, save_weights
 from jaxagents.progress import counting, say
 from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.rollout.setting import Setting
@@ -32,7 +32,7 @@ def starting_weights(model: Model, setting: Setting, config: ConfigDict) -> Para
     if not config.warm_start.steps:
         return load_weights(model.folder, model.arch, model.mesh, model.start_dtype)
     params = _warm_start(model, setting, config)
-    return jax.tree.map(lambda leaf: leaf.astype(model.start_dtype), params)
+    return params if model.start_dtype == np.float32 else cast(params, model.start_dtype)
 
 
 def _warm_start(model: Model, setting: Setting, config: ConfigDict) -> Params:
@@ -80,6 +80,6 @@ def _cache_entry(
     calls = [call for step in _KEYED_STEPS for call in calls_of(step)]
     examples = [(call.prompt, call.reply.ids, call.allowed) for call in calls]
     numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))
-    passes = (config.loss.average, config.model.remat, config.learner.pack_tokens)
+    passes = (config.loss.average, config.model.remat, model.pack_tokens, config.backend)
     key = repr((model.folder.name, section.to_dict(), examples, numerics, passes))
     return cache_folder("warm_starts") / hashlib.sha256(key.encode()).hexdigest()[:24]

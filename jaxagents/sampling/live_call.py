@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxagents.generation import Completion, Request
+from jaxagents.sampling.prefix_cache import Held
 
 
 class LiveCall:
-    def __init__(self, request: Request, slots: np.ndarray) -> None:
+    def __init__(self, request: Request, held: Held) -> None:
         self.request = request
-        self.slots = slots
-        """A slot for each token that it may feed to the model."""
+        self.held = held
         self.completion = Completion()
         self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
         self.finished = False
@@ -27,13 +27,8 @@ class LiveCall:
         return (self.completion.ids or self.request.prompt)[-1]
 
     @property
-    def allowed(self) -> tuple[int, ...]:
-        choices = self.request.choices
-        return choices.allowed(self.completion.ids) if choices else ()
-
-    @property
     def cached_tokens(self) -> Sequence[int]:
-        """The tokens whose keys and values are in its slots."""
+        """The tokens whose keys and values are in its pages."""
         return (*self.request.prompt, *self.completion.ids)[: self._fed]
 
     def extend(

@@ -1,57 +1,48 @@
 """One copy of the sampler: its queue, its live calls and its pool, on its own devices."""
 
 from collections import Counter, deque
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxagents.buckets import fitting, pad_sets, round_up
+from jaxagents.buckets import fitting
 from jaxagents.generation import Completion, Request
-from jaxagents.model.architecture import Architecture
 from jaxagents.model.decoder import Params
-from jaxagents.model.sharding import splits_heads
-from jaxagents.sampling import kernels
+from jaxagents.sampling import programs
+from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pool import CHUNK, REPLY_CHUNK, Reads, Replies, plan_reads
+from jaxagents.sampling.pool import Span
 from jaxagents.sampling.prefix_cache import SCRATCH, PrefixCache
+from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.stopwatch import dispatch
 
-_PREFILL_TILE = 32
-_DECODE_TILE = 8
+_COPIED_TOGETHER = 32
 
 
-@dataclass(frozen=True)
-class SamplerSettings:
-    arch: Architecture
-    vocab: int
-    stop_ids: tuple[int, ...]
-    max_length: int
-    """The longest prompt plus reply."""
-    dtype: Any = jnp.float32
-    pool_tokens: int = 16_384
-    decode_rows: tuple[int, ...] = (8, 16, 32, 64)
-    prefill_tokens: tuple[int, ...] = (32, 128, 512)
-    steps_per_dispatch: int = 16
+class Weights(NamedTuple):
+    """What one dispatch runs on: a whole model, and any adapters that its rows choose among."""
+
+    base: str
+    params: Params
+    adapters: tuple[str, ...] = ()
 
 
 class Replica:
     def __init__(self, settings: SamplerSettings, mesh: Mesh, counts: Counter[str]) -> None:
         self.mesh = mesh
-        self.weights: dict[str, Params] = {}
+        self.weights: dict[str, Weights] = {}
         self._settings = settings
         self._counts = counts
-        self._pool: kernels.Pool = []
+        self._pool: programs.Pool = []
         self.reset()
 
     def reset(self) -> None:
         self.waiting: deque[Request] = deque()
         self._live: list[LiveCall] = []
-        self._cache = PrefixCache(self._settings.pool_tokens + 1)
-        self._in_flight: tuple[list[LiveCall], kernels.Drawn] | None = None
+        self._cache = PrefixCache(self._settings.pages, self._settings.attention.page)
+        self._in_flight: tuple[list[LiveCall], programs.Drawn] | None = None
         if self._pool and self._pool[0].keys.is_deleted():  # A dispatch was interrupted.
             self._pool = []
 
@@ -61,12 +52,13 @@ class Replica:
 
     def launch(self) -> None:
         """Dispatches the prefill of newly admitted calls and some decode steps, without waiting."""
+        if self._in_flight:
+            return
         if self.waiting:
-            self._pool = self._pool or self._empty_pool()
+            self._pool = self._pool or programs.pool_maker(self._settings, self.mesh)()
             self._admit()
         if self._live:
-            weights = self._live[0].request.weights
-            self._decode(weights, [call for call in self._live if call.request.weights == weights])
+            self._decode(self._by_base(self._live)[0])
 
     def collect(self) -> list[tuple[Request, Completion]]:
         if self._in_flight is None:
@@ -83,125 +75,59 @@ class Replica:
         self._counts["decode_slots"] += max(counts) * len(counts)
         finished = [call for call in calls if call.finished]
         for call in finished:
-            self._cache.release(call.request.weights, call.cached_tokens, call.slots)
+            self._cache.release(call.request.weights, call.cached_tokens, call.held)
         self._live = [call for call in self._live if not call.finished]
         return [(call.request, call.completion) for call in finished]
 
-    def _empty_pool(self) -> kernels.Pool:
-        settings, arch = self._settings, self._settings.arch
-        shape = (settings.pool_tokens + 1, arch.kv_heads, arch.head_size)
-        spec = PartitionSpec(None, "tensor" if splits_heads(arch, self.mesh) else None)
-        return kernels.empty_pool(
-            arch.layers, shape, settings.dtype, NamedSharding(self.mesh, spec)
-        )
+    def _by_base(self, calls: list[LiveCall]) -> list[list[LiveCall]]:
+        groups: dict[str, list[LiveCall]] = {}
+        for call in calls:
+            groups.setdefault(self.weights[call.request.weights].base, []).append(call)
+        return list(groups.values())
 
     def _admit(self) -> None:
-        unfilled: dict[str, list[tuple[LiveCall, int]]] = {}
+        before = len(self._live)
         while self.waiting and len(self._live) < max(self._settings.decode_rows):
             request = self.waiting[0]
             # The last token of a prompt is left to the first decode step, which needs its logits.
             held = self._cache.acquire(request.weights, request.prompt[:-1], request.max_tokens)
             if held is None:
                 break
-            call = LiveCall(self.waiting.popleft(), held[0])
-            self._live.append(call)
-            unfilled.setdefault(request.weights, []).append((call, held[1]))
+            self._live.append(LiveCall(self.waiting.popleft(), held))
             self._counts["prompt"] += len(request.prompt)
-        for weights, calls in unfilled.items():
-            self._prefill(weights, calls)
+            self._counts["prefilled"] += len(request.prompt) - 1 - held.cached
+        for calls in self._by_base(self._live[before:]):
+            self._prefill(calls)
+        self._copy_last_pages(self._live[before:])
 
-    def _prefill(self, weights: str, calls: list[tuple[LiveCall, int]]) -> None:
-        settings = self._settings
-        capacity = round_up(4 * settings.max_length, CHUNK)
-        tiles = _cut_into_tiles(calls, capacity)
-        sizes = sorted(-(-tokens // _PREFILL_TILE) for tokens in settings.prefill_tokens)
+    def _prefill(self, calls: list[LiveCall]) -> None:
+        settings, weights = self._settings, self.weights[calls[0].request.weights]
+        tiles = settings.attention.cut([Span(c, c.held.cached, c.position) for c in calls])
+        sizes = prefill_sizes(settings)
         while tiles:
             count = max((size for size in sizes if size <= len(tiles)), default=sizes[0])
-            batch, tiles = tiles[:count], tiles[count:]
-            inputs = np.zeros((3, count, _PREFILL_TILE), np.int32)
-            for index, tile in enumerate(batch):
-                runs: list[Any] = [
-                    (call.request.prompt[start:stop], range(start, stop), call.slots[start:stop])
-                    for call, start, stop in tile
-                ]
-                filled = np.concatenate(runs, axis=1)
-                inputs[:, index, : filled.shape[1]] = filled
-                self._counts["prefilled"] += filled.shape[1]
-            paths = [[(c.slots[:stop], stop - start) for c, start, stop in tile] for tile in batch]
-            reads = plan_reads(paths, count, _PREFILL_TILE, capacity)
-            state = (settings.arch, self.weights[weights], self._pool)
-            self._pool = dispatch("prefill", kernels.prefill, *state, inputs.reshape(3, -1), reads)
+            batch, tiles = (
+                prefill_batch(settings, tiles[:count], count, weights.adapters),
+                tiles[count:],
+            )
+            state = (settings, weights.params, self._pool)
+            self._pool = dispatch("prefill", programs.prefill, *state, *batch)
 
-    def _decode(self, weights: str, calls: list[LiveCall]) -> None:
-        settings = self._settings
+    def _copy_last_pages(self, calls: list[LiveCall]) -> None:
+        """Gives each call its own copy of a page that its prompt only partly fills."""
+        held = [call.held for call in calls if len(call.held.prefix) > call.held.shared]
+        pairs = [(one.prefix[-1], one.pages[one.shared]) for one in held]
+        pairs += [(SCRATCH, SCRATCH)] * (-len(pairs) % _COPIED_TOGETHER)
+        for some in np.array(pairs, np.int32).reshape(-1, _COPIED_TOGETHER, 2):
+            self._pool = dispatch("prefill", programs.copy_pages, self._pool, *some.T)
+
+    def _decode(self, calls: list[LiveCall]) -> None:
+        settings, weights = self._settings, self.weights[calls[0].request.weights]
         size = fitting(len(calls), settings.decode_rows)
-        # What a choice allows depends on its last token, which the host must see first.
-        constrained = any(call.request.choices for call in calls)
-        steps = 1 if constrained else settings.steps_per_dispatch
         # Come back as soon as the rest fit a smaller bucket, or there is room for the queue.
         smaller = max((rows for rows in settings.decode_rows if rows < size), default=0)
         keep_above = max(smaller, len(calls) * 3 // 4) if self.waiting else smaller
-        rows = kernels.DecodeRows(
-            tokens=np.zeros(size, np.int32),
-            positions=np.zeros(size, np.int32),
-            budgets=np.zeros(size, np.int32),
-            temperatures=np.ones(size, np.float32),
-            ignore_eos=np.zeros(size, bool),
-            allowed=pad_sets([call.allowed for call in calls], size),
-            slots=np.full((settings.steps_per_dispatch, size), SCRATCH, np.int32),
-            uniforms=np.zeros((settings.steps_per_dispatch, size), np.float32),
-            keep_above=np.int32(keep_above),
-        )
-        for row, call in enumerate(calls):
-            position, drawn = call.position, len(call.completion.ids)
-            budget = min(steps, call.request.max_tokens - drawn)
-            rows.tokens[row], rows.positions[row] = call.last_token, position
-            rows.budgets[row] = budget
-            rows.temperatures[row] = call.request.temperature
-            rows.ignore_eos[row] = call.request.ignore_eos
-            rows.slots[:budget, row] = call.slots[position : position + budget]
-            rows.uniforms[:budget, row] = call.uniforms[drawn : drawn + budget]
-        reads = _plan_decoding(calls, size, settings)
-        state = (
-            settings.arch,
-            settings.vocab,
-            settings.stop_ids,
-            self.weights[weights],
-            self._pool,
-        )
-        self._pool, result = dispatch("decode", kernels.decode, *state, rows, *reads)
-        self._in_flight = (calls, result)
-
-
-def _plan_decoding(
-    calls: list[LiveCall], size: int, settings: SamplerSettings
-) -> tuple[Reads, Replies]:
-    """What `size` rows read, of which the first are `calls`."""
-    room = round_up(settings.max_length, REPLY_CHUNK)
-    replies = Replies(np.full((size, room), SCRATCH, np.int32), np.zeros(size, np.int32))
-    prompts = []
-    for row, call in enumerate(calls):
-        start = replies.starts[row] = len(call.request.prompt) - 1
-        replies.slots[row, : len(call.slots) - start] = call.slots[start:]
-        prompts.append((call.slots[:start], 1))
-    tile = int(np.gcd(size, _DECODE_TILE))
-    tiles = [prompts[first : first + tile] for first in range(0, len(prompts), tile)]
-    capacity = round_up(min(tile * settings.max_length, settings.pool_tokens), CHUNK)
-    return plan_reads(tiles, size // tile, tile, capacity), replies
-
-
-def _cut_into_tiles(
-    calls: list[tuple[LiveCall, int]], capacity: int
-) -> list[list[tuple[LiveCall, int, int]]]:
-    """Cuts the uncached spans of prompts into tiles that each read at most `capacity` slots."""
-    tiles: list[list[tuple[LiveCall, int, int]]] = []
-    room = reads = 0
-    for call, start in calls:
-        while start < call.position:
-            if room == 0 or reads + call.position > capacity:
-                tiles.append([])
-                room, reads = _PREFILL_TILE, 0
-            stop = min(start + room, call.position)
-            tiles[-1].append((call, start, stop))
-            room, reads, start = room - (stop - start), reads + stop, stop
-    return tiles
+        batch = decode_batch(settings, calls, size, weights.adapters, keep_above)
+        state = (settings, weights.params, self._pool)
+        self._pool, drawn = dispatch("decode", programs.decode, *state, *batch)
+        self._in_flight = (calls, drawn)

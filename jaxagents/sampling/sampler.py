@@ -1,7 +1,7 @@
 """The sampler: a replica for each group of devices, all decoding at once."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax
@@ -12,8 +12,8 @@ from jaxagents.generation import Completion, Request
 from jaxagents.model.decoder import Params
 from jaxagents.model.lora import overlay
 from jaxagents.model.sharding import on_replica, replica_meshes
-from jaxagents.sampling import kernels
-from jaxagents.sampling.replica import Replica, SamplerSettings
+from jaxagents.sampling.programs import SamplerSettings, unstack
+from jaxagents.sampling.replica import Replica, Weights
 from jaxagents.stopwatch import dispatch
 
 
@@ -28,20 +28,32 @@ class Sampler:
             )
         self.counts: Counter[str] = Counter()
         """Tokens of each kind since the last reset."""
-        self._settings, self._mesh = settings, mesh
+        self.settings, self._mesh = settings, mesh
         self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
 
-    def publish(self, name: str, params: Params, base: str | None = None) -> None:
-        """Casts and reshards weights, device to device. What the old ones cached is dropped.
+    def publish(self, weights: Mapping[str, Params], base: str | None = None) -> None:
+        """Casts and reshards weights by name, device to device. What old ones cached is dropped.
 
-        With `base`, they are an adapter on the weights of that name, whose arrays it shares.
+        With `base`, they are all the adapters on the weights of that name. They share its arrays,
+        and they and it decode as one batch.
         """
+        if base is None:
+            for name, params in weights.items():
+                for replica, own in self._spread(params):
+                    replica.weights[name] = Weights(name, own)
+        elif weights:
+            for replica, own in self._spread(*weights.values()):
+                joined = Weights(base, overlay(replica.weights[base].params, own), tuple(weights))
+                replica.weights |= dict.fromkeys((base, *weights), joined)
+
+    def _spread(self, *parts: Params) -> list[tuple[Replica, Params]]:
         self.reset()
-        how = (self._settings.arch, self._mesh, self._settings.dtype)
-        weights = dispatch("publish", kernels.unstack, *how, params)
-        for replica in self._replicas:
-            own = jax.tree.map(partial(on_replica, replica=replica.mesh), weights)
-            replica.weights[name] = overlay(None if base is None else replica.weights[base], own)
+        how = (self.settings.arch, self._mesh, self.settings.dtype)
+        weights = dispatch("publish", unstack, *how, *parts)
+        return [
+            (replica, jax.tree.map(partial(on_replica, replica=replica.mesh), weights))
+            for replica in self._replicas
+        ]
 
     def withdraw(self, names: Sequence[str]) -> None:
         """Frees these weights and the pool, so that an update can use their memory."""
@@ -52,9 +64,9 @@ class Sampler:
 
     def submit(self, request: Request) -> None:
         length = len(request.prompt) + request.max_tokens
-        if not request.prompt or request.max_tokens < 1 or length > self._settings.max_length:
+        if not request.prompt or request.max_tokens < 1 or length > self.settings.max_length:
             raise UserError(
-                f"A call needs a prompt and room for a reply within {self._settings.max_length} "
+                f"A call needs a prompt and room for a reply within {self.settings.max_length} "
                 f"tokens, but has {len(request.prompt)} + {request.max_tokens}."
             )
         self._replicas[request.family % len(self._replicas)].waiting.append(request)
@@ -62,7 +74,12 @@ class Sampler:
     def advance(self) -> list[tuple[Request, Completion]]:
         for replica in self._replicas:
             replica.launch()
-        return [finished for replica in self._replicas for finished in replica.collect()]
+        finished = []
+        for replica in self._replicas:
+            finished += replica.collect()
+            if self.settings.runs_ahead:
+                replica.launch()
+        return finished
 
     def reset(self) -> None:
         self.counts.clear()

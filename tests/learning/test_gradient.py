@@ -6,12 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxagents.backends.cpu.backend import Cpu
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
 from jaxagents.model.sharding import make_mesh
+from jaxagents.model.tree_attention import BlockwiseAttention
 from jaxagents.model.weights import save_weights
 from tests.checkpoints import END, VOCAB, load, reference_model, write_checkpoint
 from tests.scripted import call
@@ -70,8 +72,9 @@ def assert_matches_plain(folder, scratch, targets, mesh, buckets, **settings):
 
     mesh = make_mesh(*mesh)
     arch, params = load(folder, mesh)
-    passes = PassSettings(arch, VOCAB, attention_block=16, logit_rows=16, **settings)
-    learner = Learner(passes, Optimizer(), mesh, buckets)
+    settings.setdefault("attention", BlockwiseAttention(16))
+    passes = PassSettings(arch, VOCAB, logit_rows=16, **settings)
+    learner = Learner(passes, Optimizer(), mesh, buckets, Cpu().stream(mesh))
     batch = learner.prepare(targets, learner.scorer(jax.tree.map(lambda x: x * 1.02, params)))
     grads, losses = learner.gradient(params, batch)
     save_weights(grads, arch, scratch)

@@ -116,7 +116,7 @@ def test_no_array_of_tokens_by_vocabulary_or_by_tokens_exists(checkpoint, tokens
     arch = replace(load(checkpoint)[0], vocab=vocab)
     settings = PassSettings(arch, vocab, logit_rows=64)
     programs = Learner(settings, Optimizer(), make_mesh(fsdp=1), [tokens]).programs
-    pack = to_pack(build_tries([rewarded()], tokens), 1, [tokens])
+    pack = to_pack(build_tries([rewarded()], [tokens]), 1, [tokens])
     params, fixed = programs.state_layout.params, Fixed(None, pack.rows.advantage)
     for lowered in (
         programs.score.lower(params, pack),

@@ -1,0 +1,1 @@
+"""What each kind of device wants: its kernels, its sizes and its habits."""

@@ -1,0 +1,34 @@
+"""The three attention kernels that the accelerator's path calls, each on one device's heads."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+Partial = tuple[jax.Array, jax.Array]
+"""Attention over some of the keys, and the log of their total weight, whose last dimension is 1."""
+
+
+class Kernels(NamedTuple):
+    name: str
+
+    masked: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+    """For the update, and so differentiable.
+
+    It takes queries [batch, rows, heads, size], keys and values [batch, keys, kv_heads, size], a
+    mask [batch, rows, keys], and for each of the batch a length past which the mask is empty.
+    """
+
+    causal: Callable[[jax.Array, jax.Array, jax.Array], Partial]
+    """It takes queries [batch, rows, heads, size], and the same rows' keys and values."""
+
+    paged: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], Partial]
+    """Reads the pool in place.
+
+    It takes queries [batch, kv_heads, rows, size], keys and values [pages, kv_heads, page, size], a
+    table of pages [batch, width], and lengths [batch] of at least 1. Every row sees that many of
+    the tokens in its table's pages.
+    """
+
+    page: int = 64
+    """The tokens of a page that suit `paged`."""

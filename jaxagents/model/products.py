@@ -1,0 +1,35 @@
+"""The product of activations and a weight."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_FEW_ROWS = 64
+
+
+def precision_for(dtype: Any) -> jax.lax.Precision | None:
+    """Accelerators round float32 products unless told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array:
+    """`x @ weight.T`. Weights are stored as (out, in), as checkpoints have them."""
+    weight = weight.astype(x.dtype)
+    options: dict[str, Any] = {
+        "precision": precision_for(x.dtype),
+        "preferred_element_type": out_dtype,
+    }
+
+    def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return jnp.einsum("ti,oi->to", x, weight, **options)
+
+    def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+        # A CPU repacks the right operand for every product, so that must be the small one.
+        # The barriers keep XLA from undoing the transposes.
+        keep = jax.lax.optimization_barrier
+        return keep(jnp.dot(weight, keep(x.T), **options)).T
+
+    if len(x) > _FEW_ROWS:
+        return plain(x, weight)
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)

@@ -1,0 +1,67 @@
+"""Lays live calls out as the arrays of one dispatch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxagents.sampling.live_call import LiveCall
+from jaxagents.sampling.picking import Picking
+from jaxagents.sampling.pool import Span, slots_in
+from jaxagents.sampling.prefix_cache import SCRATCH
+from jaxagents.sampling.programs import DecodeRows, PrefillRows, SamplerSettings
+
+
+def prefill_sizes(settings: SamplerSettings) -> list[int]:
+    """How many tiles a dispatch may have."""
+    return sorted(-(-tokens // settings.attention.tile) for tokens in settings.prefill_tokens)
+
+
+def prefill_batch(
+    settings: SamplerSettings, tiles: Sequence[Sequence[Span]], count: int, adapters: Sequence[str]
+) -> tuple[PrefillRows, Any]:
+    attention, size = settings.attention, count * settings.attention.tile
+    tokens, positions = np.zeros((2, size), np.int32)
+    slots, own = np.full(size, SCRATCH, np.int32), np.zeros((size, len(adapters)), bool)
+    for index, tile in enumerate(tiles):
+        first = index * attention.tile
+        for call, start, stop in tile:
+            rows, first = slice(first, first + stop - start), first + stop - start
+            tokens[rows], positions[rows] = call.request.prompt[start:stop], np.arange(start, stop)
+            slots[rows] = slots_in(call.held.prefix, start, stop, attention.page)
+            own[rows] = [name == call.request.weights for name in adapters]
+    batch = PrefillRows(tokens, positions, slots, own if adapters else None)
+    return batch, attention.plan_prefill(tiles, count)
+
+
+def decode_batch(
+    settings: SamplerSettings,
+    calls: Sequence[LiveCall],
+    size: int,
+    adapters: Sequence[str],
+    keep_above: int = 0,
+) -> tuple[DecodeRows, Any]:
+    steps, page = settings.steps_per_dispatch, settings.attention.page
+    rows = DecodeRows(
+        tokens=np.zeros(size, np.int32),
+        positions=np.zeros(size, np.int32),
+        budgets=np.zeros(size, np.int32),
+        temperatures=np.ones(size, np.float32),
+        ignore_eos=np.zeros(size, bool),
+        adapters=np.zeros((size, len(adapters)), bool) if adapters else None,
+        picking=Picking.of(calls, size, steps),
+        slots=np.full((steps, size), SCRATCH, np.int32),
+        uniforms=np.zeros((steps, size), np.float32),
+        keep_above=np.int32(keep_above),
+    )
+    for row, call in enumerate(calls):
+        request, position, drawn = call.request, call.position, len(call.completion.ids)
+        budget = min(steps, request.max_tokens - drawn)
+        rows.tokens[row], rows.positions[row] = call.last_token, position
+        rows.budgets[row] = budget
+        rows.temperatures[row], rows.ignore_eos[row] = request.temperature, request.ignore_eos
+        rows.slots[:budget, row] = slots_in(call.held.pages, position, position + budget, page)
+        rows.uniforms[:budget, row] = call.uniforms[drawn : drawn + budget]
+        if request.weights in adapters:
+            rows.adapters[row, adapters.index(request.weights)] = True
+    return rows, settings.attention.plan_decoding(calls, size)
