@@ -1,0 +1,111 @@
+"""The bytes that one step of decoding moves on an H100, counted from the compiled program.
+
+It needs the extra `compile`, and no GPU. The case is Qwen3-0.6B's shape with 128 rows: 32 prompts
+of 512 to 2,048 tokens, each with 4 replies that are 256 tokens in. The floor is the weights once,
+and each distinct key and value once.
+
+Each kernel is charged all of its operands and results, as if no cache held any. The exceptions are
+arrays that it only indexes: a gather is charged what it gathers, a scatter what it writes, and
+cuDNN's paged kernel each page in its table up to the length, padding included.
+"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from parts.shapes import CONFIGS
+
+from jaxagents.backends.backend import Backend
+from jaxagents.backends.hlo import Instruction, Program
+from jaxagents.backends.offline import absent_devices
+from jaxagents.config.recipes import build_config
+from jaxagents.generation import Request
+from jaxagents.model.architecture import Architecture
+from jaxagents.model.decoder import param_shapes
+from jaxagents.model.sharding import make_mesh
+from jaxagents.run.compiling import traced_programs
+from jaxagents.run.placement import Placement
+from jaxagents.sampling.live_call import LiveCall
+from jaxagents.sampling.prefix_cache import PrefixCache
+from jaxagents.sampling.programs import SamplerSettings
+
+PROMPTS, GROUP, REPLY = np.linspace(512, 2048, 32).astype(int).tolist(), 4, 256
+_VIEWS = ("parameter", "get-tuple-element", "bitcast", "tuple", "constant")
+
+
+def pages_read(settings: SamplerSettings) -> dict[int, int]:
+    """By the batch size of the kernel call that reads them. The plan is the sampler's own."""
+    page, rng, calls = settings.attention.page, np.random.default_rng(0), []
+    cache = PrefixCache(settings.pages, page)
+    for length in PROMPTS:
+        request = Request(tuple(rng.integers(settings.vocab, size=length).tolist()), 2 * REPLY)
+        for _ in range(GROUP):
+            calls.append(LiveCall(request, cache.acquire("", request.prompt[:-1], 2 * REPLY)))
+    reads = settings.attention.plan_decoding(calls, len(calls))
+    own = np.array([call.position + REPLY + 1 for call in calls]) - reads.skipped
+    return {len(n): int(np.maximum(-(-n // page), 1).sum()) for n in (own, reads.common.lengths)}
+
+
+def moved(program: Program, kernel: Instruction, pages: dict[int, int]) -> tuple[str, int]:
+    operands = [_bytes([program.named[name]]) for name in kernel.operands]
+    if "__cudnn$fmha" in kernel.attributes:
+        queries, keys = (program.named[name].results[0] for name in kernel.operands[:2])
+        operands[1] = operands[2] = keys.bytes // keys.shape[0] * pages[queries.shape[0]]
+        return "attention", sum(operands) + _bytes([kernel])
+    kind = "products" if "gemm" in kernel.name or "cublas" in kernel.attributes else "all else"
+    if kernel.operation != "fusion":
+        return kind, sum(operands) + _bytes([kernel])
+    inside, written = program.computations[kernel.calls[0]], _bytes([kernel])
+    for parameter in (one for one in inside if one.operation == "parameter"):
+        size, users = _bytes([parameter]), _users(inside, parameter)
+        if all(user.operation == "gather" and user.operands[0] == name for user, name in users):
+            operands[operands.index(size)] = min(size, _bytes([user for user, _ in users]))
+        elif all(user.operation == "scatter" and user.operands[0] == name for user, name in users):
+            operands[operands.index(size)] = 0
+            written += _bytes([program.named[user.operands[2]] for user, _ in users]) - size
+    return kind, sum(operands) + written
+
+
+def _users(inside: list[Instruction], of: Instruction) -> list[tuple[Instruction, str]]:
+    """The instructions that read an array, past any views of it, each with the name that it reads."""
+    direct = [one for one in inside if of.name in one.operands]
+    return [
+        pair
+        for one in direct
+        for pair in (_users(inside, one) if one.operation == "bitcast" else [(one, of.name)])
+    ]
+
+
+def _bytes(instructions: Sequence[Instruction]) -> int:
+    return sum(array.bytes for one in instructions for array in one.results)
+
+
+def measure(config: dict[str, Any]) -> dict[str, Any]:
+    arch, mesh = Architecture.from_config(config), make_mesh(devices=absent_devices("h100", 1))
+    recipe = build_config("mhgpo", {"sampler.decode_rows": [len(PROMPTS) * GROUP]})
+    placement = Placement(recipe, arch, mesh, Backend("gpu", 59 << 30, present=False))
+    traced = next(traced for name, traced in traced_programs(placement) if name == "decode")
+    program = Program(traced.lower().compile().as_text())
+    (loop,) = (one for one, _ in program.walk() if one.operation in ("while", "conditional"))
+    pages, total = pages_read(placement.sampler_settings(arch.vocab, ())), Counter[str]()
+    for kernel in (one for name in loop.calls for one in program.computations[name]):
+        if kernel.operation not in _VIEWS:
+            kind, size = moved(program, kernel, pages)
+            total[kind] += size
+    weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(param_shapes(arch)))
+    tokens = sum(PROMPTS) + len(PROMPTS) * GROUP * REPLY
+    floor = 2 * (weights + tokens * 2 * arch.layers * arch.kv_heads * arch.head_size)
+    return {
+        "moved_gb": {kind: round(size / 1e9, 2) for kind, size in total.items()},
+        "floor_gb": round(floor / 1e9, 2),
+        "times_the_floor": round(total.total() / floor, 3),
+    }
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    print(json.dumps(measure(CONFIGS["0.6b"])))
