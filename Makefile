@@ -1,22 +1,45 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The pins were resolved on Python 3.11. Later Pythons get the newest jax that they support.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# What the accelerator benchmark imports, beyond the usual stack of JAX and transformers.
+WHEELS := annotated-types bm25s ml-collections pydantic pydantic-core tenacity tensorboardX \
+	typing-inspection w3lib
 
-.PHONY: demo test lint
+.PHONY: demo test test-all test-compile test-tools lint wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxagents train mhgpo:demo --workdir runs/demo
 
-test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.installed-dev test-tools
+	$(PYTEST) -m 'not slow and not compiler'
+
+test-all: $(VENV)/.installed-dev test-tools
+	$(PYTEST) -m 'not compiler'
+
+test-compile: .venv-compile/.installed
+	.venv-compile/bin/pytest -m compiler tests/backends/test_h100.py
+
+test-tools:
+	tests/install_tools.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For a GPU machine with Python 3.12 and no network: pip install --no-index --no-deps .whl/*.whl
+wheels: $(VENV)/.installed
+	rm -rf .whl build
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir .whl .
+	$(BIN)/pip freeze --exclude-editable > .whl/versions.txt
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--constraint .whl/versions.txt --dest .whl $(WHEELS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -28,3 +51,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet $(PINS) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+.venv-compile/.installed: pyproject.toml
+	$(PYTHON312) -m venv .venv-compile
+	.venv-compile/bin/pip install --quiet --editable '.[compile]' pytest
+	touch $@

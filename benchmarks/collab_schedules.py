@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from statistics import fmean
 
 import jaxagents as ja
-from jaxagents.run.datasets import read_datasets
-from jaxagents.run.evaluation import mean_and_error
+from jaxagents.runs.scores import mean_and_error
+from jaxagents.training.datasets import read_datasets
 
 ALONE = "one agent"
 ARMS = {

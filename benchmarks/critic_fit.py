@@ -5,26 +5,24 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from jaxagents.run.checkpoints import START
-from jaxagents.run.datasets import Corpora, read_datasets
-from jaxagents.run.folder import RunFolder
-from jaxagents.run.method import Method
-from jaxagents.run.models import Model
-from jaxagents.run.players import Players
-from jaxagents.run.trainer import Trainer
+from jaxagents.config.roles import START
+from jaxagents.runs.folder import RunFolder
+from jaxagents.training.model import Model
+from jaxagents.training.setup import Setup
+from jaxagents.training.trainer import Trainer
 
 
 def explained(folder: RunFolder) -> float:
     """It takes one more step, which is never saved. The critic gives its values before that."""
     config, step = folder.config(), folder.step(None)
-    model, held_out = Model(folder.model, config), read_datasets(config.data.eval, config)
-    setting = Players(config).setting(model.chat, training=True)
-    setting = replace(setting, open_search=Corpora(config).for_sets(held_out).open)
-    trainer = Trainer(config, model, Method(config), setting)
+    setup, model = Setup(config), Model(folder.model, config)
+    trainer, corpus = Trainer(setup, model, model.sampler()), setup.corpora.for_sets(setup.held_out)
+    trainer.rollout_config = replace(trainer.rollout_config, open_search=corpus.open)
+    trainer.step = step
     start = folder.checkpoints.weights(0, START, model.layout(model.start_dtype))
     trainer.begin(start, restore=partial(folder.checkpoints.state, step))
-    tasks = [task for data in held_out for task in data.tasks]
-    return trainer.step(step + 1, tasks).metrics["critic/explained"]
+    tasks = [task for data in setup.held_out for task in data.tasks]
+    return trainer.take_step(tasks).metrics["critic/explained"]
 
 
 if __name__ == "__main__":

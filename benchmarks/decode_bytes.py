@@ -20,18 +20,18 @@ import numpy as np
 from parts.shapes import CONFIGS
 
 from jaxagents.backends.backend import Backend
+from jaxagents.backends.compiling import traced_programs
 from jaxagents.backends.hlo import Instruction, Program
 from jaxagents.backends.offline import absent_devices
+from jaxagents.backends.placement import Placement
 from jaxagents.config.recipes import build_config
-from jaxagents.generation import Request
-from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import param_shapes
-from jaxagents.model.sharding import make_mesh
-from jaxagents.run.compiling import traced_programs
-from jaxagents.run.placement import Placement
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import param_shapes
+from jaxagents.models.sharding import make_mesh
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.prefix_cache import PrefixCache
 from jaxagents.sampling.programs import SamplerSettings
+from jaxagents.types.engine import Request
 
 PROMPTS, GROUP, REPLY = np.linspace(512, 2048, 32).astype(int).tolist(), 4, 256
 _VIEWS = ("parameter", "get-tuple-element", "bitcast", "tuple", "constant")
@@ -71,7 +71,7 @@ def moved(program: Program, kernel: Instruction, pages: dict[int, int]) -> tuple
 
 
 def _users(inside: list[Instruction], of: Instruction) -> list[tuple[Instruction, str]]:
-    """The instructions that read an array, past any views of it, each with the name that it reads."""
+    """The instructions that read an array, past any views of it, with the name that each reads."""
     direct = [one for one in inside if of.name in one.operands]
     return [
         pair

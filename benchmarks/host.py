@@ -23,19 +23,19 @@ from typing import Any
 
 from jaxagents import Passage, Task, Team, trimmable
 from jaxagents.config.recipes import build_config
-from jaxagents.files import write_lines
-from jaxagents.generation import Completion, Request
-from jaxagents.hub import model_folder
 from jaxagents.learning.packing import build_tries, to_pack
 from jaxagents.retrieval.batching import BatchedSearch
-from jaxagents.rollout.chat import Chat
-from jaxagents.rollout.growing import grow
-from jaxagents.rollout.vocabulary import Vocabulary
-from jaxagents.run.garbage import rare_collections
-from jaxagents.run.method import Method
-from jaxagents.run.metrics import rollout_metrics
-from jaxagents.run.players import Players
-from jaxagents.run.records import tree_record
+from jaxagents.rollout.runner import roll_out
+from jaxagents.runs.records import tree_record
+from jaxagents.support.files import write_lines
+from jaxagents.support.garbage import rare_collections
+from jaxagents.support.hub import model_folder
+from jaxagents.text.chat import Chat
+from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.training.method import Method
+from jaxagents.training.metrics import rollout_metrics
+from jaxagents.training.team_spec import TeamSpec
+from jaxagents.types.engine import Completion, Request
 
 PACK_TOKENS = 32_768
 PASSAGE_WORDS = 100
@@ -100,7 +100,8 @@ def take_step(
 ) -> dict[str, Any]:
     config = build_config("mhgpo", overrides)
     method, search = Method(config), BatchedSearch(Unrepeating(hits))
-    setting = replace(Players(config).setting(chat, training=True), open_search=lambda: search)
+    rollout_config = TeamSpec(config).rollout_config(chat, training=True)
+    rollout_config = replace(rollout_config, open_search=lambda: search)
     seconds: dict[str, float] = {}
 
     @contextmanager
@@ -111,13 +112,14 @@ def take_step(
 
     with rare_collections(), tempfile.TemporaryDirectory() as folder:
         with timed("rollout"):
-            trees = grow(setting, sampler, method.seeds(1, tasks))
+            trees = roll_out(rollout_config, sampler, method.rollouts(1, tasks))
         # A thread that has run a tool stays for the next one, so this is the peak.
         threads = len(os.listdir("/proc/self/task"))
         with timed("credit"):
-            credits, targets = method.credit(1, trees, None)
+            credits = method.credit(batch := method.batch(1, trees))
+            targets = method.loss_table(batch, credits)
         with timed("packing"):
-            tries = build_tries(targets, PACK_TOKENS)
+            tries = build_tries(targets, [PACK_TOKENS])
             for trie in tries:
                 to_pack([trie], 1, [len(trie.tokens)])
         with timed("metrics"):
@@ -165,14 +167,13 @@ def search_step(model: Path, writer: Writer, count: int) -> dict[str, Any]:
 
 
 async def chat_team(team: Team, task: Task, *, turns: int) -> Any:
-    messages: list[dict] = [{"role": "user", "content": task.question}]
+    """Every turn has the same size: three passages and a reply."""
+    messages: list[dict] = []
+    reply: Any = task.question
     for _ in range(turns):
+        messages += [{"role": "user", "content": trimmable(await team.search(reply, 3))}]
         reply = await team.ask("searcher", messages)
-        found = await team.search(reply, 3)
-        messages += [
-            {"role": "assistant", "content": reply},
-            {"role": "user", "content": trimmable(found)},
-        ]
+        messages += [{"role": "assistant", "content": reply}]
     return reply
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from jaxagents.tasks.reading import read_tasks
+from jaxagents.data.reading import read_tasks
 from jaxagents.teams.collab.coding import failures
 
 for file in sys.argv[1:]:

@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from jaxagents.data.corpus import pool_passages
+from jaxagents.data.reading import read_tasks
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import load_encoder, open_index
-from jaxagents.tasks.corpus import pool_passages
-from jaxagents.tasks.reading import read_tasks
-from jaxagents.tasks.scorers import evidence_recall
+from jaxagents.scorers.evidence import evidence_recall
 
 
 def main() -> None:

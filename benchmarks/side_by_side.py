@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxagents.bench import workloads
-from jaxagents.caches import cache_folder
-from jaxagents.hub import model_folder
+from jaxagents.cli.bench import workloads
+from jaxagents.support.caches import cache_folder
+from jaxagents.support.hub import model_folder
 
 STEPS = 3
 

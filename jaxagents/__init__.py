@@ -5,38 +5,45 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jaxagents.errors import ActionError, UserError
-from jaxagents.tree import Call, Episode, Passage, Reply, Reward, Task, Tree
+from jaxagents.types.engine import Completion, Engine, Request
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Call, Episode, Passage, Reply, Reward, Task, Tree
 
 if TYPE_CHECKING:
-    from jaxagents.api import load, train
-    from jaxagents.credit.rules import Batch, Credit
+    from jaxagents.credit.rules import Batch, Credit, needs
     from jaxagents.rollout.branching import Branching, Fork, Plan
     from jaxagents.rollout.demonstrations import Demonstration
-    from jaxagents.rollout.prompts import trimmable
     from jaxagents.rollout.team import Team
     from jaxagents.rollout.tools import tool
-    from jaxagents.run.trained import TrainedTeam
+    from jaxagents.text.prompts import trimmable
+    from jaxagents.training.stages import train
+    from jaxagents.training.trained import TrainedTeam, load
+    from jaxagents.training.trainer import Trainer
 
 __all__ = [
     "ActionError",
     "Batch",
     "Branching",
     "Call",
+    "Completion",
     "Credit",
     "Demonstration",
+    "Engine",
     "Episode",
     "Fork",
     "Passage",
     "Plan",
     "Reply",
+    "Request",
     "Reward",
     "Task",
     "Team",
     "TrainedTeam",
+    "Trainer",
     "Tree",
     "UserError",
     "load",
+    "needs",
     "tool",
     "train",
     "trimmable",
@@ -44,14 +51,15 @@ __all__ = [
 
 # Imported on first use, so that `import jaxagents` neither takes seconds nor starts JAX.
 _LAZY = {
-    "api": ("load", "train"),
-    "credit.rules": ("Batch", "Credit"),
+    "credit.rules": ("Batch", "Credit", "needs"),
     "rollout.branching": ("Branching", "Fork", "Plan"),
     "rollout.demonstrations": ("Demonstration",),
-    "rollout.prompts": ("trimmable",),
     "rollout.team": ("Team",),
     "rollout.tools": ("tool",),
-    "run.trained": ("TrainedTeam",),
+    "text.prompts": ("trimmable",),
+    "training.stages": ("train",),
+    "training.trained": ("TrainedTeam", "load"),
+    "training.trainer": ("Trainer",),
 }
 
 

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from jaxagents.hub import read_json
-from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Decoder, head_name
-from jaxagents.model.products import project
-from jaxagents.model.sharding import make_mesh
-from jaxagents.model.tree_attention import tree_attention
-from jaxagents.model.weights import load_weights
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import Decoder, head_name
+from jaxagents.models.products import project
+from jaxagents.models.sharding import make_mesh
+from jaxagents.models.tree_attention import tree_attention
+from jaxagents.models.weights import load_weights
+from jaxagents.support.hub import read_json
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -30,7 +30,7 @@ def compilation_cache():
 
 @pytest.fixture(scope="session")
 def smollm():
-    from jaxagents.hub import model_folder
+    from jaxagents.support.hub import model_folder
 
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -45,8 +45,8 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat(tmp_path_factory):
-    from jaxagents.rollout.chat import Chat
-    from jaxagents.rollout.vocabulary import Vocabulary
+    from jaxagents.text.chat import Chat
+    from jaxagents.text.vocabulary import Vocabulary
     from tests.checkpoints import write_tokenizer
 
     return Chat(Vocabulary(write_tokenizer(tmp_path_factory.mktemp("tokenizer"))))
@@ -55,7 +55,7 @@ def chat(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished_run(tmp_path_factory):
     """A run folder of four steps. Copy it before you change it."""
-    from tests.run.quick import train
+    from tests.quick import train
 
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(folder)
@@ -66,3 +66,18 @@ def finished_run(tmp_path_factory):
 def bubblewrap():
     if not shutil.which("bwrap"):
         pytest.skip("the sandbox needs bubblewrap")
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """Each word that was not remembered, and so reached the tokenizer."""
+    from jaxagents.text import encoding
+
+    words, tokenise = [], encoding._Lexicon.__missing__
+
+    def noting(lexicon, word):
+        words.append(word)
+        return tokenise(lexicon, word)
+
+    monkeypatch.setattr(encoding._Lexicon, "__missing__", noting)
+    return words

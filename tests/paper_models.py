@@ -8,5 +8,6 @@ _SHAPES = {
     "mhgpo": ("llama", 32, 4096, 14336, 32, 8, 128_256, False, 131_072),
     "agentflow": ("qwen2", 28, 3584, 18944, 28, 4, 152_064, False, 32_768),
     "opd": ("qwen3", 36, 2560, 9728, 32, 8, 151_936, True, 262_144),
+    "0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 151_936, True, 40_960),
 }
 MODEL_OF = {recipe: dict(zip(_KEYS, shape, strict=True)) for recipe, shape in _SHAPES.items()}

@@ -1,12 +1,13 @@
-"""A stand-in for the sampler, for tests of what happens around it."""
+"""An engine that follows a script, for tests of what happens around the sampler."""
 
 import random
+from collections import Counter
 
-from jaxagents.generation import Completion
 from jaxagents.rollout.branching import Plan
-from jaxagents.rollout.growing import Seed, grow
-from jaxagents.rollout.setting import Setting
-from jaxagents.tree import Call, Episode, Reply, Reward, Task, Tree
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.runner import Rollout, roll_out
+from jaxagents.types.engine import Completion
+from jaxagents.types.tree import Call, Episode, Reply, Reward, Task, Tree
 
 
 class Scripted:
@@ -15,11 +16,17 @@ class Scripted:
     def __init__(self, vocabulary, script=None):
         self.vocabulary = vocabulary
         self.script = script or (lambda prompt, rng: str(rng.randrange(10**9)))
-        self.batches = []
+        self.batches, self.published = [], []
         self.reset()
 
     def reset(self):
-        self.waiting = []
+        self.waiting, self.counts = [], Counter()
+
+    def publish(self, weights, base=None):
+        self.published.append(sorted(weights))
+
+    def withdraw(self, names):
+        pass
 
     def submit(self, request):
         self.waiting.append(request)
@@ -37,6 +44,7 @@ class Scripted:
         else:
             text = self.script(self.vocabulary.decode(request.prompt), rng)
             ids = [*self.vocabulary.encode(text), self.vocabulary.stop_ids[0]]
+        self.counts.update(prompt=len(request.prompt), decoded=len(ids))
         return Completion(ids, [-1.0] * len(ids), [1.0] * len(ids))
 
     @property
@@ -45,15 +53,15 @@ class Scripted:
 
 
 def roll(chat, team, *forks, tasks=None, script=None, plans=None, reward=None, **settings):
-    """Grows a tree for each task and plan. Returns the trees and the stand-in sampler."""
+    """Rolls out a tree for each task and plan. Returns the trees and the engine."""
     sampler = Scripted(chat.vocabulary, script)
-    seeds = [
-        Seed(task, (index, number), plan)
+    rollouts = [
+        Rollout(task, (index, number), plan)
         for index, task in enumerate(tasks or [Task("q", ("gold",))])
         for number, plan in enumerate(plans or [Plan(forks)])
     ]
-    setting = Setting(team, reward or (lambda episode, task: 1.0), chat, **settings)
-    return grow(setting, sampler, seeds), sampler
+    rollout_config = RolloutConfig(team, reward or (lambda episode, task: 1.0), chat, **settings)
+    return roll_out(rollout_config, sampler, rollouts), sampler
 
 
 def call(role="role", *parents, prompt=(1,), ids=(2,), **fields):

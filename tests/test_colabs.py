@@ -1,12 +1,13 @@
 """Runs each notebook's cells, with the tiny model in place of any download."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import jaxagents
-from tests.run.quick import QUICK
+from tests.quick import QUICK
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "colabs").glob("*.ipynb"))
 
@@ -25,9 +26,15 @@ def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
         return trained[-1]
 
     monkeypatch.setattr(jaxagents, "train", small_train, raising=False)
+    monkeypatch.setattr(
+        jaxagents.Trainer, "from_recipe", partial(jaxagents.Trainer.from_recipe, overrides=QUICK)
+    )
     monkeypatch.chdir(tmp_path)
     names = {}
     for cell in json.loads(notebook.read_text())["cells"]:
         if cell["cell_type"] == "code" and not cell["source"][0].startswith("%pip"):
             exec("".join(cell["source"]), names)
     assert {(team.step, team._repr_html_()[:7]) for team in trained} == {(1, "<iframe")}
+    if notebook.stem == "3_credit_assignment":
+        trained_roles = [name for name in names["metrics"] if name.endswith("trained_tokens")]
+        assert (trained_roles, names["trainer"].step) == (["roles/rewriter/trained_tokens"], 1)

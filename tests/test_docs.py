@@ -6,7 +6,7 @@ import pytest
 import jaxagents
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
-from tests.run.quick import lines
+from tests.quick import lines
 
 DOCS = Path(__file__).parents[1] / "docs"
 TINY = {

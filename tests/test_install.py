@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.run.quick import flags
+from tests.quick import flags
 
 ROOT = Path(__file__).parents[1]
 
@@ -15,15 +15,17 @@ ROOT = Path(__file__).parents[1]
 WITHOUT_TORCH = """
 import sys
 sys.modules.update(torch=None, tensorflow=None)
-import jaxagents.cli
-assert jaxagents.cli.__file__.startswith(sys.argv[1]), jaxagents.cli.__file__
+import jaxagents.cli, jaxagents.configs
+for module in (jaxagents.cli, jaxagents.configs):
+    assert module.__file__.startswith(sys.argv[1]), module.__file__
 sys.exit(jaxagents.cli.main(sys.argv[2:]))
 """
 
 
 def test_the_demo_trains_from_a_built_wheel(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(ROOT / "jaxagents", source / "jaxagents")
+    for name in ("jaxagents", "configs"):
+        shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     install = ["pip", "install", "--quiet", "--no-deps", "--target", target, source]

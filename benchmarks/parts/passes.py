@@ -45,19 +45,19 @@ def run_jaxagents(shape: Shape) -> dict[str, Any]:
     import jax.numpy as jnp
     import optax
 
-    from jaxagents import stopwatch
     from jaxagents.backends.choice import local_backend
-    from jaxagents.buckets import round_up
+    from jaxagents.backends.placement import Placement
     from jaxagents.config.recipes import build_config
     from jaxagents.credit.table import Target
-    from jaxagents.generation import Request
     from jaxagents.learning.learner import Learner
     from jaxagents.learning.optimizer import Optimizer
-    from jaxagents.model.architecture import Architecture
-    from jaxagents.model.sharding import make_mesh
-    from jaxagents.run.placement import Placement
+    from jaxagents.models.architecture import Architecture
+    from jaxagents.models.buckets import round_up
+    from jaxagents.models.sharding import make_mesh
     from jaxagents.sampling.sampler import Sampler
-    from jaxagents.tree import Call, Reply
+    from jaxagents.support import stopwatch
+    from jaxagents.types.engine import Request
+    from jaxagents.types.tree import Call, Reply
 
     arch, mesh = Architecture.from_config(shape.config), make_mesh(fsdp=1)
     prompts = map(tuple, shape.prompts().tolist())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxagents.config.recipes import build_config
-from jaxagents.files import read_lines
+from jaxagents.support.files import read_lines
 
 
 def run(overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -13,25 +13,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxagents import Episode, Passage, Task, stopwatch
+from jaxagents import Episode, Passage, Task
 from jaxagents.backends.devices import DEVICES
-from jaxagents.bench.compilations import counting_compilations
-from jaxagents.bench.measure import forward_flops
+from jaxagents.cli.bench.compilations import counting_compilations
+from jaxagents.cli.bench.measure import forward_flops
 from jaxagents.config.recipes import build_config
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
-from jaxagents.generation import Completion, Request
+from jaxagents.demo.tiny import write_word_tokenizer
 from jaxagents.learning.packing import build_tries
-from jaxagents.model.decoder import param_shapes
-from jaxagents.model.tiny import write_word_tokenizer
-from jaxagents.run.garbage import rare_collections
-from jaxagents.run.method import Method
-from jaxagents.run.models import Model
-from jaxagents.run.players import Players
-from jaxagents.run.trainer import StepResult, Trainer
-from jaxagents.run.usage import peak_gb
+from jaxagents.models.decoder import param_shapes
+from jaxagents.runs.usage import peak_gb
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.replica import Replica
+from jaxagents.support import stopwatch
+from jaxagents.support.garbage import rare_collections
+from jaxagents.training.model import Model
+from jaxagents.training.setup import Setup
+from jaxagents.training.trainer import StepResult, Trainer
+from jaxagents.types.engine import Completion, Request
 from parts.shapes import CONFIGS, random_weights
 
 _OF_SHAPE: dict[str, dict[str, Any]] = {
@@ -47,7 +47,7 @@ _OF_SHAPE: dict[str, dict[str, Any]] = {
 }
 _COMMON = {
     "backend": "accelerator",
-    "data": {"corpus": "", "encoder": ""},
+    "data": {"train": "", "corpus": "", "encoder": ""},
     # Random weights write one query, and name no passage unless they must.
     "team_options": {"hits": 20, "pick": 3},
     "role.ignore_eos": True,
@@ -137,8 +137,8 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
     (folder / "config.json").write_text(json.dumps(CONFIGS[shape]))
     config = build_config("mhgpo", _COMMON | {"reward": _reward})
     config = build_config(build_config(config, _OF_SHAPE[shape]), overrides)
-    method = Method(config)
-    model = Model(folder, config, method.needs)
+    setup = Setup(config)
+    model = Model(folder, config, setup.method.needs)
     model.refuse_what_cannot_fit()
     rng = random.Random(0)
     corpus = [
@@ -148,17 +148,14 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
     async def search(queries: Sequence[str], hits: int) -> list[list[Passage]]:
         return [random.Random(query).sample(corpus, hits) for query in queries]
 
-    setting = replace(
-        Players(config).setting(model.chat, training=True), open_search=lambda: search
-    )
-    trainer = Trainer(config, model, method, setting)
-    trainer.sampler = model.sampler(_Metered)
+    trainer = Trainer(setup, model, model.sampler(_Metered))
+    trainer.rollout_config = replace(trainer.rollout_config, open_search=lambda: search)
     trainer.begin(random_weights(model.layout(model.start_dtype)))
     return model, trainer
 
 
 def run(shape: str, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The first step compiles, the second gives the phases, and the third is a step as users run it.
+    """The first step compiles, the second gives the phases, and the third runs as users' do.
 
     Timing a phase makes the host wait for each program, which it otherwise works beside.
     """
@@ -178,7 +175,7 @@ def run(shape: str, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         timing = stopwatch.recording() if step < 3 else nullcontext({})
         with rare_collections(), counting_compilations() as compiled, timing as phases:
             start = time.perf_counter()
-            result = trainer.step(step, tasks)
+            result = trainer.take_step(tasks)
             seconds = time.perf_counter() - start
         metrics, (tokens, flops) = result.metrics, _update_flops(model, result)
         line = {

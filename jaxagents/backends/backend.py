@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxagents.buckets import round_up
 from jaxagents.learning.streams import Stream
-from jaxagents.model.architecture import Architecture
-from jaxagents.model.kernels import Kernels
-from jaxagents.model.kernels.plain import PLAIN
-from jaxagents.model.kernels.trial import Heads, sampler_fault, update_fault
-from jaxagents.model.sharding import heads_axis, replica_shape
-from jaxagents.model.tree_attention import BlockwiseAttention
-from jaxagents.model.windowed_attention import WindowedAttention
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.buckets import round_up
+from jaxagents.models.kernels import Kernels
+from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.kernels.trial import Heads, sampler_fault, update_fault
+from jaxagents.models.sharding import heads_axis, replica_shape
+from jaxagents.models.tree_attention import BlockwiseAttention
+from jaxagents.models.windowed_attention import WindowedAttention
 from jaxagents.sampling.paged_attention import TOGETHER, PagedAttention
 
 _USABLE = 0.88
@@ -123,10 +123,10 @@ class Backend:
 
 def _fused_kernels(platform: str) -> Kernels:
     if platform == "tpu":
-        from jaxagents.model.kernels.pallas import PALLAS
+        from jaxagents.models.kernels.pallas import PALLAS
 
         return PALLAS
-    from jaxagents.model.kernels.cudnn import CUDNN
+    from jaxagents.models.kernels.cudnn import CUDNN
 
     return CUDNN
 

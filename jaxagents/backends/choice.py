@@ -7,7 +7,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxagents.backends.backend import Backend
 from jaxagents.backends.cpu.backend import Cpu, Rehearsal
-from jaxagents.caches import cache_folder
+from jaxagents.support.caches import cache_folder
 
 
 def local_backend(name: str = "auto") -> Backend:

@@ -6,7 +6,7 @@ from typing import Any
 from jax.experimental import topologies
 
 from jaxagents.backends.devices import DEVICES
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 _HOPPER = ("h100", "h200")
 _CHIP = {

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxagents.cli import bench, data, indexes, plan, reports, runs
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 _OVERRIDE = "--config."
 

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 _PREDICTION = ("prediction", "pred", "predicted_answer")
 
@@ -34,7 +34,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _print_tasks(args: argparse.Namespace) -> None:
-    from jaxagents.tasks.reading import read_tasks
+    from jaxagents.data.reading import read_tasks
 
     fields = {}
     for pair in args.field:
@@ -56,11 +56,11 @@ def _print_tasks(args: argparse.Namespace) -> None:
 
 
 def _print_scores(args: argparse.Namespace) -> None:
-    from jaxagents.tasks import scorers
-    from jaxagents.tasks.answers import ANSWERS, read_answers
-    from jaxagents.tasks.sources import read_records
+    from jaxagents.data.answers import ANSWERS, read_answers
+    from jaxagents.data.sources import read_records
+    from jaxagents.scorers import words
 
-    f1 = scorers.hotpotqa_f1 if args.metric == "hotpotqa" else scorers.squad_f1
+    f1 = words.hotpotqa_f1 if args.metric == "hotpotqa" else words.squad_f1
     scores: dict[str, list[float]] = {"em": [], "f1": []}
     for record in read_records(args.file, _PREDICTION, ANSWERS):
         # An empty prediction is a wrong answer, but a record without the field is a mistake.
@@ -70,7 +70,7 @@ def _print_scores(args: argparse.Namespace) -> None:
         gold = record.first_present(("gold", *ANSWERS)) or "gold"
         if not (answers := read_answers(record, gold)):
             raise record.missing(gold)
-        scores["em"].append(scorers.exact_match(prediction, answers))
+        scores["em"].append(words.exact_match(prediction, answers))
         scores["f1"].append(f1(prediction, answers))
     if not (n := len(scores["em"])):
         raise UserError(f"{args.file} holds no predictions.")

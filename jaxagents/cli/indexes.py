@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from jaxagents.files import local_path
+from jaxagents.support.files import local_path
 
 _SOURCE_HELP = "an index folder, a server's URL, or a corpus, which is indexed into the cache"
 _ENCODER_HELP = "a BERT encoder for dense search, such as intfloat/e5-small-v2"
@@ -52,9 +52,9 @@ def _positive(word: str) -> int:
 
 
 def _index(args: argparse.Namespace) -> None:
+    from jaxagents.data.corpus import read_corpus
     from jaxagents.retrieval.building import build_index
     from jaxagents.retrieval.opening import load_encoder
-    from jaxagents.tasks.corpus import read_corpus
 
     manifest = build_index(
         read_corpus(args.corpus),

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxagents.backends.devices import DEVICES
 from jaxagents.config.overrides import parse_flags
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxagents.run.placement import Placement
+    from jaxagents.backends.placement import Placement
 
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
@@ -32,7 +32,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    from jaxagents.run.compiling import compiled_figures
+    from jaxagents.backends.compiling import compiled_figures
 
     placement = _placement(args)
     memory, device = placement.memory(), DEVICES[args.device]
@@ -67,15 +67,15 @@ def _placement(args: argparse.Namespace) -> "Placement":
 
     from jaxagents.backends.backend import Backend
     from jaxagents.backends.offline import absent_devices
+    from jaxagents.backends.placement import Placement
     from jaxagents.config.recipes import build_config
-    from jaxagents.hub import model_config
-    from jaxagents.model.architecture import Architecture
-    from jaxagents.model.sharding import AXES, make_mesh, mesh_shape
-    from jaxagents.progress import say
-    from jaxagents.run.datasets import index_bytes
-    from jaxagents.run.method import Method
-    from jaxagents.run.models import find_model, is_tiny
-    from jaxagents.run.placement import Placement
+    from jaxagents.models.architecture import Architecture
+    from jaxagents.models.sharding import AXES, make_mesh, mesh_shape
+    from jaxagents.support.hub import model_config
+    from jaxagents.support.progress import say
+    from jaxagents.training.corpora import index_bytes
+    from jaxagents.training.method import Method
+    from jaxagents.training.model import find_model, is_tiny
 
     if args.devices < 1 or (args.passages is not None and args.passages < 1):
         raise UserError("--devices and --passages must be at least 1.")

@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from jaxagents.errors import UserError
-from jaxagents.files import local_path
+from jaxagents.support.files import local_path
+from jaxagents.types.errors import UserError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -33,12 +33,12 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from jaxagents.report.page import write_report
+    from jaxagents.runs.report.page import write_report
 
     out = args.out and local_path(args.out, "--out")
     buckets = {}
     if remote := [name for name in args.folders if "://" in name]:
-        from jaxagents.run.folder import RunFolder
+        from jaxagents.runs.folder import RunFolder
 
         buckets = {name: RunFolder(name) for name in remote}
         for folder in buckets.values():
@@ -53,11 +53,11 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    from jaxagents.progress import show_table
-    from jaxagents.report.comparison import as_table, compare
-    from jaxagents.report.page import write_comparison
-    from jaxagents.studies.runner import Arm, grid, run_all
-    from jaxagents.studies.shipped import STUDIES
+    from jaxagents.cli.studies.runner import Arm, grid, run_all
+    from jaxagents.cli.studies.shipped import STUDIES
+    from jaxagents.runs.comparison import as_table, compare
+    from jaxagents.runs.report.page import write_comparison
+    from jaxagents.support.progress import show_table
 
     varied = {key: values for key, *values in args.vary}
     if not all(varied.values()) or args.jobs < 1 or "seed" in {**varied, **args.overrides}:

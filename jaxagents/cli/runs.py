@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxagents.config.overrides import parse_flags
-from jaxagents.errors import UserError
-from jaxagents.files import local_path, write_lines
+from jaxagents.support.files import local_path, write_lines
+from jaxagents.types.errors import UserError
 
 _OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
 
@@ -56,7 +56,7 @@ def _train(args: argparse.Namespace) -> None:
     overrides = parse_flags(args.overrides)
     build_config(args.recipe, overrides)  # Before the slow import, so that a typo shows at once.
     with _as_one_host() if args.distributed else nullcontext():
-        from jaxagents.api import train
+        from jaxagents.training.stages import train
 
         team = train(args.recipe, args.workdir, overrides)
         print(json.dumps({"workdir": args.workdir, "step": team.step}))
@@ -64,8 +64,8 @@ def _train(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _as_one_host() -> Iterator[None]:
-    from jaxagents import progress
-    from jaxagents.run import hosts
+    from jaxagents.support import progress
+    from jaxagents.training import hosts
 
     hosts.connect()
     if not hosts.is_first():
@@ -98,10 +98,9 @@ def _eval(args: argparse.Namespace) -> None:
     overrides = {key: value for key, value in flags.items() if value is not None} | parse_flags(
         args.overrides
     )
-    from jaxagents.api import load
-    from jaxagents.progress import show_scores
-    from jaxagents.run.evaluation import macro_mean
-    from jaxagents.run.trained import TrainedTeam
+    from jaxagents.runs.scores import macro_mean
+    from jaxagents.support.progress import show_scores
+    from jaxagents.training.trained import TrainedTeam, load
 
     if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):
         team = load(args.run_folder, overrides, step=args.step)
@@ -121,7 +120,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from jaxagents.api import load
+    from jaxagents.training.trained import load
 
     if not args.question.strip():
         raise UserError("The question is empty.")
@@ -135,7 +134,7 @@ def _ask(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from jaxagents.api import load
+    from jaxagents.training.trained import load
 
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step)
     team.export(args.out, role=args.role, adapter=args.adapter)

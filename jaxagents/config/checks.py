@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxagents.config.defaults import AUTO, defaults
 from jaxagents.config.overrides import flatten, is_open
-from jaxagents.errors import UserError, unknown
+from jaxagents.types.errors import UserError, unknown
 
 _CHOICES = {
     "backend": (AUTO, "accelerator"),

@@ -55,7 +55,14 @@ def defaults() -> dict[str, Any]:
             "max_excluded": 0.5,
             "overlap": False,
         },
-        "branching": {"rule": "fof", "group": 4, "roles": [], "probabilities": [], "factors": []},
+        "branching": {
+            "rule": "fof",
+            "group": 4,
+            "roles": [],
+            "probabilities": [],
+            "factors": [],
+            "options": {},
+        },
         "credit": {"rule": "outcome", "options": {}, "advantage": "zscore", "shuffle": False},
         "teacher": {"source": "", "recipe": "", "steps": 100},
         "critic": {"learning_rate": 1e-5, "clip": 0.2},
@@ -115,7 +122,7 @@ ROLE_ONLY = {"kl": 0.0, "credit": ""}
 """Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
 
 OPEN_SECTIONS = (
-    r"(eval\.)?(team|reward)_options|credit\.options|data\.fields|tool_options\.[^.]+"
+    r"(eval\.)?(team|reward)_options|(credit|branching)\.options|data\.fields|tool_options\.[^.]+"
     r"|role\.template_args"
     r"|roles\.[^.]+\.(template_args|credit_options)"
 )

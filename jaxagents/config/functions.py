@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxagents.errors import UserError, unknown
+from jaxagents.types.errors import UserError, unknown
 
 IN_MEMORY = "<in memory>"
 _importing: list[Path] = []

@@ -16,7 +16,7 @@ from jaxagents.config.defaults import (
     SOURCES,
     defaults,
 )
-from jaxagents.errors import UserError, unknown
+from jaxagents.types.errors import UserError, unknown
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -44,8 +44,9 @@ def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _drop_options_of_replaced_rules(config: dict[str, Any], layer: Mapping[str, Any]) -> None:
-    if layer.get("credit.rule", config["credit"]["rule"]) != config["credit"]["rule"]:
-        config["credit"]["options"] = {}
+    for name in ("credit", "branching"):
+        if layer.get(f"{name}.rule", config[name]["rule"]) != config[name]["rule"]:
+            config[name]["options"] = {}
     for name, role in config["roles"].items():
         if layer.get(f"roles.{name}.credit", role.get("credit")) != role.get("credit"):
             role.pop("credit_options", None)

@@ -1,6 +1,7 @@
 """Finds a recipe by name or path, and builds its config."""
 
 from collections.abc import Mapping, Sequence
+from importlib.resources import files
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,11 +11,11 @@ from ml_collections import ConfigDict
 from jaxagents.config.checks import check_values
 from jaxagents.config.functions import import_file
 from jaxagents.config.overrides import is_open, with_defaults
-from jaxagents.errors import UserError, unknown
+from jaxagents.types.errors import UserError, unknown
 
 Recipe: TypeAlias = str | PathLike | ConfigDict | Mapping[str, Any]
 
-_FOLDER = Path(__file__).parent.parent / "configs"
+_FOLDER = Path(str(files("jaxagents.configs")))
 
 
 def build_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> ConfigDict:

@@ -1,16 +1,20 @@
 """Applies each role's credit rule to a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from jaxagents.credit import critics, groups
 from jaxagents.credit.backward import backward
 from jaxagents.credit.distillation import teacher
-from jaxagents.credit.rules import Batch, Credit, CreditRule, episodes_with
-from jaxagents.errors import UserError
-from jaxagents.tree import Call, Episode, Tree
+from jaxagents.credit.rules import Batch, Credit, CreditRule, Credits
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Annotations, Call, Episode, Tree
+
+T = TypeVar("T")
 
 RULES: dict[str, CreditRule] = {
     "outcome": groups.outcome,
@@ -28,20 +32,29 @@ RULES: dict[str, CreditRule] = {
 }
 
 
+def batch_of_each(batch: Batch, rule_of: Callable[[str], T]) -> dict[T, Batch]:
+    """The batch as each rule is to see it: with the roles that the rule is asked about."""
+    roles = dict.fromkeys(call.role for call in batch.calls)
+    return {
+        rule: replace(batch, roles=frozenset(role for role in roles if rule_of(role) is rule))
+        for rule in dict.fromkeys(map(rule_of, roles))
+    }
+
+
 def assign_credit(batch: Batch, rule_of: Callable[[str], CreditRule]) -> dict[Call, Credit]:
     """Credit for the calls that can train: on trained weights, and in a scored episode."""
-    calls = [call for tree in batch.trees for call in episodes_with(tree) if call.trained]
-    roles = dict.fromkeys(call.role for call in calls)
-    given: dict[CreditRule, Mapping] = {}
-    for rule in dict.fromkeys(map(rule_of, roles)):
-        asked = frozenset(role for role in roles if rule_of(role) is rule)
-        given[rule] = rule(replace(batch, roles=asked))
-        if not isinstance(given[rule], Mapping) or {*map(type, given[rule])} - {Call}:
-            raise UserError("A credit rule must return a dict from calls to advantages.")
+    batch = replace(batch, rng=deepcopy(batch.rng))  # So that a second try gives the same.
+    given = {rule: as_credits(rule(own)) for rule, own in batch_of_each(batch, rule_of).items()}
+    return {call: credit for call in batch.calls if (credit := given[rule_of(call.role)].get(call))}
+
+
+def as_credits(given: Credits) -> dict[Call, Credit]:
+    if not isinstance(given, Mapping) or {*map(type, given)} - {Call}:
+        raise UserError("A credit rule must return a dict from calls to advantages.")
     return {
         call: credit if isinstance(credit, Credit) else Credit(credit)
-        for call in calls
-        if (credit := given[rule_of(call.role)].get(call)) is not None
+        for call, credit in given.items()
+        if credit is not None
     }
 
 
@@ -54,19 +67,23 @@ def with_shuffled_rewards(trees: Sequence[Tree], rng: np.random.Generator) -> li
     episodes = [episode for tree in trees for episode in tree.scored]
     outcomes = iter(rng.permutation([episode.reward.outcome for episode in episodes]).tolist())
     earned: dict[str, list] = {}
-    noted: dict[str, list] = {}
+    noted: dict[tuple[str, str], list] = {}
     for episode in episodes:
         for call in episode.calls:
             earned.setdefault(call.role, []).append(episode.reward.local_to(call))
-        for call, note in episode.notes.items():
-            noted.setdefault(call.role, []).append(note)
+        for notes in (episode.grades, episode.counterfactuals):
+            for call, note in notes.items():
+                noted.setdefault((notes.need, call.role), []).append(note)
     for pile in (*earned.values(), *noted.values()):
         rng.shuffle(pile)
 
     def dealt(episode: Episode) -> Episode:
         local: dict = {call: earned[call.role].pop() for call in episode.calls}
         reward = replace(episode.reward, outcome=next(outcomes), local=local)
-        notes = {call: noted[call.role].pop() for call in episode.notes}
-        return replace(episode, reward=reward, notes=notes)
+        grades, counterfactuals = (
+            Annotations(notes.need, {call: noted[notes.need, call.role].pop() for call in notes})
+            for notes in (episode.grades, episode.counterfactuals)
+        )
+        return replace(episode, reward=reward, grades=grades, counterfactuals=counterfactuals)
 
     return [Tree(tree.task, list(map(dealt, tree.scored))) for tree in trees]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
 
 from jaxagents.credit.rules import Batch, Credit, episodes_with, local_total
-from jaxagents.errors import unknown
-from jaxagents.tree import Call, Tree
+from jaxagents.types.errors import unknown
+from jaxagents.types.tree import Call, Tree
 
 _AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max": max, "min": min}
 

@@ -1,23 +1,15 @@
 """Rules that compare what happened with what a critic expected."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from jaxagents.credit.rules import (
-    Batch,
-    Credit,
-    Fit,
-    Models,
-    decided,
-    episodes_with,
-    local_total,
-    needs,
-)
-from jaxagents.tree import Call, Episode, Reply
+from jaxagents.credit.rules import Batch, Credit, decided, episodes_with, mean_returns, needs
+from jaxagents.types.tree import Call, Episode
 
 _TOOL_RESULT_TOKENS = 64
+_Encode = Callable[[str], list[int]]
 
 
 def gae(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarray:
@@ -34,62 +26,71 @@ def gae(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarr
 @needs("critic")
 def critic(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> dict[Call, Credit]:
     """MAPPO: GAE over a call's tokens. The last one earns the outcome and its local rewards."""
-    rewards = {
-        call: fmean(e.reward.outcome + local_total(e, [call]) for e in episodes)
-        for tree in batch.trees
-        for call, episodes in episodes_with(tree).items()
-        if batch.wants(call) and decided(call)
-    }
+    rewards = {call: mean for tree in batch.trees for call, mean in mean_returns(tree).items()}
     credits = {}
-    for call, values in batch.models.critic(list(rewards)).items():
-        advantage, steps = np.zeros_like(values), decided(call)
+    for call in filter(decided, batch.calls):
+        values, steps = batch.values[call], decided(call)
+        advantage = np.zeros_like(values)
         advantage[steps] = gae(values[steps], rewards[call], gamma, lam)
-        fit = Fit(call, values + advantage, values)
-        credits[call] = Credit(advantage, reward=rewards[call], fits=[fit])
+        credits[call] = Credit(advantage, reward=rewards[call], returns=values + advantage)
     return credits
 
 
-@needs("critic")
+def _global_states(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, ...]]:
+    """Before each round: the opening prompt, then every reply and tool result so far."""
+    states: dict[Hashable, tuple[int, ...]] = {}
+    for episode in _episodes(batch):
+        ids, tools = episode.calls[0].prompt, list(episode.tools)
+        for number, calls in enumerate(rounds(episode)):
+            while tools and tools[0].place < calls[0].place:
+                use = tools.pop(0)
+                ids += tuple(encode(f"\n{use.error or use.result}")[:_TOOL_RESULT_TOKENS])
+            states[episode, number] = ids
+            for call in calls:
+                ids += (*encode(f"\n{call.role}: "), *call.reply.ids)
+    return states
+
+
+@needs("critic", critic_inputs=_global_states)
 def central(batch: Batch, *, gamma: float = 1.0, lam: float = 0.95) -> dict[Call, Credit]:
     """GAE over rounds, from a critic that reads all that every role has said and been told."""
-    states = {
-        episode: list(_global_states(episode, batch.models))
-        for tree in batch.trees
-        for episode in tree.scored
-        if episode.calls
-    }
-    scores = batch.models.critic([state for some in states.values() for state in some])
     shares = []
-    for episode, readings in states.items():
-        values = np.array([scores[reading][0] for reading in readings])
+    for episode in _episodes(batch):
+        states = [(episode, number) for number in range(len(rounds(episode)))]
+        values = np.array([batch.values[state][0] for state in states])
         advantages = gae(values, episode.reward.outcome, gamma, lam)
         # Each call carries them all, as a round of frozen roles enters the others' advantages.
-        fits = list(map(Fit, readings, values + advantages, values))
+        returns = dict(zip(states, values + advantages, strict=True))
         for calls, advantage in zip(rounds(episode), advantages, strict=True):
-            shares += [(call, episode, advantage, fits) for call in calls]
+            shares += [(call, episode, advantage, returns) for call in calls]
     return _averaged(shares)
 
 
-@needs("critic")
+def _before_and_after(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, ...]]:
+    calls = [call for tree in batch.trees for call in episodes_with(tree)]
+    before: dict[Hashable, tuple[int, ...]] = {(call, "v"): call.prompt for call in calls}
+    return before | {(call, "q"): call.prompt + call.reply.ids for call in calls}
+
+
+@needs("critic", critic_inputs=_before_and_after)
 def factorised(batch: Batch) -> dict[Call, Credit]:
     """`Q(o, a) - V(o)`, where a round's Qs sum to the outcome (VDN, Sunehag et al. 2017).
 
     Moving each Q by the error of the sum is the gradient of that error's square. V follows Q.
     """
-    calls = [call for tree in batch.trees for call in episodes_with(tree)]
-    before = {call: _reading(call.prompt, batch.models) for call in calls}
-    after = {call: _reading(call.prompt + call.reply.ids, batch.models) for call in calls}
-    scores = batch.models.critic([*before.values(), *after.values()])
-    v, q = ({call: scores[readings[call]][0] for call in calls} for readings in (before, after))
     shares = []
-    for episode in (episode for tree in batch.trees for episode in tree.scored):
+    for episode in _episodes(batch):
         for together in rounds(episode):
-            error = episode.reward.outcome - sum(q[call] for call in together)
+            q = {call: batch.values[call, "q"][0] for call in together}
+            error = episode.reward.outcome - sum(q.values())
             for call in together:
-                fits = [Fit(after[call], q[call] + error, q[call])]
-                fits.append(Fit(before[call], q[call], v[call]))
-                shares.append((call, episode, q[call] - v[call], fits))
+                returns = {(call, "q"): q[call] + error, (call, "v"): q[call]}
+                shares.append((call, episode, q[call] - batch.values[call, "v"][0], returns))
     return _averaged(shares)
+
+
+def _episodes(batch: Batch) -> list[Episode]:
+    return [episode for tree in batch.trees for episode in tree.scored if episode.calls]
 
 
 def rounds(episode: Episode) -> list[list[Call]]:
@@ -101,35 +102,18 @@ def rounds(episode: Episode) -> list[list[Call]]:
     return [[call for call in depth if depth[call] == number] for number in range(count)]
 
 
-def _global_states(episode: Episode, models: Models) -> Iterator[Call]:
-    """Before each round: the opening prompt, then every reply and tool result so far."""
-    ids, tools = episode.calls[0].prompt, list(episode.tools)
-    for calls in rounds(episode):
-        while tools and tools[0].place < calls[0].place:
-            use = tools.pop(0)
-            ids += tuple(models.encode(f"\n{use.error or use.result}")[:_TOOL_RESULT_TOKENS])
-        yield _reading(ids, models)
-        for call in calls:
-            ids += (*models.encode(f"\n{call.role}: "), *call.reply.ids)
-
-
-def _reading(ids: tuple[int, ...], models: Models) -> Call:
-    """Asks for one value, after `ids`. Too long a history loses its middle."""
-    if len(ids) >= (limit := models.max_length):
-        ids = ids[: limit // 2 - 1] + ids[-(limit // 2) :]
-    return Call("critic", Reply("", ids=(0,)), prompt=ids)
-
-
-def _averaged(shares: Sequence[tuple[Call, Episode, float, list[Fit]]]) -> dict[Call, Credit]:
-    """A call that several episodes share gets the mean of their advantages."""
+def _averaged(shares: Sequence[tuple[Call, Episode, float, Mapping]]) -> dict[Call, Credit]:
+    """A call that several episodes share gets the mean of their advantages and returns."""
     of_call: dict[Call, list[tuple]] = {}
     for call, *share in shares:
         of_call.setdefault(call, []).append(tuple(share))
-    return {
-        call: Credit(
-            fmean(advantage for _, advantage, _ in own),
-            reward=fmean(episode.reward.outcome for episode, _, _ in own),
-            fits=[fit for _, _, fits in own for fit in fits],
+    credits = {}
+    for call, own in of_call.items():
+        episodes, advantages, returns = zip(*own, strict=True)
+        keys = dict.fromkeys(key for some in returns for key in some)
+        credits[call] = Credit(
+            fmean(advantages),
+            reward=fmean(episode.reward.outcome for episode in episodes),
+            returns={key: fmean(some[key] for some in returns if key in some) for key in keys},
         )
-        for call, own in of_call.items()
-    }
+    return credits

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxagents.credit.rules import Batch, Credit, episodes_with, needs
-from jaxagents.tree import Call
+from jaxagents.credit.rules import Batch, Credit, needs
+from jaxagents.types.tree import Call
 
 
 @needs("teacher")
@@ -12,8 +12,7 @@ def teacher(batch: Batch, *, coefficient: float = 0.01) -> dict[Call, Credit]:
 
     At a prefix, the expected gradient is the coefficient times that of the reverse KL.
     """
-    calls = [call for tree in batch.trees for call in episodes_with(tree) if batch.wants(call)]
     return {
-        call: Credit(coefficient * (log_probs - np.asarray(call.log_probs)))
-        for call, log_probs in batch.models.teacher(calls).items()
+        call: Credit(coefficient * (batch.teacher[call] - np.asarray(call.log_probs)))
+        for call in batch.calls
     }

@@ -2,23 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from statistics import fmean
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxagents.credit.advantages import advantages
-from jaxagents.tree import Call, Episode, Tree
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """What the critic should have said of a reading."""
-
-    reading: Call
-    """The critic gives a value before each token of this call's reply."""
-    returns: float | np.ndarray
-    values: float | np.ndarray
-    """What it did say."""
+from jaxagents.types.errors import UserError, unknown
+from jaxagents.types.tree import Annotations, Call, Episode, Tree
 
 
 @dataclass(frozen=True)
@@ -31,31 +22,32 @@ class Credit:
     """An id for the calls that were compared. It lets flat groups be counted and left out."""
     reward: float | None = None
     """What the call earned before the comparison. It is logged."""
-    fits: Sequence[Fit] = field(default=(), repr=False, kw_only=True)
-
-
-@dataclass(frozen=True)
-class Models:
-    """The run's other models, for the rules that need them. Each scores every token of a reply."""
-
-    teacher: Callable[[Sequence[Call]], Mapping[Call, np.ndarray]]
-    critic: Callable[[Sequence[Call]], Mapping[Call, np.ndarray]]
-    encode: Callable[[str], list[int]]
-    max_length: int
-    """The most tokens that the critic reads at once."""
+    returns: Any = field(default=None, repr=False, kw_only=True)
+    """What the critic is fitted to: one value, one for each token, or a dict by the keys of
+    `Batch.values`. By default it is the call's mean outcome plus local rewards."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The scored trees of one step."""
+    """The scored and annotated trees of one step."""
 
-    trees: Sequence[Tree]
+    trees: Sequence[Tree] = field(repr=False)
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     group_size: int = 4
     estimator: str = "zscore"
     roles: frozenset[str] | None = None
     """The roles that the rule is asked about. None stands for all."""
-    models: Any = field(default=None, repr=False)
+    teacher: Annotations = field(default_factory=lambda: Annotations("teacher"), repr=False)
+    """For each call, the teacher's log-prob of each token of its reply."""
+    values: Annotations = field(default_factory=lambda: Annotations("critic"), repr=False)
+    """For each call, the critic's value before each token of its reply."""
+    critic_inputs: Mapping[Hashable, Call] = field(default_factory=dict, repr=False)
+    """What the critic read, by the keys of `values`."""
+
+    @property
+    def calls(self) -> list[Call]:
+        """The calls to give credit to: trained, in a scored episode, and of the rule's roles."""
+        return [call for tree in self.trees for call in episodes_with(tree) if self.wants(call)]
 
     def compare(self, rewards: Sequence[float]) -> list[float]:
         """The advantages of one group's rewards, by the run's estimator."""
@@ -65,18 +57,37 @@ class Batch:
         return call.trained and (self.roles is None or call.role in self.roles)
 
 
-CreditRule = Callable[[Batch], Mapping[Call, Credit | float | Sequence[float]]]
+Credits = Mapping[Call, Credit | float | Sequence[float]]
+CreditRule = Callable[[Batch], Credits]
 """Calls that a rule leaves out are not trained."""
 
-Need = Literal["teacher", "critic", "judge", "counterfactual"]
+CriticInputs = Callable[
+    [Batch, Callable[[str], list[int]]], Mapping[Hashable, Call | Sequence[int]]
+]
+"""Given a batch and a tokenizer, what the critic reads. Token ids get one value, after them."""
+
 R = TypeVar("R", bound=Callable[..., Any])
+_NEEDS = ("teacher", "critic", "judge", "counterfactual")
 
 
-def needs(need: Need) -> Callable[[R], R]:
-    """Marks a rule that reads `Batch.models` or `Episode.notes`, so that the run provides them."""
+def needs(*names: str, critic_inputs: CriticInputs | None = None) -> Callable[[R], R]:
+    """Marks a credit rule that reads annotations, so that the run makes them.
+
+    Args:
+        *names: Any of `teacher` (`Batch.teacher`), `critic` (`Batch.values`), `judge`
+            (`Episode.grades`) and `counterfactual` (`Episode.counterfactuals`).
+        critic_inputs: What the critic reads, in place of each call.
+    """
+    for name in names:
+        if name not in _NEEDS:
+            raise unknown("need of a credit rule", str(name), _NEEDS)
+    if critic_inputs and "critic" not in names:
+        raise UserError('A rule with critic_inputs must also need "critic".')
 
     def mark(rule: R) -> R:
-        rule.need = need  # type: ignore[attr-defined]
+        marks = vars(rule)
+        marks["needs"] = frozenset((*names, *marks.get("needs", ())))
+        marks["critic_inputs"] = critic_inputs or marks.get("critic_inputs")
         return rule
 
     return mark
@@ -91,6 +102,14 @@ def decided(call: Call) -> list[int]:
 
 def local_total(episode: Episode, calls: Sequence[Call]) -> float:
     return sum(value for call in calls for value in episode.reward.local_to(call).values())
+
+
+def mean_returns(tree: Tree) -> dict[Call, float]:
+    """Each call's outcome plus its local rewards, over the episodes that it is in."""
+    return {
+        call: fmean(episode.reward.outcome + local_total(episode, [call]) for episode in episodes)
+        for call, episodes in episodes_with(tree).items()
+    }
 
 
 def episodes_with(tree: Tree) -> dict[Call, list[Episode]]:

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from jaxagents.credit.rules import Credit, decided
-from jaxagents.errors import UserError
-from jaxagents.tree import Call, Tree
+from jaxagents.credit.rules import Batch, Credit, decided, mean_returns
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Call, Tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +26,8 @@ class Target:
     value_weight: float = 0.0
     returns: float | np.ndarray = 0.0
     """What a critic is fitted to: one value, or one for each token of the reply."""
-    family: int = 0
-    """Targets of one family share prefixes, and stay in one minibatch."""
+    tree_index: int = 0
+    """Targets of one tree_index share prefixes, and stay in one minibatch."""
 
 
 def token_weights(calls: Sequence[Call], trees: Sequence[Tree], average: str) -> list[float]:
@@ -59,14 +60,16 @@ def loss_table(
 ) -> list[Target]:
     """The targets of a batch. `kl` is each role's coefficient."""
     flat = flat_groups(credits) if drop_flat else set()
-    family = {
+    tree_index = {
         call: index
         for index, tree in enumerate(trees)
         for call in tree.calls
         if call in credits and credits[call].group not in flat and decided(call)
     }
     targets = []
-    for call, weight in zip(family, token_weights(list(family), trees, average), strict=True):
+    for call, weight in zip(
+        tree_index, token_weights(list(tree_index), trees, average), strict=True
+    ):
         advantage = np.asarray(credits[call].advantage, np.float64)
         if advantage.shape not in ((), (len(call.reply.ids),)) or not np.isfinite(advantage).all():
             raise UserError(
@@ -76,7 +79,7 @@ def loss_table(
         # A call that adds nothing still counts in the divisors, but need not be computed.
         if advantage.any() or kl[call.role] or entropy:
             weights = (weight, weight * kl[call.role], weight * entropy)
-            targets.append(Target(call, advantage, *weights, family=family[call]))
+            targets.append(Target(call, advantage, *weights, tree_index=tree_index[call]))
     return targets
 
 
@@ -86,23 +89,36 @@ def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
     return groups - {credit.group for credit in credits.values() if np.any(credit.advantage)}
 
 
-def value_table(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> list[Target]:
-    """The critic's targets. Each reading weighs the same, however many tokens it has."""
-    fits = {
-        fit: index
-        for index, tree in enumerate(trees)
-        for call in tree.calls
-        for fit in (credits[call].fits if call in credits else ())
-    }
-    return [
-        Target(
-            fit.reading,
-            returns=fit.returns,
-            value_weight=1 / len(fits) / len(decided(fit.reading)),
-            family=family,
+def value_table(batch: Batch, credits: Mapping[Call, Credit]) -> dict[Hashable, Target]:
+    """The critic's targets, by the keys of `Batch.values`. Each weighs the same, however long."""
+    wanted: dict[Hashable, tuple[Any, int]] = {}
+    for index, tree in enumerate(batch.trees):
+        for call, mean in mean_returns(tree).items():
+            returns = credits[call].returns if call in credits else {}
+            if returns is None:
+                returns = {call: mean} if call in batch.critic_inputs else {}
+            for key, value in (
+                returns if isinstance(returns, Mapping) else {call: returns}
+            ).items():
+                if (
+                    np.shape(value) not in ((), batch.values[key].shape)
+                    or not np.isfinite(value).all()
+                ):
+                    raise UserError(
+                        f"The credit rule gave a call of {call.role!r} the returns {value}. They "
+                        "must be a finite number, or one for each of the critic's values."
+                    )
+                if decided(batch.critic_inputs[key]):
+                    wanted[key] = value, index
+    return {
+        key: Target(
+            batch.critic_inputs[key],
+            returns=returns,
+            value_weight=1 / len(wanted) / len(decided(batch.critic_inputs[key])),
+            tree_index=index,
         )
-        for fit, family in fits.items()
-    ]
+        for key, (returns, index) in wanted.items()
+    }
 
 
 def imitation_table(calls: Sequence[Call], average: str) -> list[Target]:

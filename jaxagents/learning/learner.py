@@ -18,13 +18,13 @@ from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.learning.streams import Stream
-from jaxagents.model.decoder import Params
-from jaxagents.model.lora import overlay
-from jaxagents.model.sharding import data_devices, from_every_host, param_shardings, replicated
-from jaxagents.stopwatch import dispatch
-from jaxagents.tree import Call
+from jaxagents.models.decoder import Params
+from jaxagents.models.lora import overlay
+from jaxagents.models.sharding import data_devices, from_every_host, param_shardings, replicated
+from jaxagents.support.stopwatch import dispatch
+from jaxagents.types.tree import Call
 
-Scorer = Callable[[Pack], jax.Array]
+ScorePack = Callable[[Pack], jax.Array]
 """Fixed weights, as a function from a pack to each row's score."""
 
 
@@ -67,7 +67,7 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
 
 
 @dataclass
-class Report:
+class UpdateStats:
     """What an update did. The lists have an entry for each trained token of the first epoch."""
 
     loss: float = 0.0
@@ -86,12 +86,12 @@ class Report:
     """NaN where no reference pass ran."""
 
     @classmethod
-    def of_all(cls, reports: Sequence["Report"]) -> "Report":
+    def of_all(cls, all_stats: Sequence["UpdateStats"]) -> "UpdateStats":
         """The updates of several adapters, as one."""
         total = cls()
         for name in vars(total):
-            setattr(total, name, sum((getattr(r, name) for r in reports), getattr(total, name)))
-        total.grad_norm = math.hypot(*(report.grad_norm for report in reports))
+            setattr(total, name, sum((getattr(r, name) for r in all_stats), getattr(total, name)))
+        total.grad_norm = math.hypot(*(stats.grad_norm for stats in all_stats))
         return total
 
 
@@ -121,10 +121,10 @@ class Learner:
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
 
-    def scorer(self, params: Params) -> Scorer:
+    def scorer(self, params: Params) -> ScorePack:
         return partial(self.programs.score, params)
 
-    def score(self, scorer: Scorer, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
+    def score(self, scorer: ScorePack, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
         """A score for each token of each reply. Forced tokens have zero."""
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
         targets = [Target(call) for call in scores if decided(call)]
@@ -141,11 +141,11 @@ class Learner:
         rate: float,
         *,
         base: Params | None = None,
-        anchor: Scorer | None = None,
+        anchor: ScorePack | None = None,
         minibatches: int = 1,
         epochs: int = 1,
         make_room: Callable[[], None] = lambda: None,
-    ) -> tuple[TrainState, Report]:
+    ) -> tuple[TrainState, UpdateStats]:
         """Consumes `state`. With no targets it is returned as it is.
 
         `make_room` is called just before the gradient takes its memory.
@@ -161,10 +161,13 @@ class Learner:
             del grads
             results.append((losses, norm))
         # Only now does the host wait for the devices.
-        return state, _report(jax.device_get(results), [p for batch in batches for p in batch])
+        return state, _stats(jax.device_get(results), [p for batch in batches for p in batch])
 
     def prepare(
-        self, targets: Sequence[Target], anchor: Scorer | None = None, old: Scorer | None = None
+        self,
+        targets: Sequence[Target],
+        anchor: ScorePack | None = None,
+        old: ScorePack | None = None,
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
         anchor = anchor if any(target.kl_weight for target in targets) else None
@@ -176,7 +179,7 @@ class Learner:
         ]
 
     def _scored_packs(
-        self, targets: Sequence[Target], scorers: Sequence[Scorer | None]
+        self, targets: Sequence[Target], scorers: Sequence[ScorePack | None]
     ) -> list[tuple[list[Trie], Pack, Pack, list[Any]]]:
         """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
 
@@ -210,36 +213,36 @@ class Learner:
 
 
 def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:
-    """Deals whole families out, and scales weights so that each part estimates the whole loss."""
-    families = list(dict.fromkeys(target.family for target in targets))
-    count = min(minibatches, len(families))
+    """Deals whole trees out, and scales weights so that each part estimates the whole loss."""
+    trees = list(dict.fromkeys(target.tree_index for target in targets))
+    count = min(minibatches, len(trees))
     if count == 1:
         return [list(targets)]
-    part_of = {family: index % count for index, family in enumerate(families)}
+    part_of = {tree_index: index % count for index, tree_index in enumerate(trees)}
     parts: list[list[Target]] = [[] for _ in range(count)]
     names = ("policy_weight", "kl_weight", "entropy_weight", "imitation_weight", "value_weight")
     for target in targets:
         scaled = {name: getattr(target, name) * count for name in names}
-        parts[part_of[target.family]].append(replace(target, **scaled))
+        parts[part_of[target.tree_index]].append(replace(target, **scaled))
     return parts
 
 
-def _report(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Report:
+def _stats(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> UpdateStats:
     finite = [(sum(losses), norm) for losses, norm in results if np.isfinite(norm)]
-    report = Report(updates=len(finite), non_finite=len(results) - len(finite))
+    stats = UpdateStats(updates=len(finite), non_finite=len(results) - len(finite))
     if finite:
-        report.loss, report.grad_norm = np.mean(finite, axis=0).tolist()
+        stats.loss, stats.grad_norm = np.mean(finite, axis=0).tolist()
     for prepared in packs:
         old, anchor = prepared.fixed
         log_probs = np.asarray(prepared.log_probs if old is None else old)
         anchored = np.full(log_probs.shape, np.nan) if anchor is None else np.asarray(anchor)
-        report.padded_tokens += prepared.pack.tokens.size
+        stats.padded_tokens += prepared.pack.tokens.size
         for index, trie in enumerate(prepared.tries):
             rows = len(trie.rows)
-            report.tokens += len(trie.tokens)
-            report.pairs += len(trie.positions) + sum(trie.positions)
-            report.roles += [target.call.role for target, _, _ in trie.rows]
-            report.sampled_log_probs += prepared.sampled_log_probs[index, :rows].tolist()
-            report.log_probs += log_probs[index, :rows].tolist()
-            report.anchor_log_probs += anchored[index, :rows].tolist()
-    return report
+            stats.tokens += len(trie.tokens)
+            stats.pairs += len(trie.positions) + sum(trie.positions)
+            stats.roles += [target.call.role for target, _, _ in trie.rows]
+            stats.sampled_log_probs += prepared.sampled_log_probs[index, :rows].tolist()
+            stats.log_probs += log_probs[index, :rows].tolist()
+            stats.anchor_log_probs += anchored[index, :rows].tolist()
+    return stats

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxagents.model.decoder import Params
+from jaxagents.models.decoder import Params
 
 
 class TrainState(NamedTuple):

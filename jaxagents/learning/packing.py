@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxagents.buckets import fitting, pad_sets, round_up
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
+from jaxagents.models.buckets import fitting, pad_sets, round_up
+from jaxagents.support.prefixes import shared_prefixes
 
 _ROW_MULTIPLE = 256
 """Logits come in chunks that divide the rows, and small chunks are slow."""
@@ -48,34 +49,30 @@ class Trie:
     ends: list[int] = field(default_factory=list)
     rows: list[tuple[Target, int, int]] = field(default_factory=list)
     """A target, the index of a token in its reply, and the index of the predicting token."""
-    path: list[int] = field(default_factory=list)
-    """The nodes of the sequence added last. In sorted order, the next one branches off these."""
-    sequences: int = 0
 
     @property
     def size(self) -> int:
         return max(len(self.tokens), len(self.rows))
 
-    def shared_with(self, ids: Sequence[int]) -> int:
-        for depth, (node, token) in enumerate(zip(self.path, ids, strict=False)):
-            if self.tokens[node] != token:
-                return depth
-        return min(len(self.path), len(ids))
 
-    def add(self, target: Target, ids: Sequence[int], shared: int) -> None:
-        start = len(self.tokens)
-        self.sequences += 1
-        self.tokens += ids[shared:]
-        self.positions += range(shared, len(ids))
-        self.ends += [0] * (len(ids) - shared)
-        self.path[shared:] = range(start, len(self.tokens))
-        for node in self.path:
-            self.ends[node] = len(self.tokens)
-        before = len(target.call.prompt) - 1
-        self.rows += [(target, index, self.path[before + index]) for index in decided(target.call)]
+class _Sequence(NamedTuple):
+    target: Target
+    ids: tuple[int, ...]
+    shared: int
+    """With the sequence before it. In sorted order, no earlier one shares more."""
 
 
-_Sequence = tuple[tuple[int, ...], Target]
+@dataclass
+class _Part:
+    """The sequences of a trie that is not built yet."""
+
+    sequences: list[_Sequence]
+    tokens: int
+    rows: int
+
+    @property
+    def size(self) -> int:
+        return max(self.tokens, self.rows)
 
 
 def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int = 1) -> list[Trie]:
@@ -84,39 +81,61 @@ def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int 
     Each `devices` of them make a dispatch. All are full but the last, which is laid out again to
     leave the least padding.
     """
-    sequences = sorted(
-        ((t.call.prompt + t.call.reply.ids[: decided(t.call)[-1]], t) for t in targets),
-        key=lambda pair: pair[0],
-    )
-    tries = _fill(sequences, max(buckets))
-    if not tries:
+    inputs = [t.call.prompt + t.call.reply.ids[: decided(t.call)[-1]] for t in targets]
+    sequences = [_Sequence(targets[i], inputs[i], n) for i, _, n in shared_prefixes(inputs)]
+    parts = _fill(sequences, max(buckets))
+    if not parts:
         return []
-    full = tries[: (len(tries) - 1) // devices * devices]
-    rest, last = sequences[sum(trie.sequences for trie in full) :], tries[len(full) :]
-    longest = max(len(ids) for ids, _ in rest)
-    even = sum(len(trie.tokens) for trie in last) // devices + longest
-    budgets = [size for size in (even, *buckets) if longest <= size < max(t.size for t in last)]
+    full = parts[: (len(parts) - 1) // devices * devices]
+    last = parts[len(full) :]
+    rest = [sequence for part in last for sequence in part.sequences]
+    longest = max(len(sequence.ids) for sequence in rest)
+    even = sum(part.tokens for part in last) // devices + longest
+    budgets = [size for size in (even, *buckets) if longest <= size < max(p.size for p in last)]
 
-    def cost(some: list[Trie]) -> tuple[int, int]:
+    def cost(some: list[_Part]) -> tuple[int, int]:
         """A dispatch has a price of its own, so splitting must save more than a little padding."""
         starts = range(0, len(some), devices)
-        sizes = [max(trie.size for trie in some[first : first + devices]) for first in starts]
+        sizes = [max(part.size for part in some[first : first + devices]) for first in starts]
         return sum(fitting(size, buckets) + min(buckets) // 2 for size in sizes), sum(sizes)
 
-    return full + min([last, *(_fill(rest, budget) for budget in budgets)], key=cost)
+    best = min([last, *(_fill(rest, budget) for budget in budgets)], key=cost)
+    return [_trie(part.sequences) for part in full + best]
 
 
-def _fill(sequences: list[_Sequence], budget: int) -> list[Trie]:
-    tries: list[Trie] = []
-    trie = Trie()
-    for ids, target in sequences:
-        shared = trie.shared_with(ids)
-        size = max(len(trie.tokens) + len(ids) - shared, len(trie.rows) + len(decided(target.call)))
-        if size > budget and trie.rows:
-            tries.append(trie)
-            trie, shared = Trie(), 0
-        trie.add(target, ids, shared)
-    return [*tries, trie] if trie.rows else tries
+def _fill(sequences: list[_Sequence], budget: int) -> list[_Part]:
+    parts: list[_Part] = []
+    for one in sequences:
+        new, rows = len(one.ids) - one.shared, len(decided(one.target.call))
+        if parts and max(parts[-1].tokens + new, parts[-1].rows + rows) <= budget:
+            parts[-1].sequences.append(one)
+            parts[-1].tokens += new
+            parts[-1].rows += rows
+        else:
+            parts.append(_Part([one], len(one.ids), rows))
+    return parts
+
+
+def _trie(sequences: list[_Sequence]) -> Trie:
+    trie, path = Trie(), list[int]()  # The nodes of the last sequence, which the next branches off.
+
+    def leave_past(depth: int) -> None:
+        end = len(trie.tokens)
+        for node in path[depth:]:
+            trie.ends[node] = end
+        del path[depth:]
+
+    for target, ids, shared in sequences:
+        leave_past(shared)
+        depth, start = len(path), len(trie.tokens)
+        trie.tokens += ids[depth:]
+        trie.positions += range(depth, len(ids))
+        trie.ends += [0] * (len(ids) - depth)
+        path += range(start, len(trie.tokens))
+        before = len(target.call.prompt) - 1
+        trie.rows += [(target, index, path[before + index]) for index in decided(target.call)]
+    leave_past(0)
+    return trie
 
 
 def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:

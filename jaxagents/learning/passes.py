@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 
 from jaxagents.learning.losses import LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
-from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Decoder, Params, head_name, init_params
-from jaxagents.model.head import log_prob_and_entropy, policy_logits, values
-from jaxagents.model.lora import Lora, init_adapter, overlay
-from jaxagents.model.sharding import data_devices, gathered, param_shardings
-from jaxagents.model.tree_attention import BlockwiseAttention, TreeAttention
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import Decoder, Params, head_name, init_params
+from jaxagents.models.head import log_prob_and_entropy, policy_logits, values
+from jaxagents.models.lora import Lora, init_adapter, overlay
+from jaxagents.models.sharding import data_devices, gathered, param_shardings
+from jaxagents.models.tree_attention import BlockwiseAttention, TreeAttention
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from jaxagents.model.decoder import Params
+from jaxagents.models.decoder import Params
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from jaxagents.errors import UserError
-from jaxagents.tree import Passage
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 
 class Retriever(Protocol):

@@ -7,8 +7,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 
 from jaxagents.retrieval.base import Retriever, check_request
-from jaxagents.threads import in_thread
-from jaxagents.tree import Passage
+from jaxagents.support.threads import in_thread
+from jaxagents.types.tree import Passage
 
 _Hits = tuple[Passage, ...]
 _Waiting = dict[str, asyncio.Future[_Hits | Exception]]

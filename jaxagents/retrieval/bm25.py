@@ -14,7 +14,7 @@ import numpy as np
 from jaxagents.retrieval.base import check_request
 from jaxagents.retrieval.files import damaged, map_array, write_array, writing
 from jaxagents.retrieval.store import hits_at
-from jaxagents.tree import Passage
+from jaxagents.types.tree import Passage
 
 # Chinese and Japanese put no spaces between words, so each of their characters is a term.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"

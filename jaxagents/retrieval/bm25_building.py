@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxagents.progress import counting
 from jaxagents.retrieval.bm25 import Postings, split_terms
 from jaxagents.retrieval.files import writing
 from jaxagents.retrieval.store import searchable_text
-from jaxagents.tree import Passage
+from jaxagents.support.progress import counting
+from jaxagents.types.tree import Passage
 
 CHUNK_PASSAGES = 20_000
 # Pyserini's defaults, which the open-domain QA papers report with.

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxagents.errors import UserError
 from jaxagents.retrieval import faiss_search, vectors
 from jaxagents.retrieval.bm25_building import write_postings
 from jaxagents.retrieval.files import UNFINISHED, locked
@@ -18,10 +17,11 @@ from jaxagents.retrieval.hosts import ALONE, Hosts
 from jaxagents.retrieval.manifest import Manifest, is_index
 from jaxagents.retrieval.store import PassageStore, corpus_digest, write_store
 from jaxagents.retrieval.vectors import VectorFile
-from jaxagents.tree import Passage
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 _LOCK = ".build.lock"
 _SCRATCH = "scratch"

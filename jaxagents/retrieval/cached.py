@@ -6,17 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxagents.caches import cache_folder
+from jaxagents.data import corpus
 from jaxagents.retrieval.building import start_index
 from jaxagents.retrieval.files import locked
 from jaxagents.retrieval.manifest import FORMAT, Manifest, is_index
 from jaxagents.retrieval.notes import Note
 from jaxagents.retrieval.store import PassageStore, corpus_digest
-from jaxagents.tasks import corpus
-from jaxagents.tree import Passage
+from jaxagents.support.caches import cache_folder
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 
 def folder_of_passages(passages: Sequence[Passage], encoder: "TextEncoder") -> Path:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxagents.retrieval.base import check_request
-from jaxagents.tree import Passage
-from jaxagents.web import Service
+from jaxagents.support.web import Service
+from jaxagents.types.tree import Passage
 
 
 class RemoteRetriever:

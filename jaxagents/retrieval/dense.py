@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxagents.retrieval.base import check_request
 from jaxagents.retrieval.store import hits_at, searchable_text
-from jaxagents.tree import Passage
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 
 class VectorSearch(Protocol):

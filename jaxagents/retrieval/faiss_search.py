@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxagents.errors import UserError
-from jaxagents.progress import counting
 from jaxagents.retrieval.dense import embed
 from jaxagents.retrieval.files import writing
-from jaxagents.tree import Passage
+from jaxagents.support.progress import counting
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 INDEX = "vectors.faiss"
 _ADDED_AT_ONCE = 65_536

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import filelock
 import numpy as np
 
-from jaxagents.errors import UserError
-from jaxagents.progress import say
+from jaxagents.support.progress import say
+from jaxagents.types.errors import UserError
 
 UNFINISHED = ".unfinished"
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxagents.errors import UserError
-from jaxagents.hub import model_config
-from jaxagents.model.encoder import weight_count
+from jaxagents.models.encoder import weight_count
 from jaxagents.retrieval.exact_search import bytes_on_a_device, fits_on_devices
 from jaxagents.retrieval.manifest import Manifest, is_index
 from jaxagents.retrieval.notes import PUBLISHED_PASSAGES, Note
 from jaxagents.retrieval.opening import is_server
-from jaxagents.tree import Passage
+from jaxagents.support.hub import model_config
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 # The shipped recipes' encoder, so that they can be planned with no network.
 _WIDTH_AND_WEIGHTS = {"intfloat/e5-base-v2": (768, 108_891_648)}

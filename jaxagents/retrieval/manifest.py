@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxagents.errors import UserError
 from jaxagents.retrieval.files import damaged, write_json
+from jaxagents.types.errors import UserError
 
 FORMAT = 1
 """Raise it with any change to the files, the splitting into terms or the BM25 parameters."""

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxagents.caches import cache_folder
+from jaxagents.data.corpus import corpus_files
 from jaxagents.retrieval.files import write_json
 from jaxagents.retrieval.manifest import FORMAT
-from jaxagents.tasks.corpus import corpus_files
+from jaxagents.support.caches import cache_folder
 
 # A smaller corpus is hashed, which is quick and does not trust timestamps.
 HASHED_BELOW_BYTES = 64 << 20

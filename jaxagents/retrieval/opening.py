@@ -5,8 +5,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxagents.errors import UserError
-from jaxagents.progress import say
 from jaxagents.retrieval import cached, dense, faiss_search
 from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings
@@ -17,10 +15,12 @@ from jaxagents.retrieval.manifest import Manifest, is_index
 from jaxagents.retrieval.notes import PUBLISHED_PASSAGES, Note
 from jaxagents.retrieval.store import PassageStore
 from jaxagents.retrieval.vectors import VectorFile
-from jaxagents.tree import Passage
+from jaxagents.support.progress import say
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 Opener = Callable[[Hosts], Retriever]
 """Builds what an index lacks, with the hosts that call it together, and loads it."""
@@ -83,7 +83,7 @@ def open_passages(
 def load_encoder(name: str) -> "TextEncoder | None":
     if not name:
         return None
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
     return TextEncoder(name)
 

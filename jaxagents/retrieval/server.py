@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jaxagents.errors import UserError
-from jaxagents.progress import say
 from jaxagents.retrieval.base import Retriever
-from jaxagents.threads import in_thread
-from jaxagents.tree import Passage
+from jaxagents.support.progress import say
+from jaxagents.support.threads import in_thread
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_HITS = 100_000

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.progress import counting
 from jaxagents.retrieval.files import damaged, map_array, write_array, writing
-from jaxagents.tree import Passage
+from jaxagents.support.progress import counting
+from jaxagents.types.tree import Passage
 
 _TEXT = "passages.jsonl"
 _OFFSETS = "passage_offsets.npy"

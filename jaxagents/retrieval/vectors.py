@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxagents.errors import UserError
-from jaxagents.progress import counting
 from jaxagents.retrieval import dense
 from jaxagents.retrieval.files import map_array, write_json
 from jaxagents.retrieval.hosts import Hosts
-from jaxagents.tree import Passage
+from jaxagents.support.progress import counting
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
-    from jaxagents.model.encoder import TextEncoder
+    from jaxagents.models.encoder import TextEncoder
 
 SHARD_PASSAGES_PER_DEVICE = 1024
 _VECTORS = "vectors.npy"

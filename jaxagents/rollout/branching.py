@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Branching:
 
 
 BranchingRule = Callable[[Branching], Sequence[Plan]]
-"""Gives a plan for each tree to grow on one task."""
+"""Gives a plan for each tree to roll out on one task."""
 
 
 def fork_on_first(branching: Branching) -> list[Plan]:

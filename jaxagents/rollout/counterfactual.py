@@ -5,22 +5,22 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace as changed
 from typing import Any
 
-from jaxagents.generation import Completion
-from jaxagents.rollout.playing import play
-from jaxagents.rollout.replay import Branches, Finish, Question, Replay, copy_of
+from jaxagents.rollout.episode import run_episode
+from jaxagents.rollout.replay import Branches, Finish, Replay, copy_of
 from jaxagents.rollout.scheduler import Pending
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.tree import Call, Place, Reply, Task
+from jaxagents.types.engine import Completion, Request
+from jaxagents.types.tree import Call, Place, Reply, Task
 
 
 async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace: str) -> None:
     """Notes, on the role's calls, the outcome of the replay. An outage excludes the episode."""
     replay = _Without(state, role, silent=replace == "noop")
-    replayed = await play(EpisodeState(state.setting, replay, state.branches), task)
+    replayed = await run_episode(EpisodeState(state.config, replay, state.branches), task)
     episode = state.episode
     if replayed.status == "excluded":
         episode.status, episode.error = replayed.status, replayed.error
-    episode.notes |= dict.fromkeys(episode.calls_of(role), replayed.reward.outcome)
+    episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), replayed.reward.outcome))
 
 
 class _Without(Replay):
@@ -29,7 +29,12 @@ class _Without(Replay):
     def __init__(self, state: EpisodeState, role: str, silent: bool) -> None:
         original = state.replay
         super().__init__(
-            original.scheduler, original.renderer, original.plan, original.key, original.family
+            original.scheduler,
+            original.config,
+            original.renderer,
+            original.plan,
+            original.key,
+            original.tree_index,
         )
         self._role, self._silent = role, silent
         self.tag = (role, repr(sorted(state.branches)))
@@ -41,16 +46,16 @@ class _Without(Replay):
         }
 
     def _ask(
-        self, place: Place, branches: Branches, question: Question, finish: Finish
+        self, place: Place, branches: Branches, request: Request, finish: Finish
     ) -> Pending | asyncio.Task | Call:
-        if question.role == self._role:
+        if request.role == self._role:
             if self._silent:
-                return finish(Reply(""), Completion())
-            return self._sample(question, finish, place, branches, salt=self.tag)
+                return finish(Completion(reply=Reply("")))
+            return self._sample(request, finish, place, branches, salt=self.tag)
         before = self._calls.get(place)
-        if before and (before.role, before.inputs) == (question.role, question.inputs):
-            return finish(changed(before.reply), Completion(list(before.reply.ids)))
-        return super()._ask(place, branches, question, finish)
+        if before and (before.role, before.inputs) == (request.role, request.inputs):
+            return finish(Completion(list(before.reply.ids), reply=changed(before.reply)))
+        return super()._ask(place, branches, request, finish)
 
     async def use(
         self,

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxagents.errors import UserError
-from jaxagents.rollout.setting import Setting
-from jaxagents.tree import Call, Reply
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Call, Reply
 
 T = TypeVar("T")
 
@@ -25,9 +25,9 @@ class Demonstration:
     prefix: str = ""
 
 
-def as_call(shown: Demonstration, setting: Setting) -> Call:
-    role, vocabulary = setting.role(shown.role), setting.chat.vocabulary
-    prompt = setting.prompt(shown.role, [shown.prompt], shown.prefix)
+def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
+    role, vocabulary = config.role(shown.role), config.chat.vocabulary
+    prompt = config.prompt(shown.role, [shown.prompt], shown.prefix)
     allowed: tuple[tuple[int, ...], ...] = ()
     if isinstance(shown.reply, str) != (shown.choices is None):
         raise UserError("A demonstration's reply is text, or indices if it has `choices`.")

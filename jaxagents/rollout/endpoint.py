@@ -1,121 +1,141 @@
-"""Roles that run on an OpenAI-compatible server. They are never trained."""
+"""An OpenAI-compatible server as an engine. It gives text, so its roles are never trained."""
 
-import asyncio
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+import threading
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
 from typing import Any
 
-import httpx
-
-from jaxagents.errors import UserError
-from jaxagents.rollout.setting import Role
-from jaxagents.rollout.vocabulary import split_thought
-from jaxagents.threads import borrowed_worker
-from jaxagents.tree import Reply
-from jaxagents.web import ServerUnreachable, Service
+from jaxagents.support.web import ServerUnreachable, Service
+from jaxagents.text.vocabulary import split_thought
+from jaxagents.types.engine import Choices, Completion, Request
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Reply
 
 _AT_ONCE = 64
 _ORNAMENTS = " \t\n.!*`'\""
 
 
-def service_of(role: Role, seconds: float) -> Service:
-    """It checks the role's settings, and sends nothing."""
-    if not role.url or not role.model:
-        raise UserError("A role with weights=endpoint needs a `url` and a `model`.")
-    key = os.environ.get(role.key_variable, "").strip()
-    if role.key_variable and not key:
-        raise UserError(f"The environment variable {role.key_variable} holds no API key.")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    service = Service("The endpoint", role.url, deadline=seconds, timeout=seconds, headers=headers)
-    path = service.url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-    service.url = service.url.copy_with(path=f"{path}/chat/completions")
-    return service
-
-
-class _Queue:
+class Endpoint:
     """A call's deadline starts at its turn. If the server is gone, those waiting give up too."""
 
-    def __init__(self) -> None:
-        self._places = asyncio.Semaphore(_AT_ONCE)
+    def __init__(self, url: str, model: str, key_variable: str = "", timeout: float = 120) -> None:
+        """It checks the settings, and sends nothing."""
+        if not url or not model:
+            raise UserError("A role with weights=endpoint needs a `url` and a `model`.")
+        key = os.environ.get(key_variable, "").strip()
+        if key_variable and not key:
+            raise UserError(f"The environment variable {key_variable} holds no API key.")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        service = Service("The endpoint", url, deadline=timeout, timeout=timeout, headers=headers)
+        path = service.url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        service.url = service.url.copy_with(path=f"{path}/chat/completions")
+        self._service, self._model = service, model
+        self._lock, self._threads = threading.Lock(), 0
         self._gone: ServerUnreachable | None = None
+        self.counts = Counter[str]()
+        """Empty, as the tokens are the server's."""
+        self.reset()
 
-    async def post(self, service: Service, request: dict) -> Any:
-        before = self._gone
-        async with self._places, borrowed_worker(service.url) as worker:
-            if self._gone is not before:
-                raise ServerUnreachable(str(self._gone))
+    def reset(self) -> None:
+        with self._lock:
+            self._waiting = deque[tuple[Request, ServerUnreachable | None]]()
+            self._finished = SimpleQueue[tuple[Request, Completion | Exception]]()
+
+    def submit(self, request: Request) -> None:
+        with self._lock:
+            self._waiting.append((request, self._gone))
+            if self._threads < _AT_ONCE:
+                self._threads += 1
+                # Unlike a pool's thread, it does not hold up the exit while a server hangs.
+                threading.Thread(target=self._work, daemon=True).start()
+
+    def advance(self) -> list[tuple[Request, Completion]]:
+        request, done = self._finished.get()
+        if isinstance(done, Exception):
+            raise done
+        return [(request, done)]
+
+    def publish(self, weights: Mapping[str, Any], base: str | None = None) -> None:
+        """The server keeps its own weights."""
+
+    def withdraw(self, names: Sequence[str]) -> None:
+        """It holds none of ours."""
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                (request, gone), finished = self._waiting.popleft(), self._finished
             try:
-                return await worker.run(service.post, request)
-            except ServerUnreachable as error:
+                done = (
+                    self._complete(request)
+                    if gone is self._gone
+                    else Completion(error=str(self._gone))
+                )
+                finished.put((request, done))
+            except Exception as error:
+                finished.put((request, error))
+
+    def _complete(self, request: Request) -> Completion:
+        try:
+            return Completion(reply=self._read(request, self._service.post(self._body(request))))
+        except OSError as error:
+            if isinstance(error, ServerUnreachable):
                 self._gone = error
-                raise
+            return Completion(error=str(error))
 
-
-@cache
-def _queue(url: httpx.URL) -> _Queue:
-    return _Queue()
-
-
-@dataclass(frozen=True)
-class RemoteQuestion:
-    """The protocol has neither choices nor a prefix, so both are asked for in words."""
-
-    role: Role
-    messages: Sequence[dict[str, str]]
-    max_tokens: int
-    stop: tuple[str, ...]
-    prefix: str
-    choices: Sequence[str]
-    pick: int
-    seconds: float
-
-    async def ask(self, seed: int) -> Reply:
-        """A failure is an OSError."""
-        service = service_of(self.role, self.seconds)
-        *earlier, last = self.messages
-        request = {
-            "model": self.role.model,
-            "messages": [*earlier, {**last, "content": last["content"] + self._instruction()}],
-            "max_tokens": self.max_tokens,
-            "temperature": self.role.temperature,
-            "seed": seed % 2**31,
+    def _body(self, request: Request) -> dict[str, Any]:
+        *earlier, last = request.messages()
+        return {
+            "model": self._model,
+            "messages": [*earlier, {**last, "content": last["content"] + _instruction(request)}],
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed % 2**31,
         }
-        body = await _queue(service.url).post(service, request)
+
+    def _read(self, request: Request, body: Any) -> Reply:
         try:
             choice = body["choices"][0]
             message, cut = choice["message"], choice.get("finish_reason") == "length"
             thinking, text = split_thought(message["content"] or "", thinks=False)
             thinking = thinking or message.get("reasoning_content") or message.get("reasoning")
         except (KeyError, IndexError, TypeError, AttributeError) as error:
-            raise service.other_shape(error, body) from error
-        text = text.strip().removeprefix(self.prefix.strip())
-        for mark in self.stop:  # Applied here, as a server would also stop inside the prefix.
+            raise self._service.other_shape(error, body) from error
+        text = text.strip().removeprefix(request.prefix.strip())
+        for mark in request.stop:  # Applied here, as a server would also stop inside the prefix.
             text, stopped, _ = text.lstrip().partition(mark)
             cut &= not stopped
-        picked = () if cut else self._picked(text)
-        text = ", ".join(self.choices[index] for index in picked) or text.strip()
-        return Reply(text, str(thinking or "").strip(), cut, picked, prefix=self.prefix)
+        picked: tuple[int, ...] = ()
+        if (choices := request.choices) and not cut:
+            picked = _picked(text, choices)
+            text = ", ".join(choices.texts[index] for index in picked) or text
+        return Reply(text.strip(), str(thinking or "").strip(), cut, picked, prefix=request.prefix)
 
-    def _instruction(self) -> str:
-        if self.choices:
-            how_many = "one" if self.pick == 1 else f"{self.pick}, a line each,"
-            listed = "\n".join(self.choices)
-            return f"\n\nReply with exactly {how_many} of these, and nothing else:\n{listed}"
-        return f"\n\nBegin your reply with: {self.prefix.strip()}" if self.prefix else ""
 
-    def _picked(self, text: str) -> tuple[int, ...]:
-        """Empty unless the whole reply is choices. One that is merely quoted does not count."""
+def _instruction(request: Request) -> str:
+    """The protocol has neither choices nor a prefix, so both are asked for in words."""
+    if choices := request.choices:
+        how_many = "one" if choices.count == 1 else f"{choices.count}, a line each,"
+        listed = "\n".join(choices.texts)
+        return f"\n\nReply with exactly {how_many} of these, and nothing else:\n{listed}"
+    return f"\n\nBegin your reply with: {request.prefix.strip()}" if request.prefix else ""
 
-        def bare(words: str) -> str:
-            return words.strip(_ORNAMENTS).casefold()
 
-        index_of = {bare(choice): index for index, choice in enumerate(self.choices)}
-        named = [
-            bare(line) for line in (re.split("\n+", text.strip()) if self.pick > 1 else [text])
-        ]
-        if len(named) == len(set(named)) == self.pick and all(name in index_of for name in named):
-            return tuple(index_of[name] for name in named)
-        return ()
+def _picked(text: str, choices: Choices) -> tuple[int, ...]:
+    """Empty unless the whole reply is choices. One that is merely quoted does not count."""
+
+    def bare(words: str) -> str:
+        return words.strip(_ORNAMENTS).casefold()
+
+    index_of = {bare(choice): index for index, choice in enumerate(choices.texts)}
+    lines = re.split("\n+", text.strip()) if choices.count > 1 else [text]
+    named = list(map(bare, lines))
+    if len(named) == len(set(named)) == choices.count and all(name in index_of for name in named):
+        return tuple(index_of[name] for name in named)
+    return ()

@@ -6,11 +6,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.tools import describe, name_of, run_tool
-from jaxagents.threads import Worker
-from jaxagents.tree import Place
+from jaxagents.support.threads import Worker
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Place
 
 
 class _Stepped(NamedTuple):
@@ -80,7 +80,7 @@ class Environment:
             if served and describe(result) != describe(served.result):
                 message = (
                     f"{name_of(self._factory)}.{method} gave another result when it was repeated "
-                    "for a fork. Seed the environment from the task, or give it `snapshot` and "
+                    "for a fork. Rollout the environment from the task, or give it `snapshot` and "
                     "`restore`."
                 )
                 raise self._state.replay.scheduler.crash(UserError(message))
@@ -96,7 +96,7 @@ class Environment:
 
     async def _on_worker(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         assert self._worker is not None
-        timeout = self._state.setting.tool_timeout
+        timeout = self._state.config.tool_timeout
         return await run_tool(function, args, kwargs, timeout, self._worker)
 
     async def _close(self) -> None:

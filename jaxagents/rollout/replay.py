@@ -11,42 +11,25 @@ import copy
 import hashlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jaxagents.errors import UserError
-from jaxagents.generation import Completion, Request
+from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
-from jaxagents.rollout.rendering import Renderer
+from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.scheduler import Pending, Scheduler
 from jaxagents.rollout.tools import ToolOutage
-from jaxagents.tree import Call, Place, Reply
+from jaxagents.text.rendering import Renderer
+from jaxagents.types.engine import Completion, Request
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Call, Place
 
 Branches = frozenset[tuple[int, int]]
 """(fork, branch) pairs."""
 
 
-@dataclass(frozen=True)
-class Question:
-    """One call as team code asked for it."""
-
-    role: str
-    request: Request
-    stop: tuple[str, ...]
-    trimmed: bool
-    read: Callable[[Completion], Reply] | None = None
-    remote: Callable[[int], Awaitable[Reply]] | None = None
-    """In place of the sampler and `read`: a function of a seed."""
-    trained: bool = False
-
-    @property
-    def inputs(self) -> tuple:
-        request = self.request
-        return request.prompt, request.max_tokens, request.choices, self.stop
-
-
-Finish = Callable[[Reply, Completion], Call]
+Finish = Callable[[Completion], Call]
 
 
 class Replay:
@@ -55,14 +38,15 @@ class Replay:
     def __init__(
         self,
         scheduler: Scheduler,
+        config: RolloutConfig,
         renderer: Renderer,
         plan: Plan,
         key: tuple,
-        family: int,
+        tree_index: int,
         start_episode: Callable[[Branches], None] = lambda branches: None,
     ) -> None:
-        self.scheduler, self.plan, self.key, self.family = scheduler, plan, key, family
-        self.renderer = renderer
+        self.scheduler, self.plan, self.key, self.tree_index = scheduler, plan, key, tree_index
+        self.config, self.renderer = config, renderer
         self.tag: tuple[str, ...] = ()  # Orders the calls of replays that share their keys.
         self._start_episode = start_episode
         self._started: set[Branches] = {frozenset()}
@@ -70,66 +54,74 @@ class Replay:
         self._turns: dict[Call, Counter[str]] = {}
 
     async def call(
-        self, episode: Branches, place: Place, parents: Sequence[Call], question: Question
+        self, episode: Branches, place: Place, parents: Sequence[Call], request: Request
     ) -> Call:
         turns: Counter[str] = Counter()
         for parent in parents:
             turns |= self._turns[parent]
         inherited = _branches_of(parents)
-        branches = self._fork(episode, inherited, question.role, turns, first=not parents)
-        request = question.request
+        branches = self._fork(episode, inherited, request.role, turns, first=not parents)
 
-        def finish(reply: Reply, done: Completion) -> Call:
+        def finish(done: Completion) -> Call:
             wanted = branches != inherited or not self.plan.train_forks_only
             call = Call(
-                question.role,
-                reply,
+                request.role,
+                self.config.chat.vocabulary.read(request, done),
                 place,
                 tuple(parents),
                 tuple(sorted(branches)),
-                trained=wanted and question.trained,
+                trained=wanted and self.config.role(request.role).trained,
                 weights=request.weights,
                 prompt=request.prompt,
                 temperature=request.temperature,
                 log_probs=tuple(done.log_probs),
                 entropies=tuple(done.entropies),
                 allowed=request.choices.along(done.ids) if request.choices else (),
-                trimmed=question.trimmed,
-                inputs=question.inputs,
+                trimmed=request.trimmed,
+                inputs=request.inputs,
             )
-            self._turns[call] = turns + Counter([question.role])
+            self._turns[call] = turns + Counter([request.role])
             return call
 
-        ask = partial(self._ask, place, branches, question, finish)
-        what = f"The call to {question.role!r}"
-        served = self._serve(place, branches, what, question.inputs, ask)
+        ask = partial(self._ask, place, branches, request, finish)
+        what = f"The call to {request.role!r}"
+        served = self._serve(place, branches, what, request.inputs, ask)
         if isinstance(served, Pending):
             return await self.scheduler.wait_for(served)
         return served if isinstance(served, Call) else await self._result_of(served)
 
     def _ask(
-        self, place: Place, branches: Branches, question: Question, finish: Finish
+        self, place: Place, branches: Branches, request: Request, finish: Finish
     ) -> Pending | asyncio.Task | Call:
-        return self._sample(question, finish, place, branches)
+        return self._sample(request, finish, place, branches)
 
     def _sample(
-        self, question: Question, finish: Finish, place: Place, branches: Branches, salt: tuple = ()
+        self, request: Request, finish: Finish, place: Place, branches: Branches, salt: tuple = ()
     ) -> Pending | asyncio.Task:
         identity = (self.key, place, sorted(pair for pair in branches if pair[1]), *salt)
         seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
-        remote, read = question.remote, question.read
+        request = replace(request, seed=seed, tree_index=self.tree_index)
+        role = self.config.role(request.role)
+
+        def checked(done: Completion) -> Call:
+            if done.error:
+                raise ToolOutage(done.error)
+            if role.trained and not (
+                0 < len(done.ids) == len(done.log_probs) == len(done.entropies)
+            ):
+                message = (
+                    f"{request.role!r} is trained, so its engine must give ids, "
+                    f"and a log-prob and an entropy for each."
+                )
+                raise self.scheduler.crash(UserError(message))
+            return finish(done)
 
         async def ask_endpoint() -> Call:
-            assert remote is not None
-            try:
-                return finish(await remote(seed), Completion())
-            except OSError as error:
-                raise ToolOutage(str(error)) from error
+            return checked(await self.scheduler.remote(role, self.config.tool_timeout, request))
 
-        if read is None:
+        if role.weights == ENDPOINT:
             return self.scheduler.spawn(_settled(ask_endpoint))
-        seeded = replace(question.request, seed=seed, family=self.family)
-        pending = Pending(seeded, lambda done: finish(read(done), done))
+        pending = Pending(request, checked)
         self.scheduler.request((identity, self.tag), pending)
         return pending
 

@@ -8,10 +8,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from jaxagents.errors import UserError
-from jaxagents.generation import Completion, Generator, Request
-from jaxagents.threads import in_thread
-from jaxagents.tree import Call
+from jaxagents.config.roles import Role
+from jaxagents.rollout.endpoint import Endpoint
+from jaxagents.rollout.tools import ToolOutage
+from jaxagents.support.threads import in_thread
+from jaxagents.types.engine import Completion, Engine, Request
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Call
 
 T = TypeVar("T")
 
@@ -32,14 +35,15 @@ class Pending:
 
 
 class Scheduler:
-    def __init__(self, generator: Generator, overlap: bool = False) -> None:
-        self._generator, self._overlap = generator, overlap
+    def __init__(self, engine: Engine, overlap: bool = False) -> None:
+        self._engine, self._overlap = engine, overlap
         self._outside = 0  # Scopes that wait for a tool, and that sampling does not wait for.
         self._running = 0  # Scopes that wait for neither the sampler nor their children.
         self._quiet = asyncio.Event()
         self._crash: BaseException | None = None
         self._new: list[tuple[Any, Pending]] = []
         self._tasks: set[asyncio.Task] = set()
+        self._endpoints: dict[tuple, tuple[Engine, dict[Request, asyncio.Future]]] = {}
 
     def count_running(self, change: int) -> None:
         self._running += change
@@ -92,10 +96,32 @@ class Scheduler:
             self._outside -= 1
             self.count_running(1)
 
+    async def remote(self, role: Role, timeout: float, request: Request) -> Completion:
+        """Sends a request to its role's endpoint at once, as a server makes its own batches."""
+        server = (role.url, role.model, role.key_variable)
+        if server not in self._endpoints:
+            self._endpoints[server] = Endpoint(*server, timeout), {}
+        endpoint, waiting = self._endpoints[server]
+        if not waiting:
+            self.spawn(self._collect(endpoint, waiting))
+        waiting[request] = completion = asyncio.get_running_loop().create_future()
+        endpoint.submit(request)
+        return await completion
+
+    async def _collect(self, endpoint: Engine, waiting: dict[Request, asyncio.Future]) -> None:
+        try:
+            while waiting:
+                for request, completion in await in_thread(endpoint.advance):
+                    waiting.pop(request).set_result(completion)
+        except Exception as error:
+            self.crash(error)
+        finally:
+            endpoint.reset()
+
     async def _advance(self) -> list[tuple[Request, Completion]]:
         if not self._overlap:
-            return self._generator.advance()
-        advancing = asyncio.ensure_future(in_thread(self._generator.advance))
+            return self._engine.advance()
+        advancing = asyncio.ensure_future(in_thread(self._engine.advance))
         try:
             return await asyncio.shield(advancing)
         finally:
@@ -116,14 +142,17 @@ class Scheduler:
                     raise self._crash
                 for _, pending in sorted(self._new, key=lambda item: item[0]):
                     sampling[pending.request] = pending
-                    self._generator.submit(pending.request)
+                    self._engine.submit(pending.request)
                 self._new.clear()
                 if not sampling:
                     return
                 for request, completion in await self._advance():
                     pending = sampling.pop(request)
                     self._running += pending.waiters
-                    pending.call.set_result(pending.finish(completion))
+                    try:
+                        pending.call.set_result(pending.finish(completion))
+                    except ToolOutage as error:
+                        pending.call.set_exception(error)
         finally:
             for task in self._tasks:
                 task.cancel()

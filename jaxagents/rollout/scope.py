@@ -6,12 +6,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.branching import Plan
-from jaxagents.rollout.replay import Branches, Question, Replay, copy_of
-from jaxagents.rollout.setting import Setting
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.replay import Branches, Replay, copy_of
 from jaxagents.rollout.tools import ToolOutage, name_of
-from jaxagents.tree import Call, Episode, Place, Reply, ToolUse
+from jaxagents.types.engine import Request
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Call, Episode, Place, Reply, ToolUse
 
 
 @dataclass
@@ -30,9 +31,9 @@ CURRENT: ContextVar[Scope] = ContextVar("scope")
 
 class EpisodeState:
     def __init__(
-        self, setting: Setting, replay: Replay, branches: Branches, aside: bool = False
+        self, config: RolloutConfig, replay: Replay, branches: Branches, aside: bool = False
     ) -> None:
-        self.setting, self.replay, self.branches, self.aside = setting, replay, branches, aside
+        self.config, self.replay, self.branches, self.aside = config, replay, branches, aside
         self.episode = Episode()
         self.outages: list[str] = []
         self.closers: list[Callable[[], Awaitable[Any]]] = []
@@ -41,8 +42,10 @@ class EpisodeState:
         """For a judge of this episode, whose calls are no part of it. Its outages are."""
         replay = self.replay
         key = (*replay.key, *purpose, repr(sorted(self.branches)))
-        unforked = Replay(replay.scheduler, replay.renderer, Plan(), key, replay.family)
-        state = EpisodeState(self.setting, unforked, frozenset(), aside=True)
+        unforked = Replay(
+            replay.scheduler, self.config, replay.renderer, Plan(), key, replay.tree_index
+        )
+        state = EpisodeState(self.config, unforked, frozenset(), aside=True)
         unforked.tag = replay.tag
         state.outages, state.closers = self.outages, self.closers
         CURRENT.set(Scope())
@@ -57,16 +60,16 @@ class EpisodeState:
             )
             raise self.replay.scheduler.crash(UserError(message))
         # Counted in each scope, as a count over parallel scopes would depend on the clock.
-        if scope.count >= self.setting.max_calls:
-            raise ActionError(f"The episode went past {self.setting.max_calls} calls.")
+        if scope.count >= self.config.max_calls:
+            raise ActionError(f"The episode went past {self.config.max_calls} calls.")
         scope.count += 1
         return scope, (*scope.prefix, scope.count - 1)
 
-    async def ask(self, question: Question, after: Sequence[Reply] | None) -> Reply:
+    async def ask(self, request: Request, after: Sequence[Reply] | None) -> Reply:
         scope, place = self.next_place()
         parents = scope.latest if after is None else self._calls_behind(after)
         try:
-            call = await self.replay.call(self.branches, place, parents, question)
+            call = await self.replay.call(self.branches, place, parents, request)
         except ToolOutage as error:
             self.outages.append(str(error))
             raise

@@ -2,20 +2,17 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
-from jaxagents.errors import ActionError, UserError
-from jaxagents.generation import Completion, Request
-from jaxagents.rollout.endpoint import RemoteQuestion
+from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.environment import Environment
-from jaxagents.rollout.replay import Question
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.rollout.setting import ENDPOINT
 from jaxagents.rollout.toolbox import Tool
 from jaxagents.rollout.tools import describe, name_of, run_tool
-from jaxagents.tree import Passage, Reply, Task
+from jaxagents.types.engine import Request
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Passage, Reply, Task
 
 
 class Team:
@@ -27,7 +24,7 @@ class Team:
     @property
     def tools(self) -> Mapping[str, Tool]:
         """The config's `tools` by name, each with a `description` for a prompt."""
-        return self._state.setting.tools
+        return self._state.config.tools
 
     @overload
     async def ask(self, role: str, *prompt: Any, n: int, **options: Any) -> list[Reply]: ...
@@ -62,10 +59,10 @@ class Team:
                 before it in its scope.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        question = self._question(role, prompt, stops, prefix, choices, pick, max_tokens)
+        request = self._request(role, prompt, stops, prefix, choices, pick, max_tokens)
         if n is None:
-            return await self._state.ask(question, after)
-        return await self.gather(*(self._state.ask(question, after) for _ in range(n)))
+            return await self._state.ask(request, after)
+        return await self.gather(*(self._state.ask(request, after) for _ in range(n)))
 
     async def use(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a blocking or async function under a deadline.
@@ -74,7 +71,7 @@ class Team:
         take state and return state. If it raises anything but `ActionError`, the episode is
         excluded.
         """
-        run = partial(run_tool, tool, args, kwargs, self._state.setting.tool_timeout)
+        run = partial(run_tool, tool, args, kwargs, self._state.config.tool_timeout)
         scope, place = self._state.next_place()
         return await self._state.use(scope, place, name_of(tool), describe([args, kwargs]), run)
 
@@ -94,7 +91,7 @@ class Team:
 
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
         """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
-        corpus = self._state.setting.open_search()
+        corpus = self._state.config.open_search()
         if corpus is None:
             raise UserError("The team searches, but its data has no paragraphs. Set data.corpus.")
 
@@ -119,7 +116,7 @@ class Team:
         """
         return Environment(self._state, partial(factory, *args, **kwargs))
 
-    def _question(
+    def _request(
         self,
         name: str,
         parts: Sequence[Any],
@@ -128,9 +125,9 @@ class Team:
         options: Sequence[str] | None,
         pick: int,
         max_tokens: int | None,
-    ) -> Question:
-        setting = self._state.setting
-        role, vocabulary = setting.role(name), setting.chat.vocabulary
+    ) -> Request:
+        config = self._state.config
+        role, vocabulary = config.role(name), config.chat.vocabulary
         if "" in stop or isinstance(options, str):
             raise UserError("A stop string cannot be empty, and `choices` is a list of strings.")
         if role.trained and self._state.aside:
@@ -138,33 +135,16 @@ class Team:
                 f"A judge must not be trained. Set roles.{name}.weights to frozen or endpoint."
             )
             raise self._state.replay.scheduler.crash(UserError(message))
-        prompt = setting.prompt(name, parts, prefix, self._state.replay.renderer)
+        prompt = config.prompt(name, parts, prefix, self._state.replay.renderer)
         budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
-        texts = [str(option) for option in options or ()]
-        choices = None if options is None else vocabulary.choices(texts, pick)
-        if role.weights == ENDPOINT:
-            messages, seconds = setting.chat.as_text(prompt), setting.tool_timeout
-            remote = RemoteQuestion(role, messages, budget, stop, prefix, texts, pick, seconds)
-            request = Request(prompt.ids, budget, weights=ENDPOINT, choices=choices)
-            return Question(name, request, stop, prompt.trimmed, remote=remote.ask)
-        if choices:
+        choices = None if options is None else vocabulary.choices(list(map(str, options)), pick)
+        if choices and role.weights != ENDPOINT:
             needed = sum(sorted(map(len, choices.options))[-pick:]) + pick
             if needed > budget:
                 raise ActionError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
             budget = needed
-
         thinks = prompt.thinks and not choices
-
-        def read(done: Completion) -> Reply:
-            reply = vocabulary.reply(
-                done.ids, cut=done.cut, prefix=prefix, stop=stop, thinks=thinks
-            )
-            if not choices:
-                return reply
-            picked = choices.picked(done.ids)
-            return replace(reply, picked=picked, text=", ".join(texts[i] for i in picked))
-
-        request = Request(
+        return Request(
             prompt.ids,
             budget,
             temperature=role.temperature,
@@ -172,5 +152,10 @@ class Team:
             ignore_eos=role.ignore_eos,
             choices=choices,
             stop_at=partial(vocabulary.stop_length, stop=stop, thinks=thinks) if stop else None,
+            role=name,
+            messages=partial(config.chat.as_text, prompt),
+            prefix=prefix,
+            stop=stop,
+            thinks=thinks,
+            trimmed=prompt.trimmed,
         )
-        return Question(name, request, stop, prompt.trimmed, read, trained=role.trained)

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 import pydantic
 
-from jaxagents.errors import ActionError, UserError, unknown
+from jaxagents.types.errors import ActionError, UserError, unknown
 
 _GIVEN = ("team", "task")
 _FENCE = re.compile(r"```[\w-]*\n(.*?)(?:```|\Z)", re.S)

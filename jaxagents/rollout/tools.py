@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxagents.errors import ActionError
-from jaxagents.threads import Worker, borrowed_worker, kind_of
-from jaxagents.tree import Reply
+from jaxagents.support.threads import Worker, borrowed_worker, kind_of
+from jaxagents.types.errors import ActionError
+from jaxagents.types.tree import Reply
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxagents.generation import Completion, Request
 from jaxagents.sampling.prefix_cache import Held
+from jaxagents.types.engine import Completion, Request
 
 
 class LiveCall:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxagents.model.kernels import Kernels, Partial
-from jaxagents.model.softmax import fold_heads, unfold_heads
+from jaxagents.models.kernels import Kernels, Partial
+from jaxagents.models.softmax import fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import LayerPool, Span, Tokens
 from jaxagents.sampling.prefix_cache import SCRATCH

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents.buckets import set_width
+from jaxagents.models.buckets import set_width
 from jaxagents.sampling.live_call import LiveCall
 
 _NONE, _TERMINATOR = -1, -2

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxagents.model.architecture import Architecture
-from jaxagents.model.decoder import Layer, Params, head_name, rms_norm, rotation
-from jaxagents.model.head import log_prob_and_entropy, policy_logits
-from jaxagents.model.lora import joined
-from jaxagents.model.sharding import heads_axis, param_shardings
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import Layer, Params, head_name, rms_norm, rotation
+from jaxagents.models.head import log_prob_and_entropy, policy_logits
+from jaxagents.models.lora import joined
+from jaxagents.models.sharding import heads_axis, param_shardings
 from jaxagents.sampling.picking import Picking
 from jaxagents.sampling.pool import LayerPool, PoolAttention, Tokens
 from jaxagents.sampling.prefix_cache import SCRATCH, pages_needed

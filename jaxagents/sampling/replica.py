@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxagents.buckets import fitting
-from jaxagents.generation import Completion, Request
-from jaxagents.model.decoder import Params
+from jaxagents.models.buckets import fitting
+from jaxagents.models.decoder import Params
 from jaxagents.sampling import programs
 from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import Span
 from jaxagents.sampling.prefix_cache import SCRATCH, PrefixCache
 from jaxagents.sampling.programs import SamplerSettings
-from jaxagents.stopwatch import dispatch
+from jaxagents.support.stopwatch import dispatch
+from jaxagents.types.engine import Completion, Request
 
 _COPIED_TOGETHER = 32
 

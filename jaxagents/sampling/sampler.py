@@ -7,14 +7,14 @@ from functools import partial
 import jax
 from jax.sharding import Mesh
 
-from jaxagents.errors import UserError
-from jaxagents.generation import Completion, Request
-from jaxagents.model.decoder import Params
-from jaxagents.model.lora import overlay
-from jaxagents.model.sharding import on_replica, replica_meshes
+from jaxagents.models.decoder import Params
+from jaxagents.models.lora import overlay
+from jaxagents.models.sharding import on_replica, replica_meshes
 from jaxagents.sampling.programs import SamplerSettings, unstack
 from jaxagents.sampling.replica import Replica, Weights
-from jaxagents.stopwatch import dispatch
+from jaxagents.support.stopwatch import dispatch
+from jaxagents.types.engine import Completion, Request
+from jaxagents.types.errors import UserError
 
 
 class Sampler:
@@ -69,7 +69,7 @@ class Sampler:
                 f"A call needs a prompt and room for a reply within {self.settings.max_length} "
                 f"tokens, but has {len(request.prompt)} + {request.max_tokens}."
             )
-        self._replicas[request.family % len(self._replicas)].waiting.append(request)
+        self._replicas[request.tree_index % len(self._replicas)].waiting.append(request)
 
     def advance(self) -> list[tuple[Request, Completion]]:
         for replica in self._replicas:

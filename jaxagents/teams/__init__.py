@@ -1,1 +1,1 @@
-"""The teams that ship with the library, each with its prompts and its reward."""
+"""A folder for each paper, with its team, prompts and reward."""

@@ -1,8 +1,9 @@
 """The reward for a team whose result is an answer."""
 
-from jaxagents.errors import unknown
-from jaxagents.tasks.scorers import SCORERS, exact_match, hotpotqa_f1, scorer_for
-from jaxagents.tree import Episode, Reward, Task
+from jaxagents.scorers.table import SCORERS, scorer_for
+from jaxagents.scorers.words import exact_match, hotpotqa_f1
+from jaxagents.types.errors import unknown
+from jaxagents.types.tree import Episode, Reward, Task
 
 
 def answer_reward(episode: Episode, task: Task, *, metric: str = "hotpotqa_f1") -> Reward:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from statistics import fmean
 
-from jaxagents.tasks.scorers import evidence_recall
+from jaxagents.scorers.evidence import evidence_recall
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.hierarchy import Inquiry
-from jaxagents.tree import Episode, Reward, Task
+from jaxagents.types.tree import Episode, Reward, Task
 
 
 def cascade_reward(
@@ -55,8 +55,10 @@ def leader_reward(
             "searches": search_weight * min(inquiry.searching_steps / enough_steps, 1),
             "format": 0.0 if inquiry.leader_well_formed else -format_penalty,
         }
-    for stint, report in zip(episode.stints_of("searcher"), inquiry.reports, strict=True):
-        local[stint[-1]] = {
+    for trajectory, report in zip(
+        episode.trajectories_of("searcher"), inquiry.reports, strict=True
+    ):
+        local[trajectory[-1]] = {
             "team": searcher_team_weight * reward.parts["team"],
             "format": searcher_format_weight * report.well_formed,
         }

@@ -3,11 +3,11 @@
 import json
 
 from jaxagents.rollout.judging import JUDGE
-from jaxagents.rollout.prompts import trimmable
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.tools import ToolOutage
 from jaxagents.teams.answers import answer_reward
-from jaxagents.tree import Episode, Reward, Task
+from jaxagents.text.prompts import trimmable
+from jaxagents.types.tree import Episode, Reward, Task
 
 _VERDICTS = ("wrong", "right")
 

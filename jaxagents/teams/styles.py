@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from jaxagents.errors import unknown
+from jaxagents.types.errors import unknown
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 import httpx
 from w3lib.encoding import html_to_unicode
 
-from jaxagents.errors import ActionError
-from jaxagents.web import HEADERS, Answer, fetch
+from jaxagents.support.web import HEADERS, Answer, fetch
+from jaxagents.types.errors import ActionError
 
 _SECONDS = 20.0
 _MAX_BYTES = 2 << 20

@@ -17,7 +17,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, NamedTuple
 
-from jaxagents.errors import UserError
+from jaxagents.types.errors import UserError
 
 UNISOLATED = "JAXAGENTS_RUN_CODE_UNISOLATED"
 """Set to 1, this variable lets code run with the user's own rights where bubblewrap cannot work."""

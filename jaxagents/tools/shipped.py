@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxagents.errors import ActionError
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.toolbox import unfenced
 from jaxagents.rollout.tools import checked_by
 from jaxagents.tools import sandbox
 from jaxagents.tools.pages import read_page
 from jaxagents.tools.web_search import web_search, wikipedia
-from jaxagents.tree import Passage, Reply
+from jaxagents.types.errors import ActionError
+from jaxagents.types.tree import Passage, Reply
 
 
 async def think(team: Team, question: str, *, role: str = "thinker") -> Reply:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxagents.errors import UserError, unknown
 from jaxagents.rollout.tools import checked_by
-from jaxagents.tree import Passage
-from jaxagents.web import Service
+from jaxagents.support.web import Service
+from jaxagents.types.errors import UserError, unknown
+from jaxagents.types.tree import Passage
 
 _WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
 

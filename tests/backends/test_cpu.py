@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxagents.backends.cpu.backend import Cpu
 from jaxagents.backends.cpu.streams import TwoStreams
 from jaxagents.learning.streams import Stream
-from jaxagents.model.sharding import make_mesh
+from jaxagents.models.sharding import make_mesh
 
 
 def test_items_alternate_between_two_threads_and_keep_their_order():

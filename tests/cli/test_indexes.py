@@ -9,7 +9,7 @@ import pytest
 
 from jaxagents.cli import main
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.tree import Passage
+from jaxagents.types.tree import Passage
 from tests.retrieval.bert_checkpoints import write_bert
 
 CITIES = {"Paris": "The capital of France.", "Rome": "The capital of Italy.", "Bonn": "A town."}

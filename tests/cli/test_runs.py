@@ -6,7 +6,7 @@ import pytest
 
 from jaxagents.cli import main
 from tests.checkpoints import END, load, our_logits, reference_logits, reference_model
-from tests.run.quick import command, flags, lines, weights, write_tasks
+from tests.quick import command, flags, lines, weights, write_tasks
 
 ONE_DEVICE = "--config.mesh.fsdp=1"
 
@@ -58,7 +58,7 @@ def test_transformers_loads_an_export(checkpoint, run, tmp_path):
     from transformers import AutoTokenizer, GenerationConfig
 
     import jaxagents
-    from tests.run.test_training import doors_config
+    from tests.training.test_training import doors_config
 
     workdir, out, ids = tmp_path / "run", tmp_path / "out", list(range(30, 54))
     jaxagents.train(doors_config(steps=3, **{"model.name": checkpoint, "data.eval": ""}), workdir)

@@ -3,22 +3,22 @@ from pathlib import Path
 import pytest
 
 import jaxagents
+from jaxagents.cli.studies.shipped import STUDIES
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
-from jaxagents.run.method import Method
-from jaxagents.run.players import Players
-from jaxagents.studies.shipped import STUDIES
+from jaxagents.training.method import Method
+from jaxagents.training.team_spec import TeamSpec
 
-RECIPES = [file.stem for file in (Path(jaxagents.__file__).parent / "configs").glob("[!_]*.py")]
+RECIPES = [file.stem for file in (Path(__file__).parents[2] / "configs").glob("[!_]*.py")]
 
 
 @pytest.mark.parametrize("size", ["", ":small", ":demo"])
 @pytest.mark.parametrize("recipe", sorted(RECIPES))
 def test_a_recipe_names_functions_that_take_its_options(recipe, size, bubblewrap):
     config = build_config(recipe + size)
-    Players(config).check_reward()
-    assert Method(config).seeds(1, [jaxagents.Task("q")])[0].plan.forks
+    TeamSpec(config).check_reward()
+    assert Method(config).rollouts(1, [jaxagents.Task("q")])[0].plan.forks
 
 
 def test_a_recipe_by_path_gets_its_size_and_overrides_win(tmp_path):
@@ -61,6 +61,6 @@ def test_a_team_file_that_trains_when_imported_is_told_to_guard_it(tmp_path):
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_arm_of_a_study_has_rules_that_take_its_options(study):
     for arm in STUDIES[study]:
-        assert Method(build_config(arm.recipe, parse_flags(arm.flags))).seeds(
+        assert Method(build_config(arm.recipe, parse_flags(arm.flags))).rollouts(
             1, [jaxagents.Task("q")]
         )

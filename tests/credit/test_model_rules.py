@@ -1,28 +1,30 @@
 """The rules that use a teacher or a critic, against plain calculations."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxagents.config.recipes import build_config
 from jaxagents.credit.critics import central, critic, factorised, gae
 from jaxagents.credit.distillation import teacher
 from jaxagents.credit.rules import Batch
 from jaxagents.credit.table import value_table
 from jaxagents.learning.losses import LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Rows
-from jaxagents.tree import Episode, Reward, Task, Tree
+from jaxagents.training.annotation import with_teacher, with_values
+from jaxagents.training.method import Method
+from jaxagents.types.tree import Episode, Reward, Task, Tree
 from tests.scripted import call
 
 
-def batch_of(episodes, score):
+def batch_of(episodes, score, rule):
     def scores(calls):
         return {one: np.asarray(score(one), float) for one in calls}
 
-    models = SimpleNamespace(teacher=scores, critic=scores, encode=lambda text: [0], max_length=99)
-    return Batch([Tree(Task("q"), episodes)], models=models)
+    method = Method(build_config({"credit.rule": rule}))
+    batch = with_teacher(Batch([Tree(Task("q"), episodes)]), method, scores)
+    return with_values(batch, method, scores, lambda text: [0], 99)
 
 
 def rows(**values):
@@ -31,7 +33,7 @@ def rows(**values):
 
 def test_the_worked_distillation():
     one = call(ids=(2, 3), log_probs=(-2.0, -1.0))
-    credit = teacher(batch_of([Episode(calls=[one])], lambda _: (-1, -3)))[one]
+    credit = teacher(batch_of([Episode(calls=[one])], lambda _: (-1, -3), teacher))[one]
     assert credit.advantage == pytest.approx([0.01, -0.02])
 
 
@@ -41,7 +43,9 @@ def test_the_expected_gradient_is_the_coefficient_times_the_reverse_kls(same):
     student = jax.nn.log_softmax(logits)
     taught = student if same else jax.nn.log_softmax(jnp.array([1.0, 0.0, -0.5, 2.0]))
     calls = [call(ids=[token], log_probs=(float(student[token]),)) for token in range(4)]
-    batch = batch_of([Episode(calls=[one]) for one in calls], lambda c: [taught[c.reply.ids[0]]])
+    batch = batch_of(
+        [Episode(calls=[one]) for one in calls], lambda c: [taught[c.reply.ids[0]]], teacher
+    )
     advantages = [credit.advantage[0] for credit in teacher(batch, coefficient=0.3).values()]
 
     def expected_loss(logits):
@@ -68,10 +72,10 @@ def test_gae_is_the_weighted_sum_of_td_errors():
 def test_a_calls_last_decided_token_earns_the_outcome_and_its_penalty():
     one = call(ids=(2, 3, 4), allowed=((2, 9), (3, 9), (4,)))
     episode = Episode(calls=[one], reward=Reward(1.0, local={"role": {"format": -0.25}}))
-    batch = batch_of([episode], lambda _: (0.5, 0.25, 0))
+    batch = batch_of([episode], lambda _: (0.5, 0.25, 0), critic)
     credits = critic(batch)
     assert credits[one].advantage.tolist() == [0.25, 0.5, 0]
-    (target,) = value_table(batch.trees, credits)
+    (target,) = value_table(batch, credits).values()
     assert (target.returns[:2].tolist(), target.value_weight) == ([0.75, 0.75], 0.5)
 
 
@@ -88,18 +92,20 @@ def two_rounds():
 
 def test_the_central_critic_reads_every_role_and_credits_by_round():
     calls = two_rounds()
-    batch = batch_of([Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt)])
+    batch = batch_of(
+        [Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt)], central
+    )
     credits = central(batch, lam=0.0)
     assert [credits[one].advantage for one in calls] == pytest.approx([0.4, 0.4, 0.5])
-    assert credits[calls[2]].fits[1].reading.prompt == (1, 0, 5, 0, 6)
+    assert [t.call.prompt for t in value_table(batch, credits).values()][1] == (1, 0, 5, 0, 6)
 
 
 def test_a_rounds_qs_are_fitted_to_sum_to_the_outcome():
     calls = two_rounds()
     batch = batch_of(
-        [Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt) ** 2]
+        [Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt) ** 2], factorised
     )
     credits = factorised(batch)
     assert [credits[one].advantage for one in calls] == pytest.approx([0.3, 0.5, 0.7])
-    fits = [fit.returns for one in calls for fit in credits[one].fits]
+    fits = [target.returns for target in value_table(batch, credits).values()]
     assert fits == pytest.approx([0.4 - 0.3, 0.4, 0.9 - 0.3, 0.9, 1.0, 1.6])

@@ -9,7 +9,7 @@ from jaxagents.credit.assignment import RULES, assign_credit, with_shuffled_rewa
 from jaxagents.credit.backward import backward, shared_rewards
 from jaxagents.credit.groups import outcome
 from jaxagents.credit.rules import Batch
-from jaxagents.tree import Episode, Reward, Task, Tree
+from jaxagents.types.tree import Episode, Reward, Task, Tree
 from tests.scripted import call, tree_of_outcomes
 
 ROLES = ("rewriter", "reranker", "answerer")
@@ -122,9 +122,9 @@ def test_the_control_deals_the_same_outcomes_to_other_episodes():
 def test_the_control_deals_out_a_judges_grades_too():
     trees = [tree_of_outcomes([0] * 12)]
     for grade, episode in enumerate(trees[0].episodes):
-        episode.notes[episode.calls[0]] = grade
+        episode.grades[episode.calls[0]] = grade
     (dealt,) = with_shuffled_rewards(trees, np.random.default_rng(0))
-    grades = [episode.notes[episode.calls[0]] for episode in dealt.episodes]
+    grades = [episode.grades[episode.calls[0]] for episode in dealt.episodes]
     assert grades != sorted(grades) == list(range(12))
 
 

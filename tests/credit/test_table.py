@@ -4,12 +4,12 @@ import pytest
 from jaxagents.credit.groups import outcome
 from jaxagents.credit.rules import Batch, Credit
 from jaxagents.credit.table import loss_table
-from jaxagents.errors import UserError
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
-from jaxagents.model.sharding import make_mesh
-from jaxagents.tree import Episode, Task, Tree
+from jaxagents.models.sharding import make_mesh
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Episode, Task, Tree
 from tests.checkpoints import VOCAB, load
 from tests.scripted import call, tree_of_outcomes
 

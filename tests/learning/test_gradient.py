@@ -12,9 +12,9 @@ from jaxagents.credit.table import Target
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
-from jaxagents.model.sharding import make_mesh
-from jaxagents.model.tree_attention import BlockwiseAttention
-from jaxagents.model.weights import save_weights
+from jaxagents.models.sharding import make_mesh
+from jaxagents.models.tree_attention import BlockwiseAttention
+from jaxagents.models.weights import save_weights
 from tests.checkpoints import END, VOCAB, load, reference_model, write_checkpoint
 from tests.scripted import call
 

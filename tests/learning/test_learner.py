@@ -11,7 +11,7 @@ from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer, TrainState, learning_rate
 from jaxagents.learning.packing import build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
-from jaxagents.model.sharding import make_mesh
+from jaxagents.models.sharding import make_mesh
 from tests.checkpoints import VOCAB, load
 from tests.scripted import call
 
@@ -24,8 +24,10 @@ def make_learner(checkpoint, buckets=(16, 32), **settings):
     return learner, learner.init(params)
 
 
-def rewarded(length=4, advantage=1.0, family=0):
-    return Target(call(prompt=[family] * length, ids=[9]), advantage, 1.0, family=family)
+def rewarded(length=4, advantage=1.0, tree_index=0):
+    return Target(
+        call(prompt=[tree_index] * length, ids=[9]), advantage, 1.0, tree_index=tree_index
+    )
 
 
 def test_small_steps_add_up_because_weights_are_float32(checkpoint):
@@ -55,9 +57,9 @@ def test_an_empty_batch_or_a_bad_gradient_changes_nothing(checkpoint, targets, n
     learner, state = make_learner(checkpoint)
     state, _ = learner.update(state, [rewarded()], 1e-3)  # Momentum alone would now move it.
     before = jax.tree.map(np.array, state)
-    state, report = learner.update(state, targets, 1e-3)
+    state, stats = learner.update(state, targets, 1e-3)
     jax.tree.map(np.testing.assert_array_equal, state, before)
-    assert (report.updates, report.non_finite) == (0, non_finite)
+    assert (stats.updates, stats.non_finite) == (0, non_finite)
 
 
 def test_a_gradient_holds_nothing_of_those_before_it(checkpoint):
@@ -83,25 +85,25 @@ def test_lengths_share_the_programs_of_their_buckets(checkpoint):
 
 def test_later_updates_of_a_batch_are_clipped_against_the_weights_that_sampled(checkpoint):
     learner, state = make_learner(checkpoint)
-    targets = [rewarded(family=0), rewarded(family=1)]
-    state, report = learner.update(state, targets, 0.02, minibatches=2, epochs=4)
-    assert report.updates == int(state.optimizer.count) == 8
+    targets = [rewarded(tree_index=0), rewarded(tree_index=1)]
+    state, stats = learner.update(state, targets, 0.02, minibatches=2, epochs=4)
+    assert stats.updates == int(state.optimizer.count) == 8
     # Each minibatch weighs 2. Unclipped, the ratio would grow many times over at this rate.
-    assert -2 * 1.2 <= report.loss < -2
+    assert -2 * 1.2 <= stats.loss < -2
 
 
 def test_imitation_lowers_the_cross_entropy(checkpoint):
     learner, state = make_learner(checkpoint)
     targets, losses = imitation_table([call(prompt=[1, 2], ids=[3, 4, 5])], "token"), []
     for _ in range(30):
-        state, report = learner.update(state, targets, 1e-2)
-        losses.append(report.loss)
+        state, stats = learner.update(state, targets, 1e-2)
+        losses.append(stats.loss)
     assert losses[0] > 3
     assert losses[-1] < 0.1
 
 
 def test_bfloat16_stays_near_float32(checkpoint):
-    targets, grads = [rewarded(20), rewarded(9, -0.5, family=3)], []
+    targets, grads = [rewarded(20), rewarded(9, -0.5, tree_index=3)], []
     for dtype in (jnp.float32, jnp.bfloat16):
         learner, state = make_learner(checkpoint, dtype=dtype)
         grads.append(learner.gradient(state.params, learner.prepare(targets))[0])
@@ -129,8 +131,8 @@ def test_no_array_of_tokens_by_vocabulary_or_by_tokens_exists(checkpoint, tokens
 def test_a_tree_of_8192_tokens_trains(checkpoint):
     learner, state = make_learner(checkpoint, buckets=[8192])
     targets = [Target(call(prompt=[1] * 1024, ids=[n] * 113), 1.0, 1e-3) for n in range(2, 66)]
-    _, report = learner.update(state, targets, 1e-3)
-    assert (report.tokens, report.padded_tokens, report.updates) == (8192, 8192, 1)
+    _, stats = learner.update(state, targets, 1e-3)
+    assert (stats.tokens, stats.padded_tokens, stats.updates) == (8192, 8192, 1)
 
 
 def test_the_schedule_has_its_own_horizon():

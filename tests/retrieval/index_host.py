@@ -6,11 +6,11 @@ import signal
 import sys
 import time
 
-from jaxagents.errors import UserError
+from jaxagents.data import corpus
 from jaxagents.retrieval import dense, vectors
 from jaxagents.retrieval.opening import check_source
-from jaxagents.run import hosts
-from jaxagents.tasks import corpus
+from jaxagents.training import hosts
+from jaxagents.types.errors import UserError
 
 hosts.connect()
 hosts._POLL_SECONDS, vectors.SHARD_PASSAGES_PER_DEVICE = 0.02, 4

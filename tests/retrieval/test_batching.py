@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from jaxagents.retrieval.batching import BatchedSearch
-from jaxagents.tree import Passage
+from jaxagents.types.tree import Passage
 
 
 class Echo:

@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from jaxagents.errors import UserError
 from jaxagents.retrieval import bm25_building
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.tree import Passage
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 THREE = [
     Passage("Paris", "The capital of France.", "p"),

@@ -8,14 +8,14 @@ import faiss
 import numpy as np
 import pytest
 
-from jaxagents.errors import UserError
-from jaxagents.model.encoder import TextEncoder
+from jaxagents.models.encoder import TextEncoder
 from jaxagents.retrieval import dense, exact_search
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.exact_search import ExactSearch
 from jaxagents.retrieval.hosts import ALONE
 from jaxagents.retrieval.opening import open_index, open_passages, open_retriever
-from jaxagents.tree import Passage
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 from tests.retrieval.bert_checkpoints import reference_vectors, write_bert
 
 WORDS = ["".join(random.Random(seed).choices(string.ascii_lowercase, k=9)) for seed in range(205)]

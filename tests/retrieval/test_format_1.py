@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxagents.data.corpus import read_corpus
 from jaxagents.retrieval import dense
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.tasks.corpus import read_corpus
 from tests.retrieval.bert_checkpoints import reference_vectors
 
 

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxagents.errors import UserError
+from jaxagents.data.corpus import read_corpus
 from jaxagents.retrieval import bm25_building, notes
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import open_index, open_retriever
-from jaxagents.tasks.corpus import read_corpus
-from jaxagents.tree import Passage
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 PASSAGES = [Passage(f"Title {row}", f"word{row} shared", str(row)) for row in range(50)]
 
@@ -115,7 +115,7 @@ def test_a_corpus_is_read_once_until_it_changes(tmp_path, monkeypatch, hashed_be
     files, readings = [write_corpus(tmp_path / "corpus.jsonl", "old")], []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: files[-1])
     monkeypatch.setattr(
-        "jaxagents.tasks.corpus.read_corpus", lambda name: readings.append(1) or read_corpus(name)
+        "jaxagents.data.corpus.read_corpus", lambda name: readings.append(1) or read_corpus(name)
     )
     source = "hf:owner/name/corpus.jsonl" if on_hub else files[0]
     for _ in range(2):

@@ -10,15 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from jaxagents import web
-from jaxagents.errors import UserError
 from jaxagents.retrieval import server
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.client import RemoteRetriever
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.retrieval.server import index_server, listen
-from jaxagents.tree import Passage
-from jaxagents.web import BadReply, ServerFailed, ServerUnreachable
+from jaxagents.support import web
+from jaxagents.support.web import BadReply, ServerFailed, ServerUnreachable
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage
 
 PASSAGES = [Passage('"Heroes"\nII', "A song.\nBy Bowie.", "0"), Passage("", "A song.", "1")]
 NO_HITS = (200, b'{"result": [[]]}')

@@ -3,19 +3,20 @@ from functools import partial
 import pytest
 
 from jaxagents import Batch, Fork, Plan, Task
+from jaxagents.config.roles import Role
 from jaxagents.credit.groups import counterfactual, joint, judge
+from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.counterfactual import outcome_without
-from jaxagents.rollout.growing import Seed, grow
-from jaxagents.rollout.judging import grade_stints
-from jaxagents.rollout.setting import Role, Setting
+from jaxagents.rollout.judging import grade_trajectories
+from jaxagents.rollout.runner import Rollout, roll_out
 from tests.scripted import Scripted
 from tests.servers import answering, completion
 
 
 def annotated(chat, team, reward, annotator, **settings):
     sampler = Scripted(chat.vocabulary)
-    seed = Seed(Task("q"), (0,), Plan((Fork(8),)), lambda role: annotator)
-    return grow(Setting(team, reward, chat, **settings), sampler, [seed])[0], sampler
+    seed = Rollout(Task("q"), (0,), Plan((Fork(8),)), lambda role: [annotator])
+    return roll_out(RolloutConfig(team, reward, chat, **settings), sampler, [seed])[0], sampler
 
 
 @pytest.mark.parametrize("replace", ["noop", "sample"])
@@ -58,13 +59,13 @@ def test_the_worked_difference_rewards(chat):
 
 def test_a_judge_grades_each_stint_and_all_of_a_tasks_stints_are_one_group(chat):
     async def team(team, task):
-        async def stint(name):
+        async def trajectory(name):
             return await team.ask("searcher", name, await team.ask("searcher", name))
 
-        return await team.gather(stint("x"), stint("y"))
+        return await team.gather(trajectory("x"), trajectory("y"))
 
     grade, roles = (
-        partial(grade_stints, rubric="[{given}] {reply}?"),
+        partial(grade_trajectories, rubric="[{given}] {reply}?"),
         {"judge": Role(weights="frozen")},
     )
     tree, sampler = annotated(chat, team, lambda episode, task: 1, grade, roles=roles)
@@ -74,7 +75,9 @@ def test_a_judge_grades_each_stint_and_all_of_a_tasks_stints_are_one_group(chat)
     credits = judge(Batch([tree]), judged=0.5, team=0.4)
     assert len({credit.group for credit in credits.values()}) == 1
     assert 1 < len({c.reward for c in credits.values()}) <= 5
-    for first, second in (stint for e in tree.episodes for stint in e.stints_of("searcher")):
+    for first, second in (
+        trajectory for e in tree.episodes for trajectory in e.trajectories_of("searcher")
+    ):
         assert credits[first] == credits[second]
         assert round(credits[first].reward, 3) in (0.4, 0.525, 0.65, 0.775, 0.9)
 
@@ -85,7 +88,7 @@ def test_a_judge_that_gives_no_grade_excludes_the_episode(chat):
 
     with answering(completion("Score: 3")) as (url, _):
         roles = {"judge": Role(weights="endpoint", url=url, model="m")}
-        grade = partial(grade_stints, rubric="{given}{reply}")
+        grade = partial(grade_trajectories, rubric="{given}{reply}")
         tree, _ = annotated(chat, team, lambda episode, task: 1, grade, roles=roles)
     assert {episode.error for episode in tree.episodes} == {"The judge gave no grade: 'Score: 3'"}
     assert not tree.scored

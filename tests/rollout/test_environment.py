@@ -3,8 +3,8 @@ import sqlite3
 
 import pytest
 
-from jaxagents.errors import ActionError, UserError
 from jaxagents.rollout.branching import Fork
+from jaxagents.types.errors import ActionError, UserError
 from tests.scripted import roll
 
 

@@ -3,13 +3,13 @@ import threading
 
 import pytest
 
-from jaxagents.errors import ActionError, UserError
+from jaxagents.config.roles import Role
 from jaxagents.rollout.branching import Fork
-from jaxagents.rollout.setting import Role
 from jaxagents.rollout.tools import tool
-from jaxagents.run.health import refuse_outages
-from jaxagents.run.metrics import rollout_metrics
-from jaxagents.tree import Reward, Task
+from jaxagents.training.health import refuse_outages
+from jaxagents.training.metrics import rollout_metrics
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Reward, Task
 from tests.scripted import roll, tree_of_outcomes
 
 EIGHT = [Task(str(number)) for number in range(8)]

@@ -5,13 +5,13 @@ import random
 
 import pytest
 
+from jaxagents.config.roles import Role
 from jaxagents.rollout.branching import Fork
-from jaxagents.rollout.chat import Chat
-from jaxagents.rollout.prompts import trimmable
-from jaxagents.rollout.setting import Role
-from jaxagents.rollout.vocabulary import Vocabulary
-from jaxagents.run.records import tree_record
-from jaxagents.run.wire import from_wire, to_wire
+from jaxagents.runs.records import tree_record
+from jaxagents.text.chat import Chat
+from jaxagents.text.prompts import trimmable
+from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.training.wire import from_wire, to_wire
 from tests.logs import prompt_of
 from tests.scripted import roll
 

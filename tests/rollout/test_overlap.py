@@ -33,9 +33,9 @@ def test_overlap_grows_the_same_trees(chat):
 
         return await team.ask("last", await team.gather(child("a"), child("b")))
 
-    def grown(overlap):
+    def rolled_out(overlap):
         (tree,), _ = roll(chat, team, Fork(3, "a", 1), Fork(2, "last"), overlap=overlap)
         return [[(c.prompt, c.reply.ids) for c in episode.calls] for episode in tree.episodes]
 
-    assert grown(True) == grown(False)
-    assert len(grown(True)) == 6
+    assert rolled_out(True) == rolled_out(False)
+    assert len(rolled_out(True)) == 6

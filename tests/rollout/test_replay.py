@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from jaxagents.errors import UserError
 from jaxagents.rollout.branching import RULES, Branching, Fork
-from jaxagents.tree import Task
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Task
 from tests.scripted import roll
 
 ROLES = ("rewriter", "reranker", "answerer")

@@ -9,19 +9,19 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxagents.backends.cpu.attention import REPLY_CHUNK, TiledAttention
-from jaxagents.errors import UserError
-from jaxagents.generation import Choices, Request
-from jaxagents.model.kernels import pallas
-from jaxagents.model.kernels.plain import PLAIN
-from jaxagents.model.lora import Lora, init_adapter, merged
-from jaxagents.model.sharding import heads_axis, make_mesh, replica_shape
-from jaxagents.rollout.chat import Chat
-from jaxagents.rollout.vocabulary import Vocabulary
+from jaxagents.models.kernels import pallas
+from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.lora import Lora, init_adapter, merged
+from jaxagents.models.sharding import heads_axis, make_mesh, replica_shape
 from jaxagents.sampling import replica
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.paged_attention import PagedAttention
 from jaxagents.sampling.programs import SamplerSettings, draw
 from jaxagents.sampling.sampler import Sampler
+from jaxagents.text.chat import Chat
+from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.types.engine import Choices, Request
+from jaxagents.types.errors import UserError
 from tests.checkpoints import (
     END,
     FAMILIES,
@@ -75,7 +75,7 @@ def uneven_requests(count, seed=0):
             max_tokens=int(rng.integers(1, 20)),
             seed=n,
             temperature=(0.5, 1.0)[n % 2],
-            family=n % 3,
+            tree_index=n % 3,
         )
         for n in range(count)
     ]

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from jaxagents import Fork, Passage, Task
-from jaxagents.rollout.setting import Role
-from jaxagents.tasks.reading import read_tasks
+from jaxagents.config.roles import Role
+from jaxagents.data.reading import read_tasks
 from jaxagents.teams.collab.coding import coding_reward, coding_team, failures, lint
 from jaxagents.teams.collab.workspace import Action, Move, Workspace
 from jaxagents.teams.collab.writing import writing_reward, writing_team

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from jaxagents import Batch, Fork, Task
+from jaxagents.config.roles import Role
 from jaxagents.credit.groups import outcome
 from jaxagents.credit.table import loss_table
-from jaxagents.rollout.setting import Role
+from jaxagents.data.reading import read_tasks
+from jaxagents.demo.worlds import errands, world_tasks
 from jaxagents.rollout.toolbox import Tool
-from jaxagents.tasks.reading import read_tasks
-from jaxagents.tasks.worlds import errands, world_tasks
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.flow import flow_reward, flow_team
-from jaxagents.teams.flow_prompts import Plan, parse_plan
-from jaxagents.tree import Episode, Reward, Tree
+from jaxagents.teams.flow.prompts import Plan, parse_plan
+from jaxagents.types.tree import Episode, Reward, Tree
 from tests.scripted import call, roll
 
 

@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 
 from jaxagents import Batch, Fork, Passage, Task
+from jaxagents.config.roles import Role
 from jaxagents.credit.groups import candidates, local
-from jaxagents.rollout.setting import Role
 from jaxagents.teams.baselines import searched_reward, searching_agent
 from jaxagents.teams.hierarchy import cascade_team, leader_team
 from jaxagents.teams.hierarchy_rewards import cascade_reward, leader_reward

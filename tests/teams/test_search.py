@@ -3,16 +3,16 @@ from functools import partial
 import numpy as np
 import pytest
 
+from jaxagents.config.roles import Role
+from jaxagents.data.corpus import pool_passages
+from jaxagents.demo import worlds
+from jaxagents.demo.warm_starts.search import demonstrations
+from jaxagents.demo.worlds import houses as world
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.rollout.setting import Role
-from jaxagents.run.metrics import rollout_metrics
-from jaxagents.tasks import worlds
-from jaxagents.tasks.corpus import pool_passages
-from jaxagents.tasks.worlds import houses as world
 from jaxagents.teams.search import parse_picks, search_reward, search_team
-from jaxagents.teams.search_warm_start import demonstrations
-from jaxagents.tree import Passage, Task
+from jaxagents.training.metrics import rollout_metrics
+from jaxagents.types.tree import Passage, Task
 from tests.scripted import roll
 
 FRANCE = Passage("France", "Its capital is Paris. Answer: Paris. Passages: 1")

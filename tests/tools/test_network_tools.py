@@ -5,10 +5,10 @@ import httpx
 import pytest
 
 from jaxagents import ActionError, Passage, UserError
+from jaxagents.support.web import Answer, BadReply, ServerFailed
 from jaxagents.tools import pages
 from jaxagents.tools.pages import read_page
 from jaxagents.tools.web_search import web_search, wikipedia
-from jaxagents.web import Answer, BadReply, ServerFailed
 from tests.servers import answering
 
 HTML = {"Content-Type": "text/html; charset=latin-1"}

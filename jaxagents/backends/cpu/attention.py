@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents.buckets import round_up
-from jaxagents.model.softmax import Softmax, fold_heads, unfold_heads
+from jaxagents.models.buckets import round_up
+from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import LayerPool, Span, Tokens
 from jaxagents.sampling.prefix_cache import SCRATCH

@@ -9,8 +9,8 @@ from jaxagents.backends.cpu.allocator import return_freed_memory
 from jaxagents.backends.cpu.attention import TiledAttention
 from jaxagents.backends.cpu.streams import TwoStreams
 from jaxagents.learning.streams import Stream
-from jaxagents.model.kernels.plain import PLAIN
-from jaxagents.model.tree_attention import BlockwiseAttention
+from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.tree_attention import BlockwiseAttention
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import jax
 import optax
 
 from jaxagents.learning.streams import Item, Result, Stream
-from jaxagents.model.decoder import Params
+from jaxagents.models.decoder import Params
 
 _SECOND = ThreadPoolExecutor(1, "jaxagents-stream")
 

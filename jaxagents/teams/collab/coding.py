@@ -8,7 +8,6 @@ from statistics import fmean
 
 from ruff import find_ruff_bin
 
-from jaxagents.errors import UserError
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.prompts import STYLES
 from jaxagents.teams.collab.reward import joint_reward
@@ -17,7 +16,8 @@ from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.styles import style_named
 from jaxagents.tools.code_tests import run_tests
 from jaxagents.tools.sandbox import Limits, require_isolation
-from jaxagents.tree import Episode, Reward, Task
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Episode, Reward, Task
 
 CHECKS = ("lint", "test", "probe")
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxagents.rollout.prompts import trimmable
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.toolbox import unfenced
 from jaxagents.teams.collab.workspace import WAIT, Action, Observation, Workspace
-from jaxagents.tree import Reply
+from jaxagents.text.prompts import trimmable
+from jaxagents.types.tree import Reply
 
 _MEANINGS = {
     "plan": "say what each part should hold; needed before any draft",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jaxagents.teams.collab.rounds import Work
-from jaxagents.tree import Call, Episode, Reward
+from jaxagents.types.tree import Call, Episode, Reward
 
 
 def critical_path(episode: Episode) -> int:

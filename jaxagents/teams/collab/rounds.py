@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxagents.errors import UserError, unknown
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.prompts import Plain
 from jaxagents.teams.collab.workspace import WAIT, Action, Move, Workspace
-from jaxagents.tree import Reply
+from jaxagents.types.errors import UserError, unknown
+from jaxagents.types.tree import Reply
 
 PLANNER = ("plan", "finalize", "handoff")
 MAKER = ("draft", "repair")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from jaxagents.errors import UserError
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.prompts import STYLES
 from jaxagents.teams.collab.reward import joint_reward
@@ -10,7 +9,8 @@ from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, turn_order
 from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.collab.writing_quality import writing_quality
 from jaxagents.teams.styles import style_named
-from jaxagents.tree import Episode, Reward, Task
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Episode, Reward, Task
 
 CHECKS = ("review", "confirm")
 

@@ -1,0 +1,88 @@
+"""AgentFlow (arXiv 2510.05592). docs/methods.md tells the paper's values from ours."""
+
+from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
+from ml_collections import ConfigDict
+
+from jaxagents.config.recipes import sized
+
+_COMMON = {
+    "team": "jaxagents.teams.flow:flow_team",
+    "reward": "jaxagents.teams.flow:flow_reward",
+    "role": {"weights": "frozen", "temperature": 0.0},
+    "roles.planner": {"weights": "policy", "temperature": 1.0},
+    # The analysis is greedy, so a task's episodes share it.
+    "branching": {"rule": "fof", "group": 8, "roles": ["planner"]},
+    "credit.rule": "outcome",
+    "loss.average": "episode",
+}
+
+_PAPER = {
+    "steps": 500,
+    "model.name": "Qwen/Qwen2.5-7B-Instruct",
+    "data": {
+        "train": [NQ, "hf:zwhe99/DeepMath-103K:train"],
+        "eval": "hf:RUC-NLPIR/FlashRAG_datasets/bamboogle/test.jsonl",
+        "corpus": WIKIPEDIA,
+    },
+    # The paper also has wikipedia, web_search and read_page, which send queries to others.
+    "tools": ["think", "python", "search"],
+    "team_options": {"turns": 3, "result_tokens": 1024},
+    "eval.team_options.turns": 10,
+    "role": {"max_prompt_tokens": 6144, "max_tokens": 2048},
+    "roles.planner.temperature": 0.5,
+    "rollout": {"tasks": 32, "overlap": True, "tool_timeout": 600},
+    "optimizer.learning_rate": 1e-6,
+}
+
+_SMALL = {
+    "steps": 21,
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "lora": {"rank": 16, "alpha": 32},
+    "data": {
+        "train": [HOTPOTQA, "hf:openai/gsm8k/main:train"],
+        "weights": [5, 1],
+        "eval": [HOTPOTQA_DEV, "hf:openai/gsm8k/main:test"],
+        "eval_limit": 60,
+    },
+    "tools": ["think", "python", "search"],
+    "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},
+    "team_options": {"prompts": "guided", "turns": 2, "result_tokens": 80},
+    # So small a model is no judge, and is seldom exactly right.
+    "reward_options.metric": "hotpotqa_f1",
+    "role": {"max_prompt_tokens": 576, "max_tokens": 12},
+    "roles.generator.system": "Answer in a few words.",
+    "roles.executor.max_tokens": 20,
+    "rollout.tasks": 3,
+    # Few plans change what so weak a generator says, so a group needs many.
+    "branching.group": 16,
+    "loss": {"kl": 0.0, "drop_flat": True},
+    "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2},
+    "eval.sample": True,
+    "checkpoint.every": 5,
+}
+
+_DEMO = {
+    "steps": 120,
+    "model.name": "tiny:errands",
+    "data": {"train": "world:errands/train", "eval": "world:errands/test"},
+    "tools": [
+        f"jaxagents.demo.worlds.errands:{name}"
+        for name in ("master", "rival", "town", "craft", "pet")
+    ],
+    "team_options.prompts": "terse",
+    "reward_options.metric": "em",
+    "role": {"max_prompt_tokens": 60, "max_tokens": 4},
+    "warm_start": {
+        "source": "jaxagents.demo.warm_starts.flow:demonstrations",
+        "steps": 500,
+    },
+    "rollout.tasks": 16,
+    "loss.kl": 0.02,
+    "optimizer": {"learning_rate": 7e-4, "decay_steps": 400},
+    "eval.every": 60,
+    "checkpoint.every": 60,
+}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

@@ -1,0 +1,36 @@
+"""MultiAgent-OPD (arXiv 2610.23234). Stage 1 is the recipe `cmas`, which this one trains first."""
+
+from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
+
+TEAM = {
+    "team": "jaxagents.teams.hierarchy:leader_team",
+    "reward": "jaxagents.teams.hierarchy_rewards:leader_reward",
+    "roles": {"leader.credit": "local", "answerer.credit": "candidates"},
+    "eval.team_options.candidates": 1,
+}
+_SHORT = {"team_options": {"waves": 1, "width": 2, "searches": 2}, "credit.advantage": "mean"}
+SMALL = _SHORT | {
+    "steps": 6,
+    "rollout.tasks": 2,
+    "reward_options.format_penalty": 0.2,
+    "roles.leader.max_tokens": 20,
+}
+DEMO = _SHORT | {"rollout.tasks": 16}
+
+_TAUGHT = {
+    "roles.searcher": {"credit": "teacher", "kl": 0.0},
+    "loss.anchor": "teacher",
+    "teacher": {"recipe": "cmas", "steps": 200},
+}
+_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 5}
+_DEMO = {
+    "teacher.recipe": "cmas:demo",
+    "teacher.steps": 100,
+    # In so short a run, the Leader's gradient would drown a Searcher's of the paper's size.
+    "roles.searcher.credit_options.coefficient": 1.0,
+}
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    return search_recipe(size, TEAM | _TAUGHT, small=SMALL | _SMALL, demo=DEMO | _DEMO)

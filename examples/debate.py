@@ -1,0 +1,60 @@
+"""A new method in one file: best-of-n debate, in which a frozen judge picks and grades.
+
+jaxagents train examples/debate.py --workdir runs/debate
+"""
+
+import jaxagents as ja
+
+
+async def debate(team, task, *, debaters=3):
+    """Each debater answers alone, reads the others, and answers again. The judge picks one."""
+    openings = await team.ask("debater", task.question, n=debaters)
+    heard = ja.trimmable([reply.text for reply in openings])
+    prompt = [task.question, "\nOthers say:\n", heard, "\nGive your final answer."]
+    finals = await team.ask("debater", prompt, n=debaters)
+
+    numbers = [str(n + 1) for n in range(debaters)]
+    listing = [
+        [f"\n{n}. ", ja.trimmable(reply.text)] for n, reply in zip(numbers, finals, strict=True)
+    ]
+    verdict = await team.ask("judge", task.question, listing, "\nWhich is best?", choices=numbers)
+    return finals[verdict.picked[0]]
+
+
+def fork_in_a_round(branching, *, late=0.5):
+    """Forks the openings, or for a share `late` of the tasks, the final answers."""
+    turn = int(branching.rng.random() < late)
+    return [ja.Plan((ja.Fork(branching.group, "debater", turn),))]
+
+
+@ja.needs("judge")
+def winner_takes_the_outcome(batch, *, graded=0.5):
+    """Every reply earns its grade. The one that the judge picked also earns the outcome."""
+    credits = {}
+    for number, tree in enumerate(batch.trees):
+        earned = {}
+        for episode in tree.scored:
+            for call in episode.calls_of("debater"):
+                won = call.reply is episode.result
+                earned[call] = graded * episode.grades[call] + won * episode.reward.outcome
+        advantages = batch.compare(list(earned.values()))
+        for (call, reward), advantage in zip(earned.items(), advantages, strict=True):
+            credits[call] = ja.Credit(advantage, number, reward)
+    return credits
+
+
+def get_config():
+    return {
+        "team": debate,
+        "branching": {"rule": fork_in_a_round, "options": {"late": 0.5}, "group": 2},
+        "credit.rule": winner_takes_the_outcome,
+        "roles.judge": {"weights": "frozen", "temperature": 0.0},
+        "role": {"max_prompt_tokens": 320, "max_tokens": 12},
+        "data.train": [
+            ja.Task(f"What is {a} + {b}? Reply with the number.", a + b)
+            for a in range(2, 10)
+            for b in range(2, 10)
+        ],
+        "rollout.tasks": 2,
+        "steps": 10,
+    }

@@ -1,0 +1,100 @@
+"""A run's largest prefill, decode and gradient programs, on shapes alone."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxagents.backends.hlo import Program
+from jaxagents.backends.memory import GB
+from jaxagents.backends.placement import Placement
+from jaxagents.config.roles import from_section, trained_weights
+from jaxagents.learning.learner import programs
+from jaxagents.learning.optimizer import Optimizer
+from jaxagents.learning.packing import to_pack
+from jaxagents.learning.passes import Fixed, trained_shapes
+from jaxagents.models.decoder import param_shapes
+from jaxagents.models.lora import overlay
+from jaxagents.models.sharding import (
+    AXES,
+    by_row,
+    data_devices,
+    heads_axis,
+    param_shardings,
+    replicated,
+)
+from jaxagents.sampling import programs as sampling
+from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
+
+
+def traced_programs(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
+    yield from _sampling(placement)
+    yield "gradient", _gradient(placement)
+
+
+def _placed(tree: Any, sharding: NamedSharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _sampling(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
+    arch, mesh = placement.arch, Mesh(placement.mesh.devices[:1, :1], AXES)
+    settings = placement.sampler_settings(arch.vocab, stop_ids=(0,))
+
+    def published(*parts: Any) -> Any:
+        shapes = sampling.unstack.eval_shape(arch, mesh, placement.dtype, *parts)
+        layout = param_shardings(shapes, arch, mesh, fsdp=False)
+        return jax.tree.map(_placed, shapes, layout)
+
+    weights, adapters = published(param_shapes(arch)), list[str]()
+    if placement.lora and (adapters := trained_weights(placement.config)):
+        adapter = trained_shapes(placement.pass_settings(arch.vocab))
+        weights = overlay(weights, published(*[adapter] * len(adapters)))
+    heads = NamedSharding(mesh, PartitionSpec(None, heads_axis(arch, mesh)))
+    state = (settings, weights, _placed(sampling.pool_maker(settings, mesh).eval_shape(), heads))
+    batch = prefill_batch(settings, [], prefill_sizes(settings)[-1], adapters)
+    yield "prefill", sampling.prefill.trace(*state, *_placed(batch, replicated(mesh)))
+    rows = decode_batch(settings, [], max(settings.decode_rows), adapters)
+    yield "decode", sampling.decode.trace(*state, *_placed(rows, replicated(mesh)))
+
+
+def _gradient(placement: Placement) -> jax.stages.Traced:
+    config, mesh = placement.config, placement.mesh
+    settings = placement.pass_settings(placement.arch.vocab)
+    update = programs(settings, from_section(Optimizer, config.optimizer), mesh)
+    pack = _placed(to_pack([], data_devices(mesh), [max(placement.pack_tokens)]), by_row(mesh))
+    scores = _placed(pack.rows.advantage, replicated(mesh))
+    several = config.learner.minibatches * config.learner.epochs > 1
+    fixed = Fixed(scores if several else None, scores if config.loss.kl else None)
+    params = update.state_layout.params
+    base = placement.layout(placement.start_dtype) if placement.lora else None
+    return update.accumulate.trace(bool(config.loss.entropy), params, params, pack, fixed, base)
+
+
+def compiled_figures(placement: Placement) -> Iterator[dict[str, Any]]:
+    """A peak is the compiler's figure for the program, plus all that is held beside it."""
+    memory, tokens = placement.memory(), max(placement.pack_tokens)
+    sampler = memory.rollout["sampler"] + memory.rollout["kv_pool"]
+    # cuDNN says how much room it wants only on a real GPU.
+    update = memory.update["gradient"] + placement.footprint.kernel_workspace(tokens)
+    for name, traced in traced_programs(placement):
+        start = time.perf_counter()
+        compiled = traced.lower().compile()
+        seconds, text, used = (
+            time.perf_counter() - start,
+            compiled.as_text(),
+            compiled.memory_analysis(),
+        )
+        assert text is not None and used is not None
+        own = used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+        held = sum(memory.always.values()) + (update if name == "gradient" else sampler)
+        exchanged = Program(text).collective_bytes()
+        yield {
+            "program": name,
+            "peak_gb": round((held + own) / GB, 2),
+            "temporary_gb": round(own / GB, 2),
+            "compile_s": round(seconds, 1),
+            "fused_attention": "__cudnn$fmha" in text,
+            "collective_gb": {kind: round(size / GB, 3) for kind, size in exchanged.items()},
+        }

@@ -1,0 +1,154 @@
+"""A model's shape on a mesh of devices: its sizes, its memory and the settings of its programs."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from jaxagents.backends.backend import Backend, Sizes, Workload
+from jaxagents.backends.memory import Footprint, Memory
+from jaxagents.config.defaults import AUTO
+from jaxagents.config.roles import ENDPOINT, all_roles, from_section
+from jaxagents.learning.losses import LossSettings
+from jaxagents.learning.passes import PassSettings
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.buckets import round_up
+from jaxagents.models.decoder import Params, param_shapes
+from jaxagents.models.lora import Lora
+from jaxagents.models.sharding import param_shardings
+from jaxagents.retrieval.exact_search import SHARE_OF_MEMORY
+from jaxagents.sampling.programs import SamplerSettings
+from jaxagents.types.errors import UserError
+
+
+class Placement:
+    """It needs no weights, tokenizer or real device, so that a run can be planned anywhere.
+
+    Args:
+        needs: `Method.needs`, or None if the model only samples.
+        index: Gives the bytes of a dense index on one device, or None if they are unknown. It is
+            called only once a size is needed, by when the corpus may have been counted.
+    """
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        arch: Architecture,
+        mesh: Mesh,
+        backend: Backend,
+        needs: Collection | None = None,
+        index: Callable[[], int | None] = lambda: 0,
+    ) -> None:
+        self.config, self.mesh, self.backend = config, mesh, backend
+        self._needs, self._index = needs, cache(index)
+        rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
+        self.lora = Lora(rank, targets) if rank else None
+        self.arch = replace(arch, adapter_scale=config.lora.alpha / rank) if rank else arch
+        usual = "bfloat16" if backend.has_bfloat16 else "float32"
+        self.dtype = jnp.dtype(usual if config.model.dtype == AUTO else config.model.dtype)
+        self.start_dtype = self.dtype if self.lora else jnp.dtype("float32")
+        """Under adapters the starting weights are never trained, so they need no more."""
+        local = [role for role in all_roles(config) if role.weights != ENDPOINT]
+        self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in local), default=2)
+        if self.max_length > arch.max_positions:
+            raise UserError(
+                f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
+                f"and the model has {arch.max_positions} positions."
+            )
+        fused = config.model.fused_attention
+        self._work = Workload(self.arch, self.dtype, mesh, self.max_length, fused)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.config, self._work, self.lora, self.backend)
+
+    @cached_property
+    def _always(self) -> dict[str, int]:
+        held = {} if self._needs is None else self.footprint.training(self._needs)
+        return held | {
+            "frozen_sampler": self.footprint.frozen_sampler(),
+            "index": self._index() or 0,
+        }
+
+    def _with_all_else(self, phase: dict[str, int]) -> int:
+        """An index of unknown size is left all the room that it may take."""
+        unknown = int(SHARE_OF_MEMORY * self.backend.memory) if self._index() is None else 0
+        return sum(self._always.values()) + unknown + sum(phase.values())
+
+    def memory(self) -> Memory:
+        update = self.footprint.update(max(self.pack_tokens))
+        return Memory(self._always, self.footprint.rollout(self.sampler_sizes), update)
+
+    @cached_property
+    def pack_tokens(self) -> tuple[int, ...]:
+        """The config's or the device's, and as many larger ones as the longest call needs."""
+        given = self.config.learner.pack_tokens
+        if given == AUTO:
+            given = self.backend.pack_tokens(
+                self._work, lambda tokens: self._with_all_else(self.footprint.update(tokens))
+            )
+        sizes = list(given)
+        while max(sizes) < self.max_length:
+            sizes.append(round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
+        return tuple(sizes)
+
+    @cached_property
+    def sampler_sizes(self) -> Sizes:
+        given: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key in Sizes._fields
+            if (value := self.config.sampler[key]) != AUTO
+        }
+
+        def needs(sizes: Sizes) -> int:
+            return self._with_all_else(self.footprint.rollout(sizes._replace(**given)))
+
+        pool = given.get("pool_tokens")
+        return self.backend.sampler_sizes(self._work, needs, pool)._replace(**given)
+
+    def fused_attention(self) -> dict[str, bool]:
+        """Where a fused kernel is in use. On a device, that follows a trial of the kernel."""
+        return {
+            "sampler": self.backend.pool_attention(self._work).fused,
+            "update": self.backend.tree_attention(self._work).fused,
+        }
+
+    def sampler_settings(self, vocab: int, stop_ids: tuple[int, ...]) -> SamplerSettings:
+        return SamplerSettings(
+            self.arch,
+            vocab,
+            stop_ids,
+            self.max_length,
+            self.dtype,
+            self.backend.pool_attention(self._work).attention,
+            *self.sampler_sizes,
+            self.config.sampler.steps_per_dispatch,
+            self.backend.runs_ahead,
+        )
+
+    def pass_settings(self, vocab: int) -> PassSettings:
+        config = self.config
+        return PassSettings(
+            self.arch,
+            vocab,
+            self.dtype,
+            config.model.remat,
+            self.backend.tree_attention(self._work).attention,
+            self.backend.logit_rows,
+            from_section(LossSettings, {**config.loss, "value_clip": config.critic.clip}),
+            self.lora,
+        )
+
+    def layout(self, dtype: Any) -> Params:
+        """The shape, type and sharding of the whole model's weights."""
+        shapes = param_shapes(self.arch)
+        return jax.tree.map(
+            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to),
+            shapes,
+            param_shardings(shapes, self.arch, self.mesh),
+        )

@@ -1,0 +1,88 @@
+"""The workloads that are timed. All train every weight of one model in float32, with a KL term."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from jaxagents.rollout.team import Team
+from jaxagents.types.tree import Episode, Reply, Task
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KL = 0.04
+LEARNING_RATE = 1e-6
+
+# Each is one token for MODEL, so a prompt has as many tokens as words.
+_WORDS = (
+    *("the", "of", "and", "in", "to", "was", "is", "for", "on", "as", "by"),
+    *("with", "he", "that", "at", "from", "his", "it", "an", "were", "are", "which"),
+)
+
+
+async def continuation(team: Team, task: Task) -> Reply:
+    return await team.ask("policy", task.question)
+
+
+def length_reward(episode: Episode, task: Task) -> float:
+    """It varies within a group, so that no group is flat."""
+    return float(len(str(episode.result)))
+
+
+_COMMON = {
+    "model": {"name": MODEL, "dtype": "float32"},
+    "reward": length_reward,
+    "loss": {"kl": KL, "drop_flat": False},
+    "optimizer.learning_rate": LEARNING_RATE,
+    "steps": 4,
+}
+
+
+@dataclass(frozen=True)
+class SingleRole:
+    """GRPO on raw prompts, with replies of a fixed length. Other trainers can run it too."""
+
+    prompt_tokens: int
+    new_tokens: int
+    questions: int = 2
+    group: int = 8
+
+    def prompts(self, count: int) -> list[str]:
+        rng = random.Random(0)
+        return [" ".join(rng.choices(_WORDS, k=self.prompt_tokens)) for _ in range(count)]
+
+    def config(self) -> dict[str, Any]:
+        return {
+            **_COMMON,
+            "team": continuation,
+            "role": {
+                "chat": False,
+                "ignore_eos": True,
+                "max_prompt_tokens": self.prompt_tokens,
+                "max_tokens": self.new_tokens,
+            },
+            "rollout.tasks": self.questions,
+            "branching.group": self.group,
+        }
+
+
+SINGLE_ROLE = {"rag": SingleRole(384, 32), "reason": SingleRole(64, 128)}
+
+TEAM = {
+    **_COMMON,
+    "team": "jaxagents.teams.search:search_team",
+    "team_options": {
+        "prompts": "guided",
+        "queries": 1,
+        "expand": True,
+        "hits": 4,
+        "pick": 2,
+        "passage_tokens": 64,
+    },
+    "role": {"max_prompt_tokens": 320, "max_tokens": 32},
+    "roles.reranker.max_tokens": 96,
+    "credit.rule": "backward",
+    "rollout.tasks": 3,
+    "data.train": "hf:hotpotqa/hotpot_qa/distractor:validation",
+    # Every path takes the same step again and again, and so does the same work.
+    "optimizer.learning_rate": 0.0,
+    "steps": 2,
+}

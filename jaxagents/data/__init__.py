@@ -1,0 +1,1 @@
+"""Files and hub sets to tasks and passages."""

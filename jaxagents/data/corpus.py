@@ -1,0 +1,135 @@
+"""Streams the passages of a corpus."""
+
+import dataclasses
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxagents.data import documents
+from jaxagents.data.files import open_data, text_chunks
+from jaxagents.data.hub import hub_files
+from jaxagents.data.layouts import QUESTION, questions_in
+from jaxagents.data.paragraphs import PASSAGES, read_paragraphs, titled
+from jaxagents.data.record import Record
+from jaxagents.data.sources import read_records
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Passage, Task
+
+_log = logging.getLogger(__name__)
+
+_TEXT = ("text", "contents", "content", "passage", "paragraph_text", "body", "abstract")
+_ID = ("id", "_id", "docid", "passage_id", "pid")
+_TITLE = ("title", "wikipedia_title")
+_NESTED = (*QUESTION, "paragraphs", "qas")
+
+
+def read_corpus(source: str) -> Iterator[Passage]:
+    """The passages of a corpus file, a folder of text, a task file, or an `hf:` or `tfds:` source.
+
+    A corpus file gives one passage for each record and in its order, even an empty or a repeated
+    one, since a published index refers to passages by position.
+    """
+    source = os.fspath(source)
+    passages = _passages(source)
+    first = next(passages, None)
+    if first is None:
+        raise UserError(
+            f"{source} holds no passages: it is empty, or its tasks have no paragraphs."
+        )
+    yield first
+    yield from passages
+
+
+def corpus_files(source: str) -> list[Path]:
+    """Every file that a corpus may be read from, fetched if need be. A `tfds:` source has none."""
+    if source.startswith("hf:"):
+        return [path for _, path in hub_files(source)]
+    root = Path(source).expanduser().absolute()
+    if not root.is_dir():
+        return [root] if root.is_file() else []
+    return _beir_corpus(root) or sorted(
+        path
+        for path in root.rglob("*")
+        if path.suffix.lower() in documents.SUFFIXES and path.is_file()
+    )
+
+
+def pool_passages(tasks: Iterable[Task]) -> list[Passage]:
+    """The distinct paragraphs of `tasks` in first-seen order, numbered where they have no id."""
+    return list(_distinct(passage for task in tasks for passage in task.passages))
+
+
+def _distinct(passages: Iterable[Passage]) -> Iterator[Passage]:
+    seen: set[Passage] = set()
+    for passage in passages:
+        if passage not in seen:
+            yield passage if passage.id else dataclasses.replace(passage, id=str(len(seen)))
+            seen.add(passage)
+
+
+def _passages(source: str) -> Iterator[Passage]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        named = _beir_corpus(path)
+        return _record_passages(str(named[0])) if named else documents.folder_passages(path)
+    if path.is_file() and _is_prose(path):
+        return documents.file_passages(path, path.name)
+    return _record_passages(source)
+
+
+def _beir_corpus(folder: Path) -> list[Path]:
+    """A BEIR folder holds its queries beside the corpus."""
+    return sorted(folder.glob("corpus.jsonl*"))[:1]
+
+
+def _is_prose(path: Path) -> bool:
+    if path.suffix.lower() not in documents.SUFFIXES:
+        return False
+    # Spreadsheets save tab-separated tables as .txt, and scripts save JSON Lines so.
+    with open_data(path, str(path)) as stream:
+        head = next(text_chunks(stream, str(path)), "").lstrip()[:1000]
+    columns = re.split(r"[\t,;]", head.partition("\n")[0].lower())
+    is_table = len(columns) > 1 and "text" in columns
+    return not (is_table or re.match(r'(\[\s*)?\{\s*"', head))
+
+
+def _record_passages(source: str) -> Iterator[Passage]:
+    records = read_records(source, [*_TEXT, *_NESTED], [*_ID, *_TITLE, *PASSAGES])
+    first = next(records, None)
+    if first is None:
+        return
+    records = itertools.chain([first], records)
+    if first.first(_NESTED) and (first.first(PASSAGES) or not first.first(_TEXT)):
+        questions = (question for record in records for question in questions_in(record))
+        yield from _distinct(
+            passage
+            for question in questions
+            for passage in read_paragraphs(question, question.first(PASSAGES), None)[0]
+        )
+        return
+    empty, where = 0, ""
+    for position, record in enumerate(records):
+        passage = _passage(position, record)
+        if not passage.text:
+            empty, where = empty + 1, where or record.where
+        yield passage
+    if empty:
+        _log.warning("%s: a passage has no text; the corpus has %d of these.", where, empty)
+
+
+def _passage(position: int, record: Record) -> Passage:
+    field = record.first(_TEXT) or record.first_present(_TEXT)
+    if field is None:
+        raise record.missing("text")
+    # An empty text is a passage, but a null or a row that stops short is a mistake.
+    if record.raw(field) is None:
+        raise record.error(field, "has no value")
+    title, text = record.text(record.first(_TITLE)).strip(), record.text(field)
+    if field == "contents":
+        first_line, rest = titled(text)
+        if not title or first_line == title:
+            title, text = first_line, rest
+    return Passage(title, text.strip(), id=record.text(record.first(_ID)).strip() or str(position))

@@ -1,0 +1,70 @@
+"""Which tasks each training step gets."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Task
+
+
+class TaskStream:
+    """An endless mix of task sets, in which any step's batch is found without the earlier ones.
+
+    Each set is gone through whole, in a new order each epoch. The sets take turns in proportion
+    to `weights`, or to their sizes if there are none, so every batch has nearly the exact mix.
+    """
+
+    def __init__(
+        self, sets: Sequence[Sequence[Task]], weights: Sequence[float] | None, seed: int
+    ) -> None:
+        if not sets or not all(len(tasks) for tasks in sets):
+            raise UserError("Training needs at least one set of tasks, and none may be empty.")
+        weights = [len(tasks) for tasks in sets] if weights is None else list(weights)
+        if len(weights) != len(sets):
+            raise UserError(f"There are {len(weights)} weights for {len(sets)} training sets.")
+        if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
+            raise UserError(f"Weights must be finite, not negative and not all 0: {weights}.")
+        exact = [Fraction(str(weight)) for weight in weights]
+        # Each set's share of the turns that the sets before it leave.
+        self._shares = [weight and weight / sum(exact[i:]) for i, weight in enumerate(exact)]
+        self._sets, self._seed = sets, seed
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+
+    def batch(self, step: int, size: int) -> list[Task]:
+        """The tasks of a step, counted from 0."""
+        if step < 0 or size < 1:
+            raise ValueError(f"No batch has step {step} and size {size}.")
+        return [self._task(turn) for turn in range(step * size, (step + 1) * size)]
+
+    def _task(self, turn: int) -> Task:
+        for index, share in enumerate(self._shares):
+            before, after = (math.floor(t * share + Fraction(1, 2)) for t in (turn, turn + 1))
+            if after > before:
+                epoch, offset = divmod(before, len(self._sets[index]))
+                return self._sets[index][int(self._order(index, epoch)[offset])]
+            turn -= before
+        raise AssertionError("The last set with any weight takes every turn that is left.")
+
+    def _order(self, index: int, epoch: int) -> np.ndarray:
+        kept = self._orders.get(index)
+        if kept is None or kept[0] != epoch:
+            generator = np.random.default_rng([self._seed % 2**64, index, epoch])
+            kept = self._orders[index] = epoch, generator.permutation(len(self._sets[index]))
+        return kept[1]
+
+
+def overlap(train: Iterable[Task], evaluation: Iterable[Task]) -> list[Task]:
+    """The evaluation tasks whose question is in training, apart from case, spacing and stops."""
+    seen = {_wording(task) for task in train}
+    return [task for task in evaluation if _wording(task) in seen]
+
+
+def _wording(task: Task) -> str:
+    text = unicodedata.normalize("NFC", task.question).casefold()
+    # Other signs stay, since "2+3" and "2-3" are different questions.
+    return " ".join(re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"\u2018-\u201d]", text))

@@ -1,0 +1,177 @@
+"""One row of a data file, which knows where it came from."""
+
+import ast
+import functools
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxagents.types.errors import UserError
+
+MAX_RECORD_CHARS = 16_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"is over the limit of {MAX_RECORD_CHARS:,} characters"
+TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} levels"
+
+_QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
+_QUOTED_LIST = re.compile(rf"\[(?:\s*+{_QUOTED}\s*+,?)++\s*\]")
+# Python's parser needs hundreds of bytes for each character of a literal.
+_MAX_LITERAL_CHARS = 1_000_000
+
+
+@functools.lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """Makes `Golden Answers`, `goldenAnswers` and `golden_answers` one name."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+@functools.lru_cache(maxsize=256)
+def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for key in keys:
+        spellings.setdefault(fold(key), []).append(key)
+    return spellings
+
+
+def names_any(keys: Iterable[str], names: Iterable[str]) -> bool:
+    """Whether one of `keys` is a spelling of one of `names`, or of its first dotted part."""
+    folded = _spellings(tuple(keys))
+    return any(fold(name) in folded or fold(name.partition(".")[0]) in folded for name in names)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in members for child in group if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """Fields are named in any case and spacing; `a.b` is the field `b` inside `a`."""
+
+    where: str
+    """The file and the line, as an error shows them."""
+    values: Mapping[str, Any]
+
+    def error(self, field: str, problem: str) -> UserError:
+        return UserError(f"{self.where}: field {field!r} {problem}.")
+
+    def missing(self, field: str, advice: str = "") -> UserError:
+        if self.has(field):
+            return self.error(field, "is empty")
+        present = ", ".join(repr(key[:40]) for key in list(self.values)[:30]) or "none"
+        return self.error(field, f"is missing. The fields here are {present}{advice}")
+
+    def has(self, name: str) -> bool:
+        """Whether the field is there, even if blank."""
+        if fold(name) in _spellings(tuple(self.values)):
+            return True
+        outer, _, last = name.rpartition(".")
+        parent = self.structure(outer) if outer else None
+        return isinstance(parent, Mapping) and fold(last) in _spellings(tuple(parent))
+
+    def get(self, name: str) -> Any:
+        """The field's value; None if it is absent or blank."""
+        value = self.raw(name)
+        return None if is_blank(value) else value
+
+    def raw(self, name: str) -> Any:
+        value = self._child(self.values, name)
+        if value is None and "." in name:
+            value = self.values
+            for part in name.split("."):
+                value = self._parse(name, value)
+                value = self._child(value, part) if isinstance(value, Mapping) else None
+        return value
+
+    def first(self, names: Iterable[str]) -> str | None:
+        """The first of `names` that has a value."""
+        return next((name for name in names if self.get(name) is not None), None)
+
+    def first_present(self, names: Iterable[str]) -> str | None:
+        """Like `first`, but a blank field is not passed over for one that means something else."""
+        return next(filter(self.has, names), None)
+
+    def structure(self, name: str) -> Any:
+        """Like `get`, but a list or an object that was written into a string is parsed."""
+        return self._parse(name, self.get(name))
+
+    def text(self, name: str | None) -> str:
+        """The field as text; empty if it is absent or blank."""
+        value = None if name is None else self.get(name)
+        return "" if name is None or value is None else self.as_text(name, value)
+
+    def as_text(self, name: str, value: Any) -> str:
+        if isinstance(value, str):
+            if len(value) > MAX_RECORD_CHARS:
+                raise self.error(name, TOO_LARGE)
+            if value.isascii():
+                return value
+            # JSON can hold half of a surrogate pair, which no tokenizer or file accepts.
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if isinstance(value, float) and math.isfinite(value):
+            # One empty cell makes a data frame store a column of years as 1990.0.
+            return str(int(value)) if value.is_integer() and abs(value) < 1e16 else repr(value)
+        if isinstance(value, int) and not isinstance(value, bool):
+            return str(value)
+        raise self.error(name, f"must be text or a number, not {repr(value)[:60]}")
+
+    def _child(self, values: Mapping[str, Any], name: str) -> Any:
+        if name in values:
+            return values[name]
+        keys = _spellings(tuple(values)).get(fold(name))
+        if not keys:
+            return None
+        if any(values[key] != values[keys[0]] for key in keys[1:]):
+            raise self.error(name, f"is ambiguous: it could be {' or '.join(map(repr, keys))}")
+        return values[keys[0]]
+
+    def _parse(self, name: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        text = value.strip()
+        if text[:1] + text[-1:] not in ("[]", "{}"):
+            return value
+        try:
+            parsed = _parse_literal(text)
+        except (RecursionError, MemoryError):
+            raise self.error(name, TOO_DEEP) from None
+        except (ValueError, SyntaxError, TypeError):
+            if re.match(r"""[\[{\s]+["'“‘]""", text):  # noqa: RUF001
+                problem = f"looks like a list or an object but cannot be parsed: {text[:60]}"
+                raise self.error(name, problem) from None
+            return value  # Text in brackets, such as "[citation needed]".
+        if not isinstance(parsed, list | dict):
+            return value
+        if too_deep(parsed):
+            raise self.error(name, TOO_DEEP)
+        return parsed
+
+
+def _parse_literal(text: str) -> Any:
+    """JSON, or what Python and NumPy print for a list."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        if len(text) > _MAX_LITERAL_CHARS:
+            raise
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About the backslashes of LaTeX.
+        if _QUOTED_LIST.fullmatch(text):
+            # NumPy prints no commas, and Python would join ['a' 'b'] into one string.
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+        return json.loads(json.dumps(ast.literal_eval(text)))

@@ -1,0 +1,1 @@
+"""Demonstrations for each team in its generated world."""

@@ -1,0 +1,41 @@
+"""Generated worlds, each with the words of a tiny model that can learn in it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxagents.demo.worlds import errands, houses, workshop
+from jaxagents.types.errors import unknown
+from jaxagents.types.tree import Task
+
+
+class _World(NamedTuple):
+    tasks: Callable[[str], list[Task]]
+    words: list[str]
+
+
+PREFIX = "world:"
+_WORLDS = {
+    "houses": _World(houses.tasks, houses.WORDS),
+    "errands": _World(errands.tasks, errands.WORDS),
+    "texts": _World(workshop.texts, workshop.WORDS),
+    "programs": _World(workshop.programs, workshop.WORDS),
+}
+_SPLITS = ("train", "test", "tune")
+
+
+def world_tasks(name: str) -> list[Task]:
+    """`name` is `[WORLD/]SPLIT`."""
+    world, _, split = name.rpartition("/")
+    if split not in _SPLITS:
+        raise unknown("split of the generated world", split, _SPLITS)
+    return _world(world).tasks(split)
+
+
+def words_of(world: str) -> list[str]:
+    return _world(world).words
+
+
+def _world(name: str) -> _World:
+    if name and name not in _WORLDS:
+        raise unknown("generated world", name, _WORLDS)
+    return _WORLDS[name or "houses"]

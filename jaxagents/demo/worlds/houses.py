@@ -1,0 +1,90 @@
+"""A generated world of invented people, in which a tiny model can learn to search.
+
+Each house has two pupils and two masters. A question asks about a pupil's master, so it takes two
+passages: one names the master, and one holds the fact. Half of the passages that a good search
+finds are rumours, which are false. Splits share words but no house, and therefore no fact.
+"""
+
+from itertools import product
+
+import numpy as np
+
+from jaxagents.types.tree import Passage, Task
+
+CONFIRMED, RUMOURED = "confirmed", "rumoured"
+MASTER = "master"
+
+PUPILS = [(a + b).title() for a, b in product(["bi", "do", "fe", "ku"], ["la", "mo", "ri", "zu"])]
+MASTERS = [(a + b).title() for a, b in product(["hal", "jor", "ned", "wim"], ["ak", "us"])]
+HOUSES = [
+    "".join(syllables).title()
+    for syllables in product(
+        ["ar", "el", "ost", "um", "in", "ob", "yr", "ax"], "aeiu", ["ber", "dan", "gor", "vik"]
+    )
+]
+VALUES = {
+    topic: [start + ending for start in ("bra", "cle", "dri", "flo", "gru", "pla", "sno", "tre")]
+    for topic, ending in (("town", "ton"), ("craft", "work"), ("pet", "ling"))
+}
+FACTS = [value for values in VALUES.values() for value in values]
+# No question holds the word that its passage is indexed by. Only the reward can teach the link.
+QUESTIONS = {
+    "town": "where lives the teacher of {} {} ?",
+    "craft": "what makes the teacher of {} {} ?",
+    "pet": "whom feeds the teacher of {} {} ?",
+}
+WORDS = [
+    *PUPILS,
+    *MASTERS,
+    *HOUSES,
+    *VALUES,
+    *FACTS,
+    *dict.fromkeys(" ".join(QUESTIONS.values()).replace("{}", "").split()),
+    *(MASTER, CONFIRMED, RUMOURED),
+    *("search", "pick", "answer", "report", "read", "plan", "ask", "check"),
+]
+
+_SPLITS = {"train": (0, 0, 96), "test": (0, 96, 128), "tune": (1, 96, 128)}
+
+
+def tasks(split: str) -> list[Task]:
+    """`train` and `test` are parts of one world. `tune` gives the test houses other facts."""
+    world, start, stop = _SPLITS[split]
+    houses = np.random.default_rng(0).permutation(HOUSES)[start:stop].tolist()
+    rng = np.random.default_rng([world, start])
+    return [task for house in houses for task in draw_house(house, rng)]
+
+
+def draw_house(house: str, rng: np.random.Generator) -> list[Task]:
+    """Invents a house's facts, and returns each question about them."""
+
+    def some(words: list[str], count: int) -> list[str]:
+        return [words[index] for index in rng.permutation(len(words))[:count]]
+
+    def passage(name: str, topic: str, value: str, status: str) -> Passage:
+        return Passage("", f"{house} {topic} {name} {value} {status}")
+
+    pupils, (*masters, stranger) = some(PUPILS, 2), some(MASTERS, 3)
+    passages, links, facts = [], {}, {}
+    for pupil, master, other in zip(pupils, masters, masters[::-1], strict=True):
+        links[pupil] = passage(pupil, MASTER, master, CONFIRMED)
+        passages += [passage(pupil, MASTER, wrong, RUMOURED) for wrong in (other, stranger)]
+    for topic, values in VALUES.items():
+        *true, false = some(values, 3)
+        for master, value in zip(masters, true, strict=True):
+            facts[master, topic] = (value, passage(master, topic, value, CONFIRMED))
+        passages.append(passage(some(masters, 1)[0], topic, false, RUMOURED))
+    passages += [*links.values(), *(fact for _, fact in facts.values())]
+    # Search breaks ties by corpus order, which must not give the truth away.
+    shuffled = tuple(passages[index] for index in rng.permutation(len(passages)))
+    return [
+        Task(
+            question.format(pupil, house),
+            (facts[master, topic][0],),
+            id=f"{house}-{pupil}-{topic}",
+            passages=shuffled,
+            evidence=(links[pupil], facts[master, topic][1]),
+        )
+        for pupil, master in zip(pupils, masters, strict=True)
+        for topic, question in QUESTIONS.items()
+    ]

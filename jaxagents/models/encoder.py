@@ -1,0 +1,279 @@
+"""The BERT encoder of dense retrieval, which covers Contriever and E5."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax import traverse_util
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from tokenizers import Tokenizer
+
+from jaxagents.support.hub import model_folder, read_json
+from jaxagents.types.errors import UserError
+
+_MAX_TOKENS = 512
+# The texts that a device takes at once, by their padded length. Each entry is a compiled program,
+# so an accelerator has three: for queries, for passages of about 100 words, and for all others.
+_ACCELERATOR_BATCHES = {64: 16, 192: 32, _MAX_TOKENS: 8}
+# On a CPU, small batches stay in the cache and waste little.
+_CPU_BATCHES = {
+    kind: {n: max(1, tokens // n) for n in (16, 32, 64, 96, 128, 160, 192, 256, 384, _MAX_TOKENS)}
+    for kind, tokens in (("query", 256), ("passage", 1024))
+}
+_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All but the weights and the vocabulary that decides a text's vector."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    type_vocab_size: int
+    layer_norm_eps: float
+    max_tokens: int
+    pooling: str
+    normalize: bool
+    query_prefix: str
+    passage_prefix: str
+
+
+class Layer(nn.Module):
+    """Submodules have the checkpoint's names, with underscores for dots."""
+
+    settings: Settings
+
+    @nn.compact
+    def __call__(self, x: jax.Array, is_token: jax.Array) -> tuple[jax.Array, None]:
+        width, heads = self.settings.hidden_size, self.settings.num_attention_heads
+        query, key, value = (
+            nn.Dense(width, name=f"attention_self_{name}")(x).reshape(*x.shape[:2], heads, -1)
+            for name in ("query", "key", "value")
+        )
+        mixed = jax.nn.dot_product_attention(query, key, value, mask=is_token[:, None, None])
+        x += nn.Dense(width, name="attention_output_dense")(mixed.reshape(x.shape))
+        x = _norm(self.settings, "attention_output_LayerNorm")(x)
+        wide = nn.Dense(self.settings.intermediate_size, name="intermediate_dense")(x)
+        x += nn.Dense(width, name="output_dense")(nn.gelu(wide, approximate=False))
+        return _norm(self.settings, "output_LayerNorm")(x), None
+
+
+class Bert(nn.Module):
+    """Token ids [texts, length] and their lengths [texts] to vectors [texts, width]."""
+
+    settings: Settings
+
+    @nn.compact
+    def __call__(self, ids: jax.Array, lengths: jax.Array) -> jax.Array:
+        s = self.settings
+        positions = jnp.arange(ids.shape[1])
+        is_token = positions < lengths[:, None]
+        table = functools.partial(nn.Embed, features=s.hidden_size)
+        x = table(s.vocab_size, name="word_embeddings")(ids)
+        x += table(s.type_vocab_size, name="token_type_embeddings")(jnp.zeros_like(positions))
+        x += table(s.max_position_embeddings, name="position_embeddings")(positions)
+        layers = nn.scan(
+            Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=s.num_hidden_layers,
+        )
+        x, _ = layers(s, name="layers")(_norm(s, "LayerNorm")(x), is_token)
+        pooled = x[:, 0] if s.pooling == "cls" else x.mean(1, where=is_token[..., None])
+        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True) if s.normalize else pooled
+
+
+def _norm(settings: Settings, name: str) -> nn.LayerNorm:
+    return nn.LayerNorm(settings.layer_norm_eps, use_fast_variance=False, name=name)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(settings: Settings, params: Any, ids: jax.Array, lengths: jax.Array) -> Any:
+    # Full float32, so that an index built on one kind of device can be searched on another.
+    with jax.default_matmul_precision("highest"):
+        return Bert(settings).apply({"params": params}, ids, lengths)
+
+
+class TextEncoder:
+    """Embeds texts on this host's devices, which each take a share of every batch."""
+
+    def __init__(self, name: str) -> None:
+        folder = model_folder(name)
+        # An index remembers the name, and may be opened from another directory.
+        self.name = str(folder.absolute()) if Path(name).expanduser().is_dir() else name
+        self.settings = _read_settings(folder, self.name)
+        self.width = self.settings.hidden_size
+        self._tokenizer = _read_tokenizer(folder, self.settings)
+        params = _read_params(folder, self.settings)
+
+        digest = hashlib.sha256(repr(dataclasses.astuple(self.settings)).encode())
+        digest.update(repr(sorted(self._tokenizer.get_vocab().items())).encode())
+        for leaf in jax.tree.leaves(params):
+            digest.update(leaf.data)
+        self.digest = digest.hexdigest()
+
+        mesh = Mesh(np.array(jax.local_devices()), ("texts",))
+        self.device_count = mesh.size
+        self._by_text = NamedSharding(mesh, P("texts"))
+        self._params = jax.device_put(params, NamedSharding(mesh, P()))
+
+    def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
+        return self._embed([self.settings.query_prefix + text for text in texts], "query")
+
+    def embed_passages(self, texts: Sequence[str]) -> np.ndarray:
+        return self._embed([self.settings.passage_prefix + text for text in texts], "passage")
+
+    def _embed(self, texts: list[str], kind: str) -> np.ndarray:
+        """A batch's shape follows from each text's own length, so its company changes nothing."""
+        limit = self.settings.max_tokens
+        # The tokenizer would work through all of a huge text, and refuses lone surrogates.
+        texts = [t[: limit * _CHARACTERS_PER_TOKEN].encode(errors="ignore").decode() for t in texts]
+        tokens = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
+        sizes = _CPU_BATCHES[kind] if jax.default_backend() == "cpu" else _ACCELERATOR_BATCHES
+        by_bucket = defaultdict(list)
+        for row, ids in enumerate(tokens):
+            by_bucket[next((n for n in sizes if len(ids) <= n), limit)].append(row)
+
+        batches = []
+        for bucket, rows in by_bucket.items():
+            size, length = sizes.get(bucket, 1) * self.device_count, min(bucket, limit)
+            for start in range(0, len(rows), size):
+                batch = rows[start : start + size]
+                batches.append((batch, self._run([tokens[row] for row in batch], size, length)))
+        vectors = np.empty((len(texts), self.width), np.float32)
+        for batch, result in batches:
+            vectors[batch] = np.asarray(result)[: len(batch)]
+        return vectors
+
+    def _run(self, tokens: list[list[int]], size: int, length: int) -> jax.Array:
+        ids, lengths = np.zeros((size, length), np.int32), np.ones(size, np.int32)
+        for row, its_ids in enumerate(tokens):
+            ids[row, : len(its_ids)], lengths[row] = its_ids, len(its_ids)
+        return _forward(self.settings, self._params, *jax.device_put((ids, lengths), self._by_text))
+
+
+def weight_count(config: dict[str, Any]) -> int:
+    """The numbers that an encoder with this config.json keeps on each device."""
+    width, wide = config["hidden_size"], config["intermediate_size"]
+    rows = config["vocab_size"] + config["max_position_embeddings"]
+    layer = 4 * width * width + 2 * width * wide + 9 * width + wide
+    tables = (rows + config.get("type_vocab_size", 2) + 2) * width
+    return tables + config["num_hidden_layers"] * layer
+
+
+def _read_settings(folder: Path, name: str) -> Settings:
+    """Follows the sentence-transformers files. With none, as for Contriever, it is a plain mean."""
+    config = {"type_vocab_size": 2, "layer_norm_eps": 1e-12, **read_json(folder / "config.json")}
+    config = {"hidden_act": "gelu", "position_embedding_type": "absolute", **config}
+    supported = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
+    for key, value in supported.items():
+        if config.get(key) != value:
+            raise UserError(
+                f"Encoder {name!r} has {key} {config.get(key)!r}; only {value!r} works."
+            )
+    sizes = [field.name for field in dataclasses.fields(Settings)][:8]
+    if missing := [key for key in sizes if key not in config]:
+        raise UserError(f"The config.json of encoder {name!r} lacks {', '.join(missing)}.")
+
+    listed: Any = read_json(folder / "modules.json")
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
+    if extra := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise UserError(f"Encoder {name!r} has a {min(extra)} module, which is not supported.")
+    pooling = read_json(folder / modules.get("Pooling", "1_Pooling") / "config.json")
+    flags = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    mode = "+".join(flag.split("_")[2] for flag in flags if "sqrt" not in flag)
+    mode = str(pooling.get("pooling_mode") or (mode if flags else "mean"))
+    if mode not in ("mean", "cls"):
+        raise UserError(f"Encoder {name!r} pools by {flags or mode}; only mean and cls work.")
+
+    # E5's files do not mention the prefixes that it was trained with; only its name tells.
+    repository = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
+    is_e5 = "e5" in re.split(r"[^a-z0-9]+", f"{Path(name).name} {repository}".lower())
+    prompts = read_json(folder / "config_sentence_transformers.json").get("prompts") or {}
+    passage_prompt = prompts.get("passage") or prompts.get("document")
+    longest = read_json(folder / "sentence_bert_config.json").get("max_seq_length") or _MAX_TOKENS
+    return Settings(
+        **{key: config[key] for key in sizes},
+        max_tokens=min(longest, config["max_position_embeddings"]),
+        pooling=mode,
+        normalize=is_e5 or "Normalize" in modules,
+        query_prefix=prompts.get("query") or ("query: " if is_e5 else ""),
+        passage_prefix=passage_prompt or ("passage: " if is_e5 else ""),
+    )
+
+
+def _read_tokenizer(folder: Path, settings: Settings) -> Tokenizer:
+    try:
+        if (folder / "tokenizer.json").is_file():
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        elif (folder / "vocab.txt").is_file():
+            from transformers import BertTokenizer
+
+            tokenizer = BertTokenizer.from_pretrained(folder).backend_tokenizer
+        else:
+            raise FileNotFoundError("it has neither tokenizer.json nor vocab.txt")
+    except Exception as error:  # The tokenizers package raises nothing narrower.
+        raise UserError(f"The tokenizer in {folder} cannot be read: {error}") from error
+    if tokenizer.get_vocab_size() > settings.vocab_size:
+        raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(settings.max_tokens)
+    return tokenizer
+
+
+def _read_params(folder: Path, settings: Settings) -> dict[str, Any]:
+    """Fills every parameter and uses every tensor of the encoder, or fails by name."""
+    stored: dict[str, np.ndarray] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                stored |= {_plain_name(key): file.get_tensor(key) for key in list(file.keys())}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} cannot be read: {error}") from error
+
+    def take(name: str, shape: tuple[int, ...], transposed: bool) -> np.ndarray:
+        if name not in stored:
+            raise UserError(f"The encoder in {folder} lacks the tensor {name}.")
+        tensor = stored.pop(name).T if transposed else stored.pop(name)
+        if tensor.shape != shape:
+            raise UserError(f"The tensor {name} in {folder} does not fit its config.json.")
+        return np.ascontiguousarray(tensor, np.float32)
+
+    ids, lengths = np.zeros((1, 1), np.int32), np.ones(1, np.int32)
+    shapes = jax.eval_shape(lambda: Bert(settings).init(jax.random.key(0), ids, lengths))["params"]
+    params = {}
+    for key, leaf in traverse_util.flatten_dict(shapes).items():
+        suffix = "bias" if key[-1] == "bias" else "weight"
+        if key[0] == "layers":
+            name = f"{key[1].replace('_', '.')}.{suffix}"
+            names = (f"encoder.layer.{number}.{name}" for number in range(leaf.shape[0]))
+            params[key] = np.stack([take(n, leaf.shape[1:], key[-1] == "kernel") for n in names])
+        else:
+            params[key] = take(f"embeddings.{key[0]}.{suffix}", leaf.shape, False)
+    # The pretraining heads and the table of positions play no part in a text's vector.
+    heads = ("pooler.", "cls.", "embeddings.position_ids")
+    if unused := [name for name in stored if not name.startswith(heads)]:
+        raise UserError(f"The encoder in {folder} has a tensor that BERT has not: {min(unused)}.")
+    return traverse_util.unflatten_dict(params)
+
+
+def _plain_name(key: str) -> str:
+    """Older checkpoints have other names for a norm's scale and bias."""
+    return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")

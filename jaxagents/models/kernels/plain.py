@@ -1,0 +1,41 @@
+"""The kernels in plain JAX. They run anywhere, and the fused ones are checked against them."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents.models.kernels import Kernels, Partial
+from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
+
+
+def masked(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
+) -> jax.Array:
+    return _attend(q, k, v, mask & (jnp.arange(k.shape[1]) < lengths[:, None, None]))[0]
+
+
+def causal(q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
+    return _attend(q, k, v, jnp.tri(q.shape[1], dtype=bool)[None])
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Partial:
+    kv_heads = k.shape[2]
+    queries, keys, values = (fold_heads(x, kv_heads) for x in (q, k, v))
+    visible = jnp.repeat(mask, q.shape[2] // kv_heads, axis=1)[:, None]
+    out, log_total = Softmax.empty(queries).add(queries, keys, values, visible).result(q.dtype)
+    return unfold_heads(out, q.shape[1]), unfold_heads(log_total, q.shape[1])
+
+
+def paged(
+    q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, lengths: jax.Array
+) -> Partial:
+    page = keys.shape[2]
+
+    def read_page(index: jax.Array, softmax: Softmax) -> Softmax:
+        visible = index * page + jnp.arange(page) < lengths[:, None, None, None]
+        return softmax.add(q, keys[table[:, index]], values[table[:, index]], visible)
+
+    pages = -(-lengths.max() // page)
+    return jax.lax.fori_loop(0, pages, read_page, Softmax.empty(q)).result(q.dtype)
+
+
+PLAIN = Kernels("plain", masked, causal, paged)

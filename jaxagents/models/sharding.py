@@ -1,0 +1,135 @@
+"""The device mesh, and the one table that maps weights onto it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxagents.models.architecture import Architecture
+from jaxagents.types.errors import UserError
+
+AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")
+"""The axes whose devices hold different data."""
+
+# The mesh axis of each (out, in) dimension. Vectors are small, and are replicated.
+_MATRIX_AXES = {
+    **dict.fromkeys(("embed", "head", "q", "k", "v", "gate", "up"), ("tensor", "fsdp")),
+    **dict.fromkeys(("o", "down"), ("fsdp", "tensor")),
+}
+
+
+def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence = ()) -> Mesh:
+    """A mesh on the first devices. One size may be -1, which takes all that are left.
+
+    Devices go host by host, so a tensor group stays inside one. `jax.make_mesh` refuses several GPU
+    nodes, and on a TPU pod it follows the torus across hosts.
+    """
+    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    shape = mesh_shape(len(devices), data, fsdp, tensor)
+    return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
+
+
+def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, ...]:
+    sizes = [data, fsdp, tensor]
+    given = int(np.prod([size for size in sizes if size != -1]))
+    if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise UserError("Mesh sizes must be positive, and at most one of them may be -1.")
+    if given > count:
+        factors = [n for n in range(1, count + 1) if count % n == 0]
+        valid = [f"{d}x{count // d // t}x{t}" for t in factors for d in factors if d * t in factors]
+        raise UserError(
+            f"The mesh needs {given} devices and there are {count}. "
+            f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
+        )
+    return tuple(count // given if size == -1 else size for size in sizes)
+
+
+def replica_meshes(mesh: Mesh) -> list[Mesh]:
+    """A mesh for each of this host's samplers. With only the tensor axis, they gather nothing."""
+    groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
+    hosts = [{device.process_index for device in devices.flat} for devices in groups]
+    if max(map(len, hosts)) > 1 or len(set.union(*hosts)) < jax.process_count():
+        raise UserError(
+            "The mesh must use every host, and mesh.tensor must divide a host's "
+            f"{jax.local_device_count()} devices."
+        )
+    here = [devices for devices, on in zip(groups, hosts, strict=True) if jax.process_index() in on]
+    return [Mesh(devices, AXES) for devices in here]
+
+
+def replica_shape(mesh: Mesh) -> AbstractMesh:
+    """A sampler's mesh without its devices, so that all of them share their traced programs."""
+    return Mesh(mesh.devices[:1, :1], AXES).abstract_mesh
+
+
+def heads_axis(arch: Architecture, mesh: Mesh) -> str | None:
+    return None if arch.kv_heads % mesh.shape["tensor"] else "tensor"
+
+
+def data_devices(mesh: Mesh) -> int:
+    """How many devices hold different data."""
+    return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
+def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True) -> Any:
+    """Shardings for weights, or for any tree that holds them, such as an optimizer's state.
+
+    A dimension that its axis does not divide is replicated, so every mesh works.
+    """
+
+    def sharding(path: tuple, leaf: Any) -> NamedSharding:
+        name = getattr(path[-1], "key", "")
+        if name not in _MATRIX_AXES:
+            return replicated(mesh)
+        whole_heads = heads_axis(arch, mesh) or name not in ("q", "k", "v", "o")
+        splits = {"tensor": whole_heads, "fsdp": fsdp}
+        axes = [
+            axis if size % mesh.shape[axis] == 0 and splits[axis] else None
+            for axis, size in zip(_MATRIX_AXES[name], leaf.shape[-2:], strict=True)
+        ]
+        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 2), *axes))
+
+    return jax.tree.map_with_path(sharding, params)
+
+
+def gathered(arch: Architecture, mesh: Mesh, dtype: Any, name: str, weight: jax.Array) -> jax.Array:
+    """A matrix in the compute type, with its FSDP shards joined. It is cast before it travels."""
+    stored, whole = (param_shardings({name: weight}, arch, mesh, on)[name] for on in (True, False))
+    pin = jax.lax.with_sharding_constraint
+
+    @jax.custom_vjp
+    def gather(shard: jax.Array) -> jax.Array:
+        return pin(pin(shard, stored), whole)
+
+    # Each device needs the sum of only its own shard's gradient.
+    gather.defvjp(lambda shard: (gather(shard), None), lambda _, change: (pin(change, stored),))
+    return gather(weight.astype(dtype))
+
+
+def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
+    """The same buffers, as an array of one sampler's. It must be split over `tensor` alone."""
+    shards = {shard.device: shard.data for shard in array.addressable_shards}
+    sharding = NamedSharding(replica, array.sharding.spec)  # type: ignore[attr-defined]
+    own = [shards[device] for device in replica.devices.flat]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, own)
+
+
+def from_every_host(batch: Any, mesh: Mesh) -> Any:
+    """Puts a batch that every host has whole on the devices, by row."""
+    if jax.process_count() == 1:
+        return jax.device_put(batch, by_row(mesh))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, by_row(mesh), x.__getitem__), batch
+    )
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_row(mesh: Mesh) -> NamedSharding:
+    """For a batch: its first dimension is split over the devices that hold different data."""
+    return NamedSharding(mesh, PartitionSpec(ROWS))

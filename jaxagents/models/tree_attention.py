@@ -1,0 +1,120 @@
+"""Attention over a trie of tokens laid out depth first.
+
+Token i sees token j when `j <= i < ends[j]`, where `ends[j]` is the end of j's subtree. Work goes
+block by block with a running softmax, and visits only blocks that hold a visible pair.
+No tokens x tokens array exists, forward or backward.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxagents.models.decoder import KEPT, Attend
+from jaxagents.models.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
+
+TreeAttention = Callable[[jax.Array, jax.Array], Attend]
+"""From a pack's `ends` and `positions`, each [tries, tokens], to the attention of its layers."""
+
+
+@dataclass(frozen=True)
+class BlockwiseAttention:
+    """It needs no fused kernel, and its trip counts depend on the data."""
+
+    block: int
+
+    def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
+        return tree_attention(ends, math.gcd(self.block, ends.shape[1]))
+
+
+class _Blocks(NamedTuple):
+    ends: jax.Array  # [blocks, batch, block]
+    needed: jax.Array  # [blocks, blocks]: for each query block, its key blocks come first
+    counts: jax.Array  # [blocks]
+
+    def visible(self, query_block: jax.Array, key_block: jax.Array, rows: int) -> jax.Array:
+        block = self.ends.shape[-1]
+        i = (query_block * block + jnp.arange(rows) // (rows // block))[:, None]
+        j = key_block * block + jnp.arange(block)
+        return (j <= i) & (i < self.ends[key_block][:, None, None, :])
+
+
+def tree_attention(ends: jax.Array, block: int) -> Attend:
+    """Attention for a batch of packed tries. `ends` is [batch, tokens]; `block` divides tokens."""
+    batch, tokens = ends.shape
+    ends = ends.ravel()
+    index = jnp.arange(tokens // block)
+
+    def in_blocks(x: jax.Array) -> jax.Array:
+        return jnp.swapaxes(x.reshape(batch, -1, block, *x.shape[1:]), 0, 1)
+
+    reach = in_blocks(ends).max((1, 2))
+    needed = (index <= index[:, None]) & (reach > index[:, None] * block)
+    blocks = _Blocks(in_blocks(ends), jnp.argsort(~needed, axis=1), needed.sum(1))
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        folded = (fold_heads(in_blocks(x), k.shape[1]) for x in (q, k, v))
+        out = unfold_heads(_attend(*folded, blocks), block)
+        return jnp.swapaxes(out, 0, 1).reshape(q.shape)
+
+    return attend
+
+
+@jax.custom_vjp
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> jax.Array:
+    return _forward(q, k, v, blocks)[0]
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple[jax.Array, tuple]:
+    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = q[i]
+
+        def key_block(n: jax.Array, softmax: Softmax) -> Softmax:
+            j = blocks.needed[i, n]
+            return softmax.add(queries, k[j], v[j], blocks.visible(i, j, q.shape[-2]))
+
+        done = jax.lax.fori_loop(0, blocks.counts[i], key_block, Softmax.empty(queries))
+        return done.result(q.dtype)
+
+    kept = jax.lax.map(query_block, jnp.arange(len(q)))
+    out, log_total = jax.tree.map(partial(checkpoint_name, name=KEPT), kept)
+    return out, (q, k, v, blocks, out, log_total)
+
+
+def _backward(saved: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, blocks, out, log_total = saved
+    mean_gain = dot("...d,...d->...", d_out, out)[..., None]
+
+    def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
+        queries, d_block = q[i], d_out[i]
+        # Transposed once here, or a CPU takes a slower kernel for every key block.
+        queries_t, d_block_t = queries.mT, d_block.mT
+
+        def key_block(n: jax.Array, grads: tuple) -> tuple:
+            dq, dk, dv = grads
+            j = blocks.needed[i, n]
+            scores = masked_scores(queries, k[j], blocks.visible(i, j, q.shape[-2]))
+            weights = jnp.exp(scores - log_total[i])
+            gain = dot("bhqd,bhkd->bhqk", d_block, v[j])
+            d_scores = weights * (gain - mean_gain[i]) * q.shape[-1] ** -0.5
+            return (
+                dq + dot("bhqk,bhkd->bhqd", d_scores, k[j]),
+                dk.at[j].add(dot("bhdq,bhqk->bhdk", queries_t, d_scores.astype(q.dtype))),
+                dv.at[j].add(dot("bhdq,bhqk->bhdk", d_block_t, weights.astype(q.dtype))),
+            )
+
+        start = (jnp.zeros(queries.shape, jnp.float32), *d_kv)
+        dq, dk, dv = jax.lax.fori_loop(0, blocks.counts[i], key_block, start)
+        return (dk, dv), dq
+
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)
+    (dk, dv), dq = jax.lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
+    return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None
+
+
+_attend.defvjp(_forward, _backward)

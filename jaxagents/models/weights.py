@@ -1,0 +1,157 @@
+"""Reads and writes decoder weights as Hugging Face safetensors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import Params, param_shapes
+from jaxagents.models.sharding import param_shardings
+from jaxagents.support.hub import read_json
+from jaxagents.types.errors import UserError
+
+_INDEX = "model.safetensors.index.json"
+_OUTER = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+_IN_LAYER = {
+    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
+    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+}
+
+
+def _stored_names(path: tuple, arch: Architecture) -> list[str]:
+    """The checkpoint's names for a parameter: one for each layer, if it is stacked."""
+    name = path[-1].key
+    if len(path) == 1:
+        return [f"{_OUTER[name]}.weight"]
+    kind = "bias" if name.endswith("_bias") else "weight"
+    module = _IN_LAYER[name.removesuffix("_bias")]
+    return [f"model.layers.{layer}.{module}.{kind}" for layer in range(arch.layers)]
+
+
+def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -> Params:
+    """Reads each device's share of each tensor straight onto that device."""
+    shapes = param_shapes(arch)
+    with ExitStack() as files:
+        stored = _open_tensors(folder, files)
+        _check_tensors(stored, shapes, arch, folder)
+
+        def load(path: tuple, shape: Any, sharding: Any) -> jax.Array:
+            tensors = [stored[name] for name in _stored_names(path, arch)]
+
+            def share(index: Any) -> np.ndarray:
+                if len(path) == 1:
+                    return np.asarray(tensors[0][index], dtype)
+                return np.stack([np.asarray(tensor[index[1:]], dtype) for tensor in tensors])
+
+            return jax.make_array_from_callback(shape.shape, sharding, share)
+
+        return jax.tree.map_with_path(load, shapes, param_shardings(shapes, arch, mesh))
+
+
+@partial(jax.jit, static_argnums=1)
+def cast(params: Params, dtype: Any) -> Params:
+    """A copy, made by one program for all the arrays."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, dtype), params)
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    file_of = read_json(folder / _INDEX).get("weight_map", {})
+    tensors: dict[str, Any] = {}
+    for name in sorted(set(file_of.values())) or ["model.safetensors"]:
+        try:
+            file = files.enter_context(safe_open(folder / name, "numpy"))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read the weights in {folder / name}: {error}") from error
+        keys = file.keys()
+        tensors |= {key: file.get_slice(key) for key in keys if file_of.get(key, name) == name}
+    return tensors
+
+
+def _check_tensors(stored: dict, shapes: Params, arch: Architecture, folder: Path) -> None:
+    wanted = {
+        name: list(leaf.shape[len(path) - 1 :])
+        for path, leaf in jax.tree.leaves_with_path(shapes)
+        for name in _stored_names(path, arch)
+    }
+    # Older checkpoints store the rotary frequencies, which the config already determines.
+    unused = {name for name in stored.keys() - wanted.keys() if "rotary_emb.inv_freq" not in name}
+    head, embed = (stored.get(f"{_OUTER[name]}.weight") for name in ("head", "embed"))
+    if arch.tied and head and embed and np.array_equal(head[:], embed[:]):
+        unused.remove("lm_head.weight")
+    problems = {
+        "lacks": wanted.keys() - stored.keys(),
+        "holds unused": unused,
+        "has a shape that config.json contradicts in": {
+            name for name in wanted.keys() & stored if stored[name].get_shape() != wanted[name]
+        },
+    }
+    for problem, names in problems.items():
+        if names:
+            shown = ", ".join(sorted(names)[:5])
+            raise UserError(f"The model in {folder} {problem} {len(names)} tensors: {shown}.")
+
+
+def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: int = 2**32) -> None:
+    """Writes files of about `file_bytes` each, and an index if there are several."""
+    total = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    file_of: dict[str, str] = {}
+    for number, tensors in enumerate(_in_files(params, arch, file_bytes), 1):
+        name = f"model-{number:05d}.safetensors" if total > file_bytes else "model.safetensors"
+        _save(tensors, folder / name)
+        file_of |= dict.fromkeys(tensors, name)
+    if total > file_bytes:
+        index = {"metadata": {"total_size": total}, "weight_map": file_of}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
+
+
+def save_adapter(adapter: Params, arch: Architecture, folder: Path, base: str | None) -> None:
+    """Writes a LoRA adapter as peft does. `base` names the model that it goes on."""
+    tensors, modules = {}, set()
+    for key, leaf in adapter["layers"].items():
+        name, half = key.split("_")
+        modules.add(f"{name}_proj")
+        for layer, matrix in enumerate(np.asarray(leaf)):
+            module = f"base_model.model.model.layers.{layer}.{_IN_LAYER[name]}"
+            tensors[f"{module}.lora_{half.upper()}.weight"] = np.ascontiguousarray(matrix)
+            rank = matrix.shape[half == "b"]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": rank * arch.adapter_scale,
+        "target_modules": sorted(modules),
+    }
+    _save(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _in_files(params: Params, arch: Architecture, limit: int) -> Iterator[dict[str, np.ndarray]]:
+    tensors: dict[str, np.ndarray] = {}
+    for path, leaf in jax.tree.leaves_with_path(params):
+        whole = np.asarray(leaf)
+        pieces = [whole] if len(path) == 1 else whole
+        for name, tensor in zip(_stored_names(path, arch), pieces, strict=True):
+            if tensors and sum(t.nbytes for t in tensors.values()) + tensor.nbytes > limit:
+                yield tensors
+                tensors = {}
+            tensors[name] = np.ascontiguousarray(tensor)
+    yield tensors

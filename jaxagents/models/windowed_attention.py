@@ -1,0 +1,100 @@
+"""Tree attention around a fused kernel.
+
+In a trie laid out depth first, a block of tokens sees only itself and the ancestors of its first
+token. So each block gets a window of keys: its own, then those ancestors'. The windows are one
+batch for the kernel. Their masks grow with the pack times the longest call, and all shapes and
+trip counts are static.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxagents.models.buckets import round_up
+from jaxagents.models.decoder import REMAT_POLICIES, Attend
+from jaxagents.models.kernels import Kernels
+from jaxagents.models.sharding import ROWS
+
+_LANES = 128
+_BLOCK = 1024
+"""A smaller block wastes fewer products on hidden pairs, and copies its ancestors more often."""
+_MASK_SIZE = 2**28
+"""The blocks go in as many turns as keep a turn's mask under this."""
+
+# The backward pass gathers the windows again, as they are several times the pack.
+_keeping_only_results = partial(jax.checkpoint, policy=REMAT_POLICIES["light"], prevent_cse=False)
+
+
+def window_shape(
+    tokens: int, depth: int, block: int = _BLOCK, mask_size: int = _MASK_SIZE
+) -> tuple[int, int, int]:
+    """For a device's tokens: the blocks of one turn, and the tokens of a block and of a window."""
+    block = min(block, round_up(tokens, _LANES))
+    blocks = -(-tokens // block)
+    window = block + round_up(min(depth, (blocks - 1) * block), min(block, 512))
+    fit = max(mask_size // (block * window), 1)
+    return max(n for n in range(1, min(fit, blocks) + 1) if blocks % n == 0), block, window
+
+
+class _Windows(NamedTuple):
+    keys: jax.Array  # [blocks, window]: indices of tokens; padding is past the last token
+    ends: jax.Array  # [blocks, window]
+    lengths: jax.Array  # [blocks]
+
+
+@dataclass(frozen=True)
+class WindowedAttention:
+    kernels: Kernels
+    mesh: Mesh
+    heads_axis: str | None
+    """The mesh axis that splits the heads."""
+    depth: int
+    """The longest call."""
+    block: int = _BLOCK
+    mask_size: int = _MASK_SIZE
+
+    def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
+        rows, heads = PartitionSpec(ROWS), PartitionSpec(ROWS, self.heads_axis)
+        on_each = partial(jax.shard_map, mesh=self.mesh, check_vma=False)
+        windows = on_each(self._windows, in_specs=rows, out_specs=rows)(ends, positions)
+        attend = on_each(self._attend, in_specs=(rows, heads, heads, heads), out_specs=heads)
+        # Outside a checkpoint, JAX would lift every turn's mask out of the loop over layers.
+        return _keeping_only_results(partial(attend, windows))
+
+    def _windows(self, ends: jax.Array, positions: jax.Array) -> _Windows:
+        tries, length = ends.shape
+        _, block, window = window_shape(ends.size, self.depth, self.block, self.mask_size)
+        tokens = round_up(ends.size, block)
+        index = jnp.arange(tokens)
+        ends = ends + length * jnp.arange(tries)[:, None]
+        ends, positions = (jnp.pad(x.ravel(), (0, tokens - x.size)) for x in (ends, positions))
+        ends = jnp.maximum(ends, index + 1)  # Padding sees itself.
+        own = index.reshape(-1, block)
+        firsts = own[:, :1]
+        places = jnp.where((index < firsts) & (firsts < ends), block + positions, window)
+        keys = jnp.pad(own, ((0, 0), (0, window - block)), constant_values=tokens)
+        keys = jax.vmap(lambda row, to: row.at[to].set(index, mode="drop"))(keys, places)
+        return _Windows(keys, ends.at[keys].get(mode="clip"), block + positions[firsts[:, 0]])
+
+    def _attend(self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        tokens, dtype = len(q), q.dtype
+        together, block, _ = window_shape(tokens, self.depth, self.block, self.mask_size)
+
+        @_keeping_only_results
+        def turn(kv: list[jax.Array], blocks: tuple[jax.Array, _Windows]) -> jax.Array:
+            queries, (keys, ends, lengths) = blocks
+            rows = keys[:, :block, None]
+            mask = (keys[:, None] <= rows) & (rows < ends[:, None])
+            k, v = (x.at[keys].get(mode="fill", fill_value=0).astype(dtype) for x in kv)
+            return self.kernels.masked(queries, k, v, mask, lengths)
+
+        # A shared key's gradient is a sum over many windows, which bfloat16 would round.
+        wide = [k.astype(jnp.float32), v.astype(jnp.float32)]
+        q = jnp.pad(q, ((0, -tokens % block), (0, 0), (0, 0)))
+        blocks = (q.reshape(-1, block, *q.shape[1:]), windows)
+        turns = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), blocks)
+        return jax.lax.map(partial(turn, wide), turns).reshape(q.shape)[:tokens]

@@ -1,0 +1,47 @@
+"""Everything that stays the same from one episode to the next."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import signature
+from typing import Any
+
+from jaxagents.config.roles import ENDPOINT, Role
+from jaxagents.rollout.toolbox import Tool
+from jaxagents.text.chat import Chat, Prompt
+from jaxagents.text.prompts import as_messages
+from jaxagents.text.rendering import Renderer
+from jaxagents.types.tree import Passage
+
+Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    team: Callable[..., Awaitable[Any]]
+    reward: Callable[..., Any] | None
+    chat: Chat
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    default_role: Role = field(default_factory=Role)
+    open_search: Callable[[], Search | None] = lambda: None
+    """Called at each search, so that a team which never searches needs no corpus."""
+    tool_timeout: float = 120.0
+    max_calls: int = 256
+    failure_reward: float = 0.0
+    overlap: bool = False
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+
+    @cached_property
+    def reward_takes_team(self) -> bool:
+        return self.reward is not None and "team" in signature(self.reward).parameters
+
+    def role(self, name: str) -> Role:
+        return self.roles.get(name, self.default_role)
+
+    def prompt(
+        self, name: str, parts: Sequence[Any], prefix: str = "", renderer: Renderer | None = None
+    ) -> Prompt:
+        role = self.role(name)
+        messages = as_messages(parts, role.system)
+        template = role.template_args if role.chat and role.weights != ENDPOINT else None
+        return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template, renderer)

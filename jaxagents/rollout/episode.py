@@ -1,0 +1,87 @@
+"""Runs the team's function once, and scores what it did."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Real
+
+import numpy as np
+
+from jaxagents.rollout.scope import CURRENT, EpisodeState, Scope
+from jaxagents.rollout.team import Team
+from jaxagents.rollout.tools import ToolOutage, run_tool
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Call, Episode, Reward, Task
+
+_RESERVED = (
+    *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
+    *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
+)
+
+
+async def run_episode(state: EpisodeState, task: Task) -> Episode:
+    config, episode = state.config, state.episode
+    try:
+        await _run_team(state, task)
+        if config.reward and not state.outages:
+            episode.reward = _checked(await _score(state, task))
+    except ActionError as error:
+        episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
+        episode.reward = Reward(config.failure_reward)
+    except ToolOutage as error:
+        state.outages.append(str(error))
+    if state.outages:  # These include any that the team caught.
+        episode.status, episode.error = "excluded", min(state.outages)
+    return episode
+
+
+async def _run_team(state: EpisodeState, task: Task) -> None:
+    episode = state.episode
+    CURRENT.set(Scope())
+    try:
+        seen = task.without_gold()
+        episode.result = await state.config.team(Team(state, seen), seen)
+    finally:
+        await _close(state)
+        episode.calls.sort(key=lambda call: call.place)
+        episode.tools.sort(key=lambda use: use.place)
+
+
+async def _close(state: EpisodeState) -> None:
+    while state.closers:
+        with suppress(ActionError, ToolOutage):
+            await state.closers.pop(0)()
+
+
+async def _score(state: EpisodeState, task: Task) -> object:
+    config, reward = state.config, state.config.reward
+    assert reward is not None
+    if not config.reward_takes_team:
+        scoring = run_tool(reward, (state.episode, task), {}, config.tool_timeout)
+        return await state.replay.scheduler.outside(scoring)
+    try:
+        team = Team(state.step_aside("reward"), task)
+        return await state.without_deadline(reward, state.episode, task, team=team)
+    finally:
+        await _close(state)
+
+
+def _checked(reward: object) -> Reward:
+    if isinstance(reward, Real | np.bool_):
+        reward = Reward(float(reward))
+    if not isinstance(reward, Reward):
+        raise UserError(f"A reward must be a number or a Reward, not {reward!r}.")
+    local = reward.local.items()
+    if not all(isinstance(key, Call | str) and isinstance(named, Mapping) for key, named in local):
+        raise UserError('Reward.local maps a Call or a role to named values: {"judge": {"x": 1}}.')
+    if taken := [name for name in reward.parts if name in _RESERVED or name.endswith("_se")]:
+        raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
+    values = [reward.outcome, *reward.parts.values()]
+    values += [value for _, named in local for value in named.values()]
+    if not all(isinstance(value, Real | np.bool_) for value in values):
+        raise UserError(f"A reward's outcome, parts and local values must be numbers: {values}")
+    if not all(map(math.isfinite, values)):
+        raise ToolOutage(f"The reward is not finite: {reward.outcome}, {dict(reward.parts)}")
+    parts = {name: float(value) for name, value in reward.parts.items()}
+    return replace(reward, outcome=float(reward.outcome), parts=parts)

@@ -1,0 +1,81 @@
+"""Rolls out a scored tree of episodes for each task."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+
+from jaxagents.rollout.branching import Plan
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.episode import run_episode
+from jaxagents.rollout.replay import Branches, Replay
+from jaxagents.rollout.scheduler import Scheduler
+from jaxagents.rollout.scope import EpisodeState
+from jaxagents.support.threads import run_to_end
+from jaxagents.text.rendering import Renderer
+from jaxagents.types.engine import Engine
+from jaxagents.types.tree import Episode, Task, Tree
+
+Annotator = Callable[[EpisodeState, Task, str], Coroutine]
+"""Writes the grades or counterfactual outcomes of one role of a finished episode."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One tree to roll out."""
+
+    task: Task
+    key: tuple
+    """Its random draws derive from this, and from nothing else about the batch."""
+    plan: Plan = field(default_factory=Plan)
+    annotators_of: Callable[[str], Sequence[Annotator]] = lambda role: ()
+
+
+def roll_out(
+    config: RolloutConfig,
+    engine: Engine,
+    rollouts: Sequence[Rollout],
+    on_episode: Callable[[], None] = lambda: None,
+) -> list[Tree]:
+    """Runs all the episodes together. It starts from an empty cache, so a step repeats exactly."""
+    engine.reset()
+    return run_to_end(_roll_out(config, engine, rollouts, on_episode))
+
+
+async def _roll_out(
+    config: RolloutConfig,
+    engine: Engine,
+    rollouts: Sequence[Rollout],
+    on_episode: Callable[[], None],
+) -> list[Tree]:
+    scheduler = Scheduler(engine, config.overlap)
+
+    def start_tree(tree_index: int, rollout: Rollout) -> dict[Branches, Episode]:
+        episodes: dict[Branches, Episode] = {}
+
+        async def run(branches: Branches) -> None:
+            state = EpisodeState(config, replay, branches)
+            episodes[branches] = episode = await run_episode(state, rollout.task)
+            on_episode()
+            trained = (call.role for call in episode.calls if call.trained)
+            for role in dict.fromkeys(trained) if episode.status != "excluded" else ():
+                for annotator in rollout.annotators_of(role):
+                    scheduler.start(annotator(state, rollout.task, role))
+
+        renderer = Renderer(config.chat.vocabulary)
+        replay = Replay(
+            scheduler,
+            config,
+            renderer,
+            rollout.plan,
+            rollout.key,
+            tree_index,
+            lambda b: scheduler.start(run(b)),
+        )
+        scheduler.start(run(frozenset()))
+        return episodes
+
+    started = [start_tree(tree_index, rollout) for tree_index, rollout in enumerate(rollouts)]
+    await scheduler.run()
+    return [
+        Tree(rollout.task, [episodes[branches] for branches in sorted(episodes, key=sorted)])
+        for rollout, episodes in zip(rollouts, started, strict=True)
+    ]

@@ -1,0 +1,148 @@
+"""Orbax checkpoints, written in the background, to a file system or a bucket.
+
+Step 0 holds `start`, the whole model before training. A later step holds, for each thing that is
+trained, `NAME` and `NAME.optimizer`.
+"""
+
+import errno
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from jaxagents.config.roles import CRITIC, START
+from jaxagents.learning.optimizer import TrainState
+from jaxagents.models.decoder import Params
+from jaxagents.runs.storage import entries, in_bucket
+from jaxagents.types.errors import UserError
+
+_INDEX, _MARK = "_CHECKPOINT_METADATA", "commit_success.txt"
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path, before_save: Callable[[], None]) -> None:
+        self._folder = folder if in_bucket(folder) else folder.resolve()
+        self._before_save = before_save
+        self._writer: Any = None
+
+    def found(self) -> dict[int, bool]:
+        """Each step that has a folder, in order, and whether it can be restored."""
+        named = (path for path in entries(self._folder) if path.name.isdecimal())
+        return dict(sorted((int(path.name), self._is_whole(path)) for path in named))
+
+    def steps(self) -> list[int]:
+        return [step for step, whole in self.found().items() if whole]
+
+    def _is_whole(self, path: epath.Path) -> bool:
+        # On a disk a folder is renamed once whole. A bucket cannot do that, and gets a mark.
+        if in_bucket(path) and not (path / _MARK).exists():
+            return False
+        # A copy between machines can also stop halfway.
+        try:
+            items = json.loads((path / _INDEX).read_bytes()).get("item_handlers")
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return False
+        # A team runs without its critic, so that may have been deleted.
+        needed = [item for item in items or () if item.partition(".")[0] != CRITIC]
+        return bool(items) and all((path / item / "_METADATA").exists() for item in needed)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Saves happen inside this. The last one is whole when it ends."""
+        for path in entries(self._folder) if jax.process_index() == 0 else ():
+            if _left_by_a_crash(path):
+                path.rmtree()
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        try:
+            yield
+        finally:
+            with self._explained():
+                self._writer.close()
+
+    def save_start(self, params: Params) -> None:
+        self._save(0, {START: params})
+
+    def save(self, step: int, states: Mapping[str, TrainState]) -> None:
+        moments = {f"{name}.optimizer": state.optimizer._asdict() for name, state in states.items()}
+        self._save(step, {name: state.params for name, state in states.items()} | moments)
+
+    def _save(self, step: int, items: Mapping[str, Any]) -> None:
+        """Returns once the arrays are off the devices."""
+        self.wait()
+        self._before_save()
+        saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        with self._explained():
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items)))
+            if not in_bucket(self._folder):
+                _check_room(self._folder.parent, size)
+            self._writer.save(
+                self._folder / str(step), args=ocp.args.Composite(**saves), force=True
+            )
+
+    def wait(self) -> None:
+        with self._explained():
+            self._writer.wait_until_finished()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            full = "No space left" in str(error) or "quota" in str(error).lower()
+            cause = "the disk is full" if full else str(error)[:300]
+            raise UserError(
+                f"Cannot write a checkpoint in {self._folder}: {cause}. "
+                f"Those of steps {self.steps()} are whole, and the same command resumes."
+            ) from error
+
+    def state(self, step: int, name: str, layout: TrainState) -> TrainState:
+        moments = self.weights(step, f"{name}.optimizer", layout.optimizer._asdict())
+        return TrainState(
+            self.weights(step, name, layout.params), type(layout.optimizer)(**moments)
+        )
+
+    def weights(self, step: int, name: str, layout: Params) -> Params:
+        if step not in (steps := self.steps()):
+            raise UserError(f"The run has no checkpoint of step {step}. It has: {steps}.")
+        try:
+            with ocp.StandardCheckpointer() as orbax:
+                return orbax.restore(self._folder / str(step) / name, layout)
+        except Exception as error:
+            raise UserError(
+                f"Cannot read {name} in the checkpoint {self._folder / str(step)}. Move that "
+                f"folder away to use an earlier one. The cause: {str(error)[:300]}"
+            ) from error
+
+    def prune(self, keep: Collection[int]) -> None:
+        for step in set(self.steps()) - set(keep):
+            path = self._folder / str(step)
+            # The first stroke makes it no checkpoint, in case the rest is cut short.
+            if in_bucket(path):
+                (path / _INDEX).unlink()
+            else:
+                path = path.rename(self._folder / f"{step}.deleted")
+            path.rmtree()
+
+    def clear(self) -> None:
+        self._folder.rmtree(missing_ok=True)
+
+
+def _left_by_a_crash(path: epath.Path) -> bool:
+    """A save or a removal that was cut short, and never a folder that a user has set aside."""
+    if in_bucket(path) and path.name.isdecimal():
+        return not all((path / name).exists() for name in (_MARK, _INDEX))
+    return bool(re.fullmatch(r"\d+\.(deleted|orbax-checkpoint-tmp.*)", path.name))
+
+
+def _check_room(folder: epath.Path, size: int) -> None:
+    """Asked first, as orbax meets a full disk with pages of tracebacks."""
+    total, _, free = shutil.disk_usage(folder)
+    if total and free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

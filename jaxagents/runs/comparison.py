@@ -1,0 +1,94 @@
+"""Pools runs over seeds, and compares them."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from scipy.special import stdtrit
+
+from jaxagents.runs.logged import LoggedRun
+
+Arms = Mapping[str, Sequence[LoggedRun]]
+
+
+def interval(values: Sequence[float | None]) -> tuple[float | None, float | None]:
+    """The mean, and half the width of Student's 95% interval, which takes two values or more."""
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return (known[0] if known else None), None
+    return fmean(known), float(stdtrit(len(known) - 1, 0.975)) * stdev(known) / len(known) ** 0.5
+
+
+def pool_seeds(runs: Sequence[LoggedRun]) -> Arms:
+    """Runs that differ only in their seed, and so in their teacher's folder, are one arm."""
+    alike: dict[str, list[LoggedRun]] = {}
+    for run in runs:
+        text = json.dumps(run.config | {"seed": 0}, sort_keys=True)
+        alike.setdefault(re.sub(r"/seed-\d+", "", text), []).append(run)
+    root = os.path.commonpath([run.path.resolve().parent for run in runs])
+    arms: dict[str, list[LoggedRun]] = {}
+    for same in alike.values():
+        names = [os.path.relpath(run.path.resolve(), root) for run in same]
+        stems = {re.sub(r"[-_/]*(seed)?[-_]*\d+$", "", name) for name in names} - {"", *arms}
+        arms[stems.pop() if len(stems) == 1 < len(names) else ", ".join(names)] = same
+    return arms
+
+
+def compare(arms: Arms) -> list[dict[str, Any]]:
+    """A row for each arm. `versus_first` pairs each seed with the same seed of the first arm."""
+    first, *_ = arms.values()
+    baseline, rows = {run.config["seed"]: run.evaluation(last=True) for run in first}, []
+    for name, runs in arms.items():
+        starts, ends = ([run.evaluation(last) for run in runs] for last in (False, True))
+        others = [{} if runs is first else baseline.get(run.config["seed"], {}) for run in runs]
+        columns: dict[str, list] = {
+            "start": list(map(_macro, starts)),
+            "score": list(map(_macro, ends)),
+            "gain": list(map(_ahead, ends, starts)),
+            "versus_first": list(map(_ahead, ends, others)),
+            "tokens": [run.total("tokens") for run in runs],
+            "seconds": [run.total("time/step") for run in runs],
+            "peak_gb": [run.peak_gb for run in runs],
+        }
+        row: dict[str, Any] = {"arm": name, "seeds": len(runs), "scores": columns["score"]}
+        for column, values in columns.items():
+            row[column], row[f"{column}_ci"] = interval(values)
+        rows.append(row)
+    return rows
+
+
+def _macro(scores: Mapping[tuple, float]) -> float | None:
+    return fmean(scores.values()) if scores else None
+
+
+def _ahead(scores: Mapping[tuple, float], others: Mapping[tuple, float]) -> float | None:
+    """Scores that were taken in different ways do not compare."""
+    if scores.keys() != others.keys():
+        return None
+    return _macro({way: scores[way] - others[way] for way in scores})
+
+
+_COLUMNS = {
+    "start": ("Start", "{:.3f}"),
+    "score": ("Score", "{:.3f}"),
+    "gain": ("Gain", "{:+.3f}"),
+    "versus_first": ("Against the first", "{:+.3f}"),
+    "tokens": ("Tokens", "{:,.0f}"),
+    "seconds": ("Seconds", "{:,.0f}"),
+    "peak_gb": ("Peak GB", "{:.1f}"),
+}
+
+
+def as_table(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Headings, then a line of text for each arm."""
+
+    def cell(row: Mapping[str, Any], column: str) -> str:
+        form, half = _COLUMNS[column][1], row[f"{column}_ci"]
+        text = "" if row[column] is None else form.format(row[column])
+        return f"{text} ± {half:.3f}" if half is not None and ".3f" in form else text
+
+    lines = [[row["arm"], str(row["seeds"]), *(cell(row, c) for c in _COLUMNS)] for row in rows]
+    return [["Arm", "Seeds", *(heading for heading, _ in _COLUMNS.values())], *lines]

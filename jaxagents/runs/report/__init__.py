@@ -1,0 +1,1 @@
+"""Shows run folders as one HTML page. It needs no JAX."""

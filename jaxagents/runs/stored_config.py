@@ -1,0 +1,92 @@
+"""A config as a run folder stores it, and how a later command's may differ from it."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.defaults import SOURCES
+from jaxagents.config.functions import IN_MEMORY, reference_to
+from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
+from jaxagents.config.recipes import build_config
+from jaxagents.rollout.tools import describe
+from jaxagents.support.progress import say
+from jaxagents.types.errors import UserError
+
+# These change how long, where or how fast a run goes, but not what it is. Training data may move,
+# as it is compared by content.
+_MAY_CHANGE = (
+    *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
+    *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
+    *("sampler", "model.fused_attention", "rollout.overlap", "token_budget", "backend"),
+)
+
+
+def as_stored(config: ConfigDict) -> Mapping[str, Any]:
+    """The config as JSON holds it: functions and data by name."""
+
+    def plain(key: str, value: Any) -> Any:
+        if is_open(key):
+            return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
+        if key in SOURCES or key in ("model.name", "teacher.source"):
+            return _source(value)
+        if key == "tools":
+            return [reference_to(tool) for tool in value]
+        return reference_to(value) if holds_function(key) else value
+
+    return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
+
+
+def _source(value: Any) -> Any:
+    """How a run folder names data, so that it is found from any working folder."""
+    if isinstance(value, list):
+        names_only = all(isinstance(item, str) for item in value)
+        return [_source(item) for item in value] if names_only else IN_MEMORY
+    return str(Path(value).absolute()) if value and Path(value).exists() else value
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        return json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        return False
+
+
+def differences(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs, with its stored value and its value in `config`."""
+    before, now = (dict(flatten(one)) for one in (stored, as_stored(config)))
+    return {
+        key: (before.get(key), now.get(key))
+        for key in sorted(before.keys() | now.keys())
+        if _essence(key, before) != _essence(key, now)
+    }
+
+
+def _essence(key: str, config: Mapping[str, Any]) -> Any:
+    """A function is the same whichever folder its file has moved to."""
+    value: Any = config.get(key)
+    if key == "tools":
+        return [PurePath(tool).name for tool in value]
+    return PurePath(value).name if value and holds_function(key) else value
+
+
+def may_change(key: str) -> bool:
+    listed = key in _MAY_CHANGE or key.partition(".")[0] in _MAY_CHANGE
+    return listed or bool(re.fullmatch(r"role(s\..+)?\.(url|key_variable)", key))
+
+
+def resumed_config(
+    stored: Mapping[str, Any], overrides: Mapping[str, Any] | None, name: str, today: ConfigDict
+) -> ConfigDict:
+    """The stored config with a command's overrides. It says where `today` would have differed."""
+    config = build_config(stored["config"], overrides)
+    for key, value in flatten(config.to_dict()):
+        if key in SOURCES and value == IN_MEMORY:
+            raise UserError(f"The run's {key} was a list in memory. Pass it again.")
+    if changed := differences(as_stored(config), today):
+        kept = (f"{key} is {own!r}, not {other!r}" for key, (own, other) in changed.items())
+        say(f"The run keeps its own values where today's {name} differs: {'; '.join(kept)}.")
+    return config

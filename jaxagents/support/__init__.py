@@ -1,0 +1,1 @@
+"""What every stage uses: files, caches, HTTP, threads and progress."""

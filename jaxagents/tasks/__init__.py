@@ -1,1 +1,0 @@
-"""Tasks and corpora: reading, mixing and scoring them. Host only."""

@@ -1,0 +1,1 @@
+"""The tokenizer, chat templates and the parts of a prompt."""

@@ -1,0 +1,165 @@
+"""Messages to ids through a chat template, at a cost that follows what is new in them.
+
+The template is rendered on text in which earlier replies and control-token look-alikes are swapped
+for placeholders. Every control token in the result is therefore the template's own.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from jaxagents.text.prompts import Message, Trimmable
+from jaxagents.text.vocabulary import END_THINK, THINK, Vocabulary
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Reply
+
+_OPEN, _CLOSE = "\ue000", "\ue001"  # Private-use characters.
+
+
+class _Span(NamedTuple):
+    """Rendered text that ends in a control token or a reply, so nothing later changes its ids."""
+
+    text: str
+    ids_so_far: int
+
+
+class Rendering(NamedTuple):
+    ids: tuple[int, ...]
+    thinks: bool
+    """Whether it ends inside a thought."""
+    spans: list[_Span]
+
+
+@dataclass(eq=False)
+class _Turn:
+    shown: dict[str, str]
+    """The message as the template gets it."""
+    latest: Rendering | None = None
+    """A prompt that ended in this message. A longer conversation probably starts as it did."""
+
+
+class Renderer:
+    """Renders the prompts of one tree, whose branches and turns repeat each other."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._unsafe, self._markup = _patterns(vocabulary.control_pattern)
+        self._held: list[str | tuple[int, ...]] = []
+        self._turns: dict[tuple[Message, int], _Turn] = {}
+        self._renderings: dict[tuple, Rendering] = {}
+
+    def render(
+        self, messages: Sequence[Message], cap: int, prefix: str, template: Mapping[str, Any] | None
+    ) -> Rendering:
+        """Each trimmable part keeps at most `cap` tokens."""
+        turns = [self._turns.get((one, cap)) or self._new_turn(one, cap) for one in messages]
+        key = (*turns, prefix, repr(template))  # A template's arguments need not hash.
+        if (rendering := self._renderings.get(key)) is None:
+            text = self._apply_template(turns, template) + self._opening(prefix)
+            earlier = next((turn.latest for turn in reversed(turns) if turn.latest), None)
+            rendering = self._to_ids(text, earlier or Rendering((), False, []))
+            self._renderings[key] = turns[-1].latest = rendering
+        return rendering
+
+    def _new_turn(self, message: Message, cap: int) -> _Turn:
+        speaker, parts = message
+        # Text is joined before it is escaped, as a marker may be split over two parts.
+        done, text = "", ""
+        for part in parts:
+            if isinstance(part, Reply):
+                done += self._escaped(text) + self._reply(part, own_turn=speaker == "assistant")
+                text = ""
+            elif isinstance(part, Trimmable):
+                text += self._vocabulary.shortened(part.text, part.at_most(cap))
+            else:
+                text += part
+        turn = _Turn({"role": speaker, "content": done + self._escaped(text)})
+        return self._turns.setdefault((message, cap), turn)
+
+    def _hold(self, piece: str | tuple[int, ...]) -> str:
+        self._held.append(piece)
+        return f"{_OPEN}{len(self._held) - 1}{_CLOSE}"
+
+    def _escaped(self, text: str) -> str:
+        return self._unsafe.sub(lambda found: self._hold(found[0]), text)
+
+    def _opening(self, prefix: str) -> str:
+        """A reply's prefix. It may open or close a thought, and do nothing else."""
+        return self._unsafe.sub(
+            lambda mark: mark[0] if mark[0] in (THINK, END_THINK) else self._hold(mark[0]), prefix
+        )
+
+    def _reply(self, reply: Reply, own_turn: bool) -> str:
+        start, end = reply.spoken
+        text = self._hold(reply.ids[start:end] if reply.ids else reply.text)
+        if not own_turn:
+            return text
+        opening, closing = (self._vocabulary.controls.get(mark) for mark in (THINK, END_THINK))
+        if not start or closing is None:
+            return self._opening(reply.prefix) + self._hold(reply.ids[:start]) + text
+        # The marks stay in view, so that a template that drops earlier thinking can.
+        thought = tuple(token for token in reply.ids[:start] if token not in (opening, closing))
+        prefix = self._opening(reply.prefix.removeprefix(THINK))
+        return f"{THINK}{prefix}{self._hold(thought)}{END_THINK}{text}"
+
+    def _apply_template(self, turns: list[_Turn], template: Mapping[str, Any] | None) -> str:
+        if template is None:
+            return "".join(turn.shown["content"] for turn in turns)
+        tokenizer = self._vocabulary.tokenizer
+        if not tokenizer.chat_template:
+            raise UserError("The model has no chat template. Set role.chat=False for raw prompts.")
+        try:
+            return tokenizer.apply_chat_template(
+                [turn.shown for turn in turns],
+                tokenize=False,
+                add_generation_prompt=True,
+                **template,
+            )
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refused a prompt: {error}") from error
+
+    def _to_ids(self, text: str, earlier: Rendering) -> Rendering:
+        """Takes from `earlier` as much as `text` repeats. A template may rewrite any past turn."""
+        start = kept = 0
+        for said, _ in earlier.spans:
+            if not text.startswith(said, start):
+                break
+            start, kept = start + len(said), kept + 1
+        spans = earlier.spans[:kept]
+        known = spans[-1].ids_so_far if spans else 0
+        encode, ids = self._vocabulary.encode, list[int]()
+        run, read = "", start  # Adjacent text is encoded together, as the tokenizer itself would.
+        for mark in self._markup.finditer(text, start):
+            piece = None if mark[1] else self._held[int(mark[2])]
+            run, read = run + text[read : mark.start()], mark.end()
+            if isinstance(piece, str):
+                run += piece
+                continue
+            ids += encode(run)
+            ids += [self._vocabulary.controls[mark[1]]] if piece is None else self._quoted(piece)
+            spans.append(_Span(text[start:read], known + len(ids)))
+            run, start = "", read
+        ids += encode(run + text[read:])
+        return Rendering(earlier.ids[:known] + tuple(ids), text.rstrip().endswith(THINK), spans)
+
+    def _quoted(self, ids: tuple[int, ...]) -> Sequence[int]:
+        """A control token that the model drew mid-reply must not open a turn either."""
+        vocabulary = self._vocabulary
+        if vocabulary.control_ids.isdisjoint(ids):
+            return ids
+        spelt = (
+            vocabulary.encode(vocabulary.decode([one])) if one in vocabulary.control_ids else [one]
+            for one in ids
+        )
+        return list(chain.from_iterable(spelt))
+
+
+@cache
+def _patterns(controls: str) -> tuple[re.Pattern, re.Pattern]:
+    """What is escaped in a message, and what is not plain text in a rendered prompt."""
+    return re.compile(f"{controls}|{_OPEN}"), re.compile(f"({controls})|{_OPEN}(\\d+){_CLOSE}")

@@ -1,0 +1,116 @@
+"""Text to ids and back. No text can become a control token here."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from jaxagents.support.hub import read_json
+from jaxagents.text.encoding import Encoder
+from jaxagents.text.tokenizer import load_tokenizer
+from jaxagents.types.engine import Choices, Completion, Request
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Reply
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.tokenizer = load_tokenizer(folder)
+            spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        except Exception as error:
+            raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        # Qwen does not mark `<think>` or `<tool_response>` as special, yet they steer the model.
+        for token in spec["added_tokens"]:
+            token["special"] |= bool(re.fullmatch("<.+>", token["content"]))
+        self.controls = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
+        self.control_ids = frozenset(self.controls.values())
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self.control_pattern = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._plain = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
+        self._plain.encode_special_tokens = True
+        encoder = Encoder(self._plain, spec)
+        self.encode, self.shortened = encoder.encode, encoder.shortened
+        self.size: int = len(self.tokenizer)
+        self.stop_ids = self._read_stop_ids(folder)
+
+    def _read_stop_ids(self, folder: Path) -> tuple[int, ...]:
+        """The tokenizer's end id, then every other that a config file names."""
+        found = [self.tokenizer.eos_token_id]
+        for name in ("generation_config.json", "config.json"):
+            ids = read_json(folder / name).get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        if all(stop is None for stop in found):
+            raise UserError(f"The model in {folder} names no end-of-sequence token.")
+        return tuple(dict.fromkeys(stop for stop in found if stop is not None))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._plain.decode(list(ids), skip_special_tokens=False)
+
+    def stop_length(self, ids: Sequence[int], stop: Sequence[str], thinks: bool) -> int | None:
+        """How many ids it takes to complete a stop string. One in a thought does not count."""
+
+        def stopped(text: str) -> bool:
+            spoken = text if END_THINK in stop else split_thought(text, thinks)[1]
+            return any(mark in spoken for mark in stop)
+
+        return self._length_until(ids, stopped)
+
+    def _length_until(self, ids: Sequence[int], holds: Callable[[str], bool]) -> int | None:
+        if not holds(self.decode(ids)):
+            return None
+        return bisect_left(range(len(ids)), True, key=lambda n: holds(self.decode(ids[:n])))
+
+    def choices(self, options: Sequence[str], count: int) -> Choices:
+        if not 1 <= count <= len(options):
+            raise ActionError(f"Cannot pick {count} of {len(options)} choices.")
+        encoded = tuple(tuple(self.encode(option)) for option in options)
+        used = {token for option in encoded for token in option} if count > 1 else set()
+        free = [ids for ids in map(self.encode, ",;\n|") if len(ids) == 1 and ids[0] not in used]
+        if count > 1 and not free:
+            raise ActionError("To pick several choices, one of , ; | or a newline must be in none.")
+        return Choices(encoded, count, free[0][0] if free else -1, self.stop_ids[0], tuple(options))
+
+    def read(self, request: Request, done: Completion) -> Reply:
+        if done.reply:
+            return done.reply
+        reply = self.reply(
+            done.ids, cut=done.cut, prefix=request.prefix, stop=request.stop, thinks=request.thinks
+        )
+        if not (choices := request.choices):
+            return reply
+        picked = choices.picked(done.ids)
+        return replace(reply, picked=picked, text=", ".join(choices.texts[i] for i in picked))
+
+    def reply(
+        self, ids: Sequence[int], *, cut: bool, prefix: str, stop: Sequence[str], thinks: bool
+    ) -> Reply:
+        """The view of sampled ids. `thinks` says that the prompt has opened a thought."""
+        end = len(ids) - (ids[-1] in self.stop_ids and not cut)
+        start, (thinking, text) = 0, split_thought(self.decode(ids[:end]), thinks)
+        if thinking is not None:
+            start = self._length_until(ids[:end], lambda seen: END_THINK in seen) or end
+        for mark in stop:
+            text = text.partition(mark)[0]
+        return Reply(
+            text.strip(),
+            (thinking or "").strip(),
+            cut,
+            ids=tuple(ids),
+            spoken=(start, end),
+            prefix=prefix,
+        )
+
+
+def split_thought(text: str, thinks: bool) -> tuple[str | None, str]:
+    """A reply's opening thought, if it has one, and what follows."""
+    if not (thinks or text.lstrip().startswith(THINK)):
+        return None, text
+    thinking, _, spoken = text.lstrip().removeprefix(THINK).partition(END_THINK)
+    return thinking, spoken.lstrip()

@@ -1,0 +1,1 @@
+"""The trainer and its loop, with annotation, evaluation, warm starts and hosts."""

@@ -1,0 +1,54 @@
+"""Writes weights as a folder that transformers or peft loads."""
+
+import json
+from os import PathLike
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.roles import ENDPOINT, FROZEN, POLICY, roles_of, trained_weights
+from jaxagents.models.decoder import Params
+from jaxagents.models.weights import save_weights
+from jaxagents.support.files import building, local_path
+from jaxagents.support.hub import read_json
+from jaxagents.training.model import Model
+from jaxagents.types.errors import UserError, unknown
+
+_SHARED = (POLICY, FROZEN, ENDPOINT)
+
+
+def new_folder(name: str | PathLike) -> Path:
+    folder = local_path(name, "An export")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty. Export to a new folder.")
+    return folder
+
+
+def weights_of(config: ConfigDict, role: str | None) -> str:
+    """The name of the weights to export."""
+    named, trained = roles_of(config)[1], trained_weights(config)
+    if role is None and len(trained) > 1:
+        own = [name for name, one in named.items() if one.weights not in _SHARED]
+        raise UserError(f"The roles {own} have adapters of their own. Name a role to export.")
+    if role is None:
+        return trained[0] if trained else FROZEN
+    # Were it not a known role, a misspelt name would export another role's weights.
+    if role not in (*named, POLICY):
+        raise unknown("role", role, (*named, POLICY))
+    if (weights := named[role].weights if role in named else POLICY) == ENDPOINT:
+        raise UserError(f"{role!r} runs on an endpoint, so its weights are not here.")
+    return weights
+
+
+def export_model(model: Model, params: Params, folder: Path) -> None:
+    """In float32, as rounding could erase a short run's changes."""
+    with building(folder) as draft:
+        model.describe_in(draft)
+        config = read_json(draft / "config.json")
+        config.update(dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, "float32"))
+        # `generate` reads stop ids from this file alone.
+        generation = read_json(draft / "generation_config.json")
+        generation["eos_token_id"] = list(model.chat.vocabulary.stop_ids)
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
+        (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        save_weights(params, model.arch, draft)

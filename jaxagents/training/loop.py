@@ -1,0 +1,210 @@
+"""The training loop, with its logs, evaluations and checkpoints. It names no method and no role."""
+
+import json
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxagents.config.roles import START
+from jaxagents.learning.learner import ScorePack
+from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.log import Log, is_due
+from jaxagents.support.files import read_lines, write_text
+from jaxagents.support.garbage import rare_collections
+from jaxagents.support.hub import read_json
+from jaxagents.support.interrupts import noting_interrupts
+from jaxagents.support.progress import counting, say
+from jaxagents.training import datasets, hosts
+from jaxagents.training.evaluation import evaluate
+from jaxagents.training.health import Warnings
+from jaxagents.training.model import Model, find_model
+from jaxagents.training.setup import Setup
+from jaxagents.training.teacher import Teacher, check_teacher, needs_teacher
+from jaxagents.training.trainer import Trainer
+from jaxagents.training.warm_start import starting_weights
+from jaxagents.types.engine import Engine
+from jaxagents.types.errors import UserError
+
+OnStep = Callable[[Mapping[str, Any]], None]
+
+
+class Run:
+    def __init__(self, setup: Setup, folder: RunFolder, engine: Engine | None = None) -> None:
+        """Checks what it can before any weights are loaded or any passage is embedded."""
+        self._setup, self._config, self._folder = setup, setup.config, folder
+        setup.check_data()
+        self._data_digest = datasets.digest(setup.training)
+        self._resumes = folder.can_resume(setup.config, self._data_digest)
+        name = setup.config.model.name
+        files = hosts.patiently(lambda: folder.model if self._resumes else find_model(name))
+        self._model = model = Model(files, setup.config, setup.method.needs)
+        self._evaluating = setup.team.rollout_config(model.chat)
+        # A teacher's run may have gone on since, and the student must keep its target.
+        self._teacher_step = read_json(folder.teacher_record).get("step") if self._resumes else None
+        self._teacher: Teacher | None = None
+        if needs_teacher(setup) and (source := setup.config.teacher.source):
+            self._teacher = check_teacher(source, self._teacher_step, model)
+        hosts.patiently(setup.corpora.check)  # It may read a corpus, whose size the rest needs.
+        model.refuse_what_cannot_fit()
+        self._trainer = Trainer(setup, model, engine or model.sampler())
+        self._warnings = Warnings(setup.config)
+        self._log: Log | None = None
+        self._tokens: float = 0
+        self._stops: list[int] = []
+
+    @contextmanager
+    def opened(self) -> Iterator["Run"]:
+        """Locks the folder, and makes it this run's. A signal takes effect once it is let go."""
+        folder = self._folder
+        with folder.locked() if hosts.is_first() else nullcontext():
+            if folder.can_resume(self._config, self._data_digest) != self._resumes:
+                raise UserError(f"Another process has just trained in {folder.location}.")
+            # Past this, all have read the folder, and the first one may change it.
+            hosts.agree(data=self._data_digest, checkpoints=folder.checkpoints.steps())
+            if self._resumes:
+                self._trainer.step = step = folder.step(None)
+                taken = [line for line in read_lines(folder.metrics) if line["step"] <= step]
+                self._tokens = hosts.share(sum(line["tokens"] for line in taken))[0]
+            elif hosts.is_first():
+                folder.clear()
+                folder.store(self._config, self._data_digest)
+                folder.model.mkdir()
+                self._model.describe_in(folder.model)
+                folder.publish()
+            yield self
+        hosts.meet()
+        if self._stops:
+            signal.raise_signal(self._stops[0])
+
+    def awaits_teacher(self) -> bool:
+        """Whether the folder lacks the teacher that it needs."""
+        steps = RunFolder(self._folder.teacher).checkpoints.steps()
+        return self._uses_teacher() and self._teacher_step not in steps
+
+    def train(self, on_step: OnStep | None = None) -> None:
+        folder, done = self._folder, self._trainer.step
+        with ExitStack() as stack:
+            with folder.checkpoints.writing():
+                self._resume() if self._resumes else self._begin()
+                if hosts.is_first():
+                    log = Log(self._config, folder, self._model.chat.vocabulary, done)
+                    self._log = stack.enter_context(closing(log))
+                # Embedding may take hours, so it comes after all else that can fail.
+                if not self._is_last(done):
+                    self._setup.corpora.open_together(self._setup.training, hosts)
+                stack.enter_context(rare_collections())
+                self._evaluate_and_prune(done)
+                stack.enter_context(noting_interrupts(self._stops))
+                self._take_steps(done, on_step, self._stops)
+            if self._log:
+                self._log.prune()
+
+    def _take_steps(self, step: int, on_step: OnStep | None, stops: list[int]) -> None:
+        config, checkpoints = self._config, self._folder.checkpoints
+        with counting("Step", config.steps, step) as advance:
+            while not self._is_last(step):
+                step += 1
+                metrics = self._take_step(step)
+                advance(_status(metrics), self._expected_steps(step))
+                stopping = any(hosts.share(bool(stops)))
+                due = is_due(step, config.checkpoint.every) or self._evaluates(step)
+                # Saving comes first, so that an evaluation which fails costs no training.
+                if due or stopping or self._is_last(step):
+                    checkpoints.save(step, self._trainer.states)
+                    if not stopping:
+                        self._evaluate_and_prune(step)
+                        stopping = any(hosts.share(bool(stops)))
+                if on_step:
+                    on_step(metrics)
+                if stopping:
+                    checkpoints.wait()
+                    stops.append(signal.SIGTERM)  # Another host may have had the signal.
+                    say(f"Saved step {step}. The same command resumes the run.")
+                    break
+
+    def _is_last(self, step: int) -> bool:
+        return step >= self._config.steps or 0 < self._config.token_budget <= self._tokens
+
+    def _expected_steps(self, step: int) -> int:
+        steps, budget = self._config.steps, self._config.token_budget
+        if not (budget and self._tokens):
+            return steps
+        return min(steps, max(step, math.ceil(step * budget / self._tokens)))
+
+    def _uses_teacher(self) -> bool:
+        """A run that has no step left to take needs none, and it may have been deleted."""
+        finished = self._resumes and self._is_last(self._trainer.step)
+        return needs_teacher(self._setup) and not finished
+
+    def _load_teacher(self) -> ScorePack | None:
+        if not self._uses_teacher():
+            return None
+        folder = self._folder
+        teacher = self._teacher or check_teacher(
+            str(folder.teacher), self._teacher_step, self._model
+        )
+        if hosts.is_first() and not self._resumes:
+            write_text(folder.teacher_record, json.dumps(teacher.record))
+        return teacher.load()
+
+    def _begin(self) -> None:
+        teacher, start = self._load_teacher(), starting_weights(self._model, self._evaluating)
+        self._folder.checkpoints.save_start(start)
+        self._trainer.begin(start, teacher)
+
+    def _resume(self) -> None:
+        folder, model, step = self._folder, self._model, self._trainer.step
+        say(f"Resuming from step {step}.")
+        teacher = self._load_teacher()
+        restore = partial(folder.checkpoints.state, step) if step else None
+        layout = model.layout(model.start_dtype)
+        self._trainer.begin(folder.checkpoints.weights(0, START, layout), teacher, restore)
+        if hosts.is_first():
+            folder.store(self._config, self._data_digest)
+
+    def _take_step(self, step: int) -> dict[str, Any]:
+        start = time.perf_counter()
+        with self._profiling(step):
+            result = self._trainer.take_step()
+        metrics = {**result.metrics, "time/step": time.perf_counter() - start}
+        self._tokens += metrics["tokens"]
+        self._warnings.check(result.trees)
+        if self._log:
+            self._log.step(result.trees, result.credits, metrics)
+        return metrics
+
+    def _profiling(self, step: int) -> AbstractContextManager:
+        if step in self._config.log.profile_steps:
+            return jax.profiler.trace(self._folder.path / "profile")
+        return nullcontext()
+
+    def _evaluates(self, step: int) -> bool:
+        due = step == 0 or self._is_last(step) or is_due(step, self._config.eval.every)
+        return bool(self._setup.held_out) and due
+
+    def _evaluate_and_prune(self, step: int) -> None:
+        """Pruning waits until it is known whether this step is the best."""
+        if hosts.share(self._evaluates(step) and not self._folder.eval_items(step).exists())[0]:
+            for data in self._setup.held_out:
+                self._setup.corpora.open_together([data], hosts)
+            engine, rest = self._trainer.engine, (self._setup.corpora, self._config)
+            done = [
+                evaluate(self._evaluating, engine, data, *rest) for data in self._setup.held_out
+            ]
+            self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
+            if self._log:
+                self._log.evaluation(step, done)
+        if self._log:
+            self._log.prune()
+
+
+def _status(metrics: Mapping[str, float]) -> str:
+    seconds = metrics["time/step"]
+    speed = metrics["tokens"] / seconds
+    return f"reward {metrics['reward']:.3f}  {seconds:.1f} s/step  {speed:,.0f} tokens/s"

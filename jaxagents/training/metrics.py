@@ -1,0 +1,102 @@
+"""What one step logs, for the team and for each role."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from jaxagents.credit.rules import Credit, decided, episodes_with
+from jaxagents.credit.table import Target, flat_groups
+from jaxagents.learning.learner import UpdateStats
+from jaxagents.types.tree import Call, Episode, Tree
+
+
+def part_names(episodes: Iterable[Episode]) -> list[str]:
+    return list(dict.fromkeys(name for episode in episodes for name in episode.reward.parts))
+
+
+def part_values(episodes: Iterable[Episode], name: str) -> list[float]:
+    """A failed episode has no parts, and counts as zero in each."""
+    counted = (e for e in episodes if name in e.reward.parts or e.status == "failed")
+    return [episode.reward.parts.get(name, 0.0) for episode in counted]
+
+
+def rollout_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict[str, float]:
+    episodes = [episode for tree in trees for episode in tree.episodes]
+    scored = [episode for tree in trees for episode in tree.scored]
+    calls = [call for tree in trees for call in tree.calls]
+    return {
+        "reward": fmean(episode.reward.outcome for episode in scored),
+        **{f"reward/{name}": fmean(part_values(scored, name)) for name in part_names(scored)},
+        "episodes": len(episodes),
+        "failed": sum(episode.status == "failed" for episode in episodes),
+        "overflowed": sum(episode.error.startswith("PromptOverflow") for episode in episodes),
+        "excluded": len(episodes) - len(scored),
+        "calls": len(calls),
+        "trimmed": sum(call.trimmed for call in calls),
+        **_role_metrics(trees, credits),
+    }
+
+
+def _role_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict[str, float]:
+    seen: dict[str, list[float]] = defaultdict(list)
+    flat, groups = flat_groups(credits), set()
+    for tree in trees:
+        for call, episodes in episodes_with(tree).items():
+            role, credit = f"roles/{call.role}", credits.get(call)
+            seen[f"{role}/entropy"] += [call.entropies[index] for index in decided(call)]
+            seen[f"{role}/reply_tokens"].append(len(call.reply.ids))
+            seen[f"{role}/cut"].append(call.reply.cut)
+            for episode in episodes:
+                local = episode.reward.local_to(call)
+                to_blame = episode.status == "failed" and call is episode.calls[-1]
+                penalised = any(value < 0 for value in local.values())
+                seen[f"{role}/valid"].append(not (to_blame or penalised))
+                for name, value in local.items():
+                    seen[f"{role}/reward/{name}"].append(value)
+            if credit and credit.reward is not None:
+                seen[f"{role}/reward"].append(credit.reward)
+            if credit and credit.group is not None and (role, credit.group) not in groups:
+                groups.add((role, credit.group))
+                seen[f"{role}/flat_groups"].append(credit.group in flat)
+    return {name: fmean(values) for name, values in sorted(seen.items()) if values}
+
+
+def update_metrics(stats: UpdateStats) -> dict[str, float]:
+    metrics = {
+        "loss": stats.loss,
+        "grad_norm": stats.grad_norm,
+        "updates": stats.updates,
+        "empty_batch": int(not stats.roles),
+        "non_finite_updates": stats.non_finite,
+        "tokens/trained": stats.tokens,
+        "attention_pairs": stats.pairs,
+        "tokens/padding": stats.padded_tokens - stats.tokens,
+    }
+    roles, log_probs = np.array(stats.roles), np.array(stats.log_probs)
+    gap = np.abs(log_probs - stats.sampled_log_probs)
+    if len(gap) and np.isfinite(gap).all():
+        metrics |= {"log_prob_gap/mean": float(gap.mean()), "log_prob_gap/max": float(gap.max())}
+    to_anchor = np.clip(np.array(stats.anchor_log_probs) - log_probs, -20, 20)
+    for role in sorted(set(stats.roles)):
+        metrics[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
+        if len(gaps := to_anchor[(roles == role) & np.isfinite(to_anchor)]):
+            metrics[f"roles/{role}/kl"] = float(np.mean(np.expm1(gaps) - gaps))
+    return metrics
+
+
+def critic_metrics(
+    before: Mapping[Hashable, np.ndarray], targets: Mapping[Hashable, Target], stats: UpdateStats
+) -> dict[str, float]:
+    """The critic had not seen this step's episodes when it gave the values `before`."""
+    metrics = {"critic/loss": stats.loss, "critic/grad_norm": stats.grad_norm}
+    pairs = [
+        np.stack(np.broadcast_arrays(target.returns, before[key]))[:, decided(target.call)]
+        for key, target in targets.items()
+    ]
+    if pairs:
+        returns, values = np.concatenate(pairs, axis=1)
+        if spread := returns.var():
+            metrics["critic/explained"] = float(1 - np.mean((returns - values) ** 2) / spread)
+    return metrics

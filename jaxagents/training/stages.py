@@ -1,0 +1,71 @@
+"""`train`: the run that trains a recipe's teacher, if it declares one, and then its own."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxagents.config.functions import refuse_while_importing
+from jaxagents.config.recipes import Recipe, build_config
+from jaxagents.runs.folder import RunFolder
+from jaxagents.support.progress import say
+from jaxagents.training.loop import OnStep, Run
+from jaxagents.training.setup import Setup
+from jaxagents.training.teacher import needs_teacher
+from jaxagents.training.trained import TrainedTeam
+from jaxagents.types.engine import Engine
+from jaxagents.types.errors import UserError
+
+_INHERITED = (
+    *("seed", "model", "lora", "data", "warm_start", "mesh", "sampler", "checkpoint"),
+    *("eval", "log", "backend"),
+)
+
+
+def train(
+    recipe: Recipe,
+    workdir: str | PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    on_step: OnStep | None = None,
+    engine: Engine | None = None,
+) -> TrainedTeam:
+    """Trains a team, or resumes if `workdir` holds this run.
+
+    Args:
+        recipe: A name such as "mhgpo:demo", a path to a recipe, or a config of your own. A run
+            that a name began goes on with its stored config, even if that recipe has changed.
+        workdir: The run folder.
+        overrides: Config values by dotted key, such as `{"steps": 10, "model.name": "..."}`.
+        on_step: Called with each step's metrics.
+        engine: What samples, in place of the JAX sampler.
+    """
+    refuse_while_importing()
+    folder = RunFolder(fspath(workdir))
+    config = folder.config_to_train(recipe, overrides)
+    setup, first = Setup(config), None
+    if needs_teacher(setup) and not config.teacher.source:
+        first = Setup(teacher_config(config), setup.corpora)  # The same data has the same index.
+    with Run(setup, folder, engine).opened() as run:
+        if first and run.awaits_teacher():
+            say("Stage 1: the teacher.")
+            with Run(first, RunFolder(folder.teacher), engine).opened() as teacher:
+                teacher.train()
+            say("Stage 2: the student.")
+        run.train(on_step)
+    folder = RunFolder(fspath(workdir))  # Opened anew, for what the first host put in a bucket.
+    return TrainedTeam(config, folder, folder.step(None))
+
+
+def teacher_config(config: ConfigDict) -> ConfigDict:
+    """The recipe that `teacher.recipe` declares, with the student's model and data."""
+    section = config.teacher
+    if not section.recipe:
+        raise UserError("This run needs a teacher. Set teacher.source or teacher.recipe.")
+    shared = {key: config[key] for key in _INHERITED}
+    shared["role"] = {key: config.role[key] for key in ("system", "chat", "template_args")}
+    first = build_config(section.recipe, shared | {"steps": section.steps})
+    if first.teacher.recipe and not first.teacher.source:
+        raise UserError(f"The teacher's recipe {section.recipe} trains a teacher of its own.")
+    return first

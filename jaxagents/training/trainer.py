@@ -1,0 +1,259 @@
+"""One training step, in stages: roll out, annotate, credit, update, publish."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from jaxagents.config.recipes import Recipe, build_config
+from jaxagents.config.roles import (
+    CRITIC,
+    FROZEN,
+    START,
+    TEACHER,
+    samples_from_start,
+    trained_weights,
+)
+from jaxagents.credit.assignment import as_credits
+from jaxagents.credit.rules import Batch, Credit, Credits
+from jaxagents.credit.table import Target, value_table
+from jaxagents.learning.learner import Learner, ScorePack, UpdateStats
+from jaxagents.learning.optimizer import TrainState, learning_rate
+from jaxagents.models.decoder import Params
+from jaxagents.models.lora import merged, overlay
+from jaxagents.training.annotation import with_teacher, with_values
+from jaxagents.training.evaluation import evaluate
+from jaxagents.training.export import export_model, new_folder, weights_of
+from jaxagents.training.health import refuse_outages
+from jaxagents.training.hosts import roll_out_together, share
+from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
+from jaxagents.training.model import Model, find_model
+from jaxagents.training.setup import Setup
+from jaxagents.training.teacher import check_teacher, needs_teacher
+from jaxagents.training.warm_start import starting_weights
+from jaxagents.types.engine import Engine
+from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Call, Task, Tree
+
+Restore = Callable[[str, TrainState], TrainState]
+"""Reads the state of a name, given its layout."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    trees: list[Tree]
+    credits: dict[Call, Credit]
+    metrics: dict[str, float]
+
+
+class Trainer:
+    """Holds the weights, and takes steps with the engine that it is given. It writes no files."""
+
+    def __init__(self, setup: Setup, model: Model, engine: Engine) -> None:
+        if not isinstance(engine, Engine):
+            raise UserError("An engine needs counts, submit, advance, reset, publish and withdraw.")
+        self.config, self.engine, self.learner = setup.config, engine, model.learner()
+        self.rollout_config = setup.training_rollouts(model.chat)
+        self.step = 0
+        """How many updates have been made."""
+        self.states: dict[str, TrainState] = {}
+        """The shared policy, each role's own adapter, and the critic, where the run has them."""
+        self._setup, self._model, self._method = setup, model, setup.method
+        self._critic = model.learner(critic=True) if CRITIC in setup.method.needs else None
+        self._policies = trained_weights(setup.config)
+        self._base: Params | None = None
+        self._fixed: dict[str, ScorePack] = {}
+        self._published = False
+
+    @classmethod
+    def from_recipe(
+        cls,
+        recipe: Recipe,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        engine: Engine | None = None,
+    ) -> "Trainer":
+        """A trainer at step 0, after any warm start. The default engine is the JAX sampler."""
+        config = build_config(recipe, overrides)
+        setup = Setup(config)
+        if needs_teacher(setup) and not config.teacher.source:
+            raise UserError("A Trainer trains no teacher. Train one, and set teacher.source.")
+        setup.check_data()
+        model = Model(find_model(config.model.name), config, setup.method.needs)
+        teacher = (
+            check_teacher(config.teacher.source, None, model) if needs_teacher(setup) else None
+        )
+        setup.corpora.check()
+        model.refuse_what_cannot_fit()
+        trainer = cls(setup, model, engine or model.sampler())
+        trainer.begin(
+            starting_weights(model, trainer.rollout_config), teacher.load() if teacher else None
+        )
+        return trainer
+
+    def begin(
+        self, start: Params, teacher: ScorePack | None = None, restore: Restore | None = None
+    ) -> None:
+        """Consumes `start`, which is the KL reference and what frozen roles and adapters run on."""
+        model = self._model
+        if samples_from_start(self.config):
+            self.engine.publish({FROZEN: start})
+        self._base = start if model.lora else None
+        if START in self._method.needs or self.config.teacher.source == START:
+            self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
+        if teacher := teacher or self._fixed.get(START):
+            self._fixed[TEACHER] = teacher
+        learners = dict.fromkeys(self._policies, self.learner)
+        learners |= {CRITIC: self._critic} if self._critic else {}
+        for name, learner in learners.items():
+            if restore:
+                self.states[name] = restore(name, learner.programs.state_layout)
+            elif model.lora or name == CRITIC:
+                key = np.array([self.config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
+                self.states[name] = learner.init(learner.programs.start(start, key))
+            else:
+                self.states[name] = learner.init(start)
+        self.publish()
+
+    def take_step(self, tasks: Sequence[Task] | None = None) -> StepResult:
+        """Every stage in turn."""
+        seconds: dict[str, float] = {}
+        with _timed(seconds, "rollout"):
+            trees = self.roll_out(tasks)
+        sampled = sum(map(Counter, share(self.engine.counts)), Counter[str]())
+        with _timed(seconds, "credit"):
+            batch = self.annotate(trees)
+            credits = self.credit(batch)
+        with _timed(seconds, "update"):
+            learned = self.update(batch, credits)
+        self.publish()
+        fused = self._model.fused_attention()
+        metrics = {
+            "step": self.step,
+            **rollout_metrics(trees, credits),
+            **learned,
+            "tokens": sampled["prompt"] + sampled["decoded"],
+            **{f"tokens/{name}": count for name, count in sorted(sampled.items())},
+            **{f"fused_attention/{part}": int(on) for part, on in fused.items()},
+            **seconds,
+        }
+        return StepResult(trees, credits, metrics)
+
+    def roll_out(self, tasks: Sequence[Task] | None = None) -> list[Tree]:
+        """Scored trees, by default for the next step's tasks.
+
+        Judges and counterfactual replays need the engine, so they run here, beside the episodes.
+        """
+        if tasks is None:
+            tasks = self._setup.tasks.batch(self.step, self.config.rollout.tasks)
+        if not (tasks and all(isinstance(task, Task) for task in tasks)):
+            raise UserError("roll_out takes a list of jaxagents.Task.")
+        rollouts = self._method.rollouts(self.step + 1, tasks)
+        trees = roll_out_together(self.rollout_config, self._up_to_date_engine(), rollouts)
+        refuse_outages(trees, self.config.rollout.max_excluded)
+        return trees
+
+    def annotate(self, trees: Sequence[Tree]) -> Batch:
+        """The batch that credit rules read, with the teacher's and the critic's scores."""
+        model, batch = self._model, self._method.batch(self.step + 1, trees)
+        if model.backend.frees_early:
+            self._withdraw()
+        if TEACHER in self._method.needs:
+            batch = with_teacher(
+                batch, self._method, partial(self.learner.score, self._fixed[TEACHER])
+            )
+        if self._critic:
+            weights = self._critic.scorer(overlay(self._base, self.states[CRITIC].params))
+            critic, encode = partial(self._critic.score, weights), model.chat.vocabulary.encode
+            batch = with_values(batch, self._method, critic, encode, model.max_length)
+        return batch
+
+    def credit(self, batch: Batch) -> dict[Call, Credit]:
+        """Each role's credit rule. It changes nothing, so it can be called again."""
+        return self._method.credit(batch)
+
+    def update(self, batch: Batch, credits: Credits) -> dict[str, float]:
+        """Trains on the calls in `credits`, which may be bare advantages. Returns the metrics."""
+        config, schedule, given = self.config, self.config.optimizer, as_credits(credits)
+        if strays := given.keys() - set(batch.calls):
+            role = min(call.role for call in strays)
+            raise UserError(f"A call of {role!r} has credit, but is not among `batch.calls`.")
+        targets = self._method.loss_table(batch, given)
+        value_targets = value_table(batch, given) if self._critic else {}
+        scale = learning_rate(self.step + 1, 1.0, schedule.warmup_steps, schedule.decay_steps)
+
+        def fit(name: str, learner: Learner, own: Sequence[Target], peak: float) -> UpdateStats:
+            self.states[name], stats = learner.update(
+                self.states[name],
+                own,
+                scale * peak,
+                base=self._base,
+                anchor=self._fixed.get(config.loss.anchor),
+                minibatches=config.learner.minibatches,
+                epochs=config.learner.epochs,
+                make_room=self._withdraw,
+            )
+            return stats
+
+        all_stats = []
+        for name in self._policies:
+            own = [target for target in targets if target.call.weights == name]
+            all_stats.append(fit(name, self.learner, own, schedule.learning_rate))
+        metrics = update_metrics(UpdateStats.of_all(all_stats))
+        if self._critic:
+            stats = fit(
+                CRITIC, self._critic, [*value_targets.values()], config.critic.learning_rate
+            )
+            metrics |= critic_metrics(batch.values, value_targets, stats)
+            metrics["non_finite_updates"] += stats.non_finite
+        self.step += 1
+        return metrics | {"learning_rate": scale * schedule.learning_rate}
+
+    def publish(self) -> None:
+        """Gives the engine the latest weights."""
+        trained = {name: self.states[name].params for name in self._policies}
+        self.engine.publish(trained, FROZEN if self._base else None)
+        self._published = True
+
+    def evaluate(self) -> list[dict[str, Any]]:
+        """A summary for each set in `data.eval`, as `jaxagents eval` prints it."""
+        setup, engine = self._setup, self._up_to_date_engine()
+        if not setup.held_out:
+            raise UserError("There is no data to evaluate on. Set data.eval.")
+        scoring = setup.team.rollout_config(self._model.chat)
+        done = (
+            evaluate(scoring, engine, data, setup.corpora, self.config) for data in setup.held_out
+        )
+        return [{"step": self.step, **one.summary} for one in done]
+
+    def export(self, folder: str | PathLike, *, role: str | None = None) -> None:
+        """Writes trained weights as a Hugging Face model folder, with any adapter merged."""
+        path, name = new_folder(folder), weights_of(self.config, role)
+        if name not in self._policies:
+            raise UserError("A Trainer exports only weights that it trains.")
+        params, scale = self.states[name].params, self._model.arch.adapter_scale
+        export_model(self._model, merged(self._base, params, scale) if self._base else params, path)
+
+    def _up_to_date_engine(self) -> Engine:
+        if not self._published:
+            self.publish()
+        return self.engine
+
+    def _withdraw(self) -> None:
+        self.engine.withdraw(self._policies)
+        self._published = False
+        self._model.backend.after_freeing()
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[f"time/{phase}"] = time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""Plain data: tasks, trees, the engine's protocol and errors."""

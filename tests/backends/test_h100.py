@@ -1,0 +1,86 @@
+"""What the CUDA compiler makes of the real programs. `make test-compile` runs these."""
+
+import json
+import math
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from jaxagents.backends.backend import Backend
+from jaxagents.backends.compiling import traced_programs
+from jaxagents.backends.hlo import Program
+from jaxagents.backends.offline import absent_devices
+from jaxagents.backends.placement import Placement
+from jaxagents.cli import main
+from jaxagents.config.recipes import build_config
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.sharding import make_mesh
+from tests.paper_models import MODEL_OF
+
+pytestmark = pytest.mark.compiler
+LAYERS = 3
+
+
+@pytest.fixture(autouse=True)
+def compiler():
+    assert find_spec("jax_cuda13_plugin"), "These need the extra `compile`: run make test-compile."
+
+
+def compiled(program, devices):
+    arch = Architecture.from_config(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
+    mesh = make_mesh(devices=absent_devices("h100", devices))
+    placement = Placement(
+        build_config("mhgpo"), arch, mesh, Backend("gpu", 60 << 30, present=False), ()
+    )
+    return dict(traced_programs(placement))[program].lower().compile(), placement
+
+
+@pytest.mark.parametrize(("program", "loops"), [("prefill", 0), ("decode", 1)])
+def test_sampling_has_no_loop_in_a_layer_and_copies_no_pool(program, loops):
+    done, placement = compiled(program, 1)
+    steps = [one for one, _ in Program(done.as_text()).walk()]
+    assert sum(one.operation in ("while", "conditional") for one in steps) == loops
+    assert sum("__cudnn$fmha" in one.attributes for one in steps) >= LAYERS
+    pool = placement.memory().rollout["kv_pool"]
+    used = done.memory_analysis()
+    assert used.alias_size_in_bytes == pytest.approx(pool, rel=0.01)
+    assert used.temp_size_in_bytes < pool / LAYERS / 2  # One layer's keys.
+
+
+def test_weights_are_gathered_in_bfloat16_twice_a_layer_and_the_head_once():
+    done, placement = compiled("gradient", 8)
+    program, arch = Program(done.as_text()), placement.arch
+    in_layers = outside = 0
+    for one, loops in program.walk():
+        arrays = program.exchanged(one) if one.collective == "all-gather" else ()
+        for array in (array for array in arrays if math.prod(array.shape) >= arch.width**2):
+            assert array.dtype == "bf16"
+            if arch.vocab in array.shape:
+                assert not loops
+                outside += array.bytes
+            else:
+                in_layers += array.bytes * math.prod(loop.trips for loop in loops)
+    layer = arch.width * (2 * (arch.heads + arch.kv_heads) * arch.head_size + 3 * arch.mlp_width)
+    assert 1 <= in_layers / (2 * layer * LAYERS) <= 2
+    assert 1 <= outside / (2 * arch.vocab * arch.width) <= 2  # The head is the embedding too.
+
+
+def test_decoding_moves_little_more_than_it_must():
+    script = Path(__file__).parents[2] / "benchmarks/decode_bytes.py"
+    counted = json.loads(subprocess.check_output([sys.executable, script]))
+    assert 1 < counted["times_the_floor"] <= 1.5
+
+
+def test_a_plan_compiles_and_its_arithmetic_is_near_the_compilers(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(MODEL_OF["mhgpo"] | {"num_hidden_layers": 4}))
+    assert main(["plan", "mhgpo", f"--config.model.name={tmp_path}", "--compile"]) == 0
+    plan, *programs = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [one["program"] for one in programs] == ["prefill", "decode", "gradient"]
+    assert all(one["fits"] and one["fused_attention"] for one in programs)
+    assert [bool(one["collective_gb"]) for one in programs] == [False, False, True]
+    for one, phase in zip(programs, ("rollout", "rollout", "update"), strict=True):
+        planned = sum(plan["always"].values()) + sum(plan[phase].values())
+        assert one["peak_gb"] == pytest.approx(planned, rel=0.2)

@@ -1,0 +1,54 @@
+"""The real GPU and TPU programs, lowered for devices that are not here."""
+
+import re
+
+import pytest
+
+from jaxagents.backends.backend import Backend
+from jaxagents.backends.compiling import traced_programs
+from jaxagents.backends.placement import Placement
+from jaxagents.config.recipes import build_config
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.sharding import make_mesh
+from tests.paper_models import MODEL_OF
+
+LAYERS, PACK = 2, 32_768
+KERNEL = {"cuda": "@__cudnn$fmha", "tpu": "@tpu_custom_call"}
+
+
+def lowered(platform, mesh, overrides):
+    arch = Architecture.from_config(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
+    backend = Backend("gpu" if platform == "cuda" else "tpu", 60 << 30, present=False)
+    placement = Placement(build_config("mhgpo", overrides), arch, make_mesh(*mesh), backend, ())
+    assert max(placement.pack_tokens) == PACK
+    return {
+        name: traced.lower(lowering_platforms=(platform,)).as_text()
+        for name, traced in traced_programs(placement)
+    }
+
+
+@pytest.fixture(autouse=True)
+def cudnn_version(monkeypatch):
+    # JAX asks the installed cuDNN, and here there is none.
+    name = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(name, lambda: 91_900)
+
+
+@pytest.mark.parametrize("platform", KERNEL)
+@pytest.mark.parametrize(("mesh", "rank"), [((1, 1, 1), 0), ((1, 2, 2), 8)])
+def test_every_program_calls_the_fused_kernels(platform, mesh, rank):
+    programs = lowered(platform, mesh, {"lora.rank": rank})
+    for name, text in programs.items():
+        assert KERNEL[platform] in text, name
+    for text in (programs["prefill"], programs["decode"]):
+        donated = text.count("tf.aliasing_output") + text.count("jax.buffer_donor")
+        assert donated == 2 * LAYERS  # The pool.
+    backward = "SoftmaxBackward" if platform == "cuda" else "splash_mha_dkv"
+    assert backward in programs["gradient"]
+    assert not re.search(rf"[<x]{PACK}x{PACK}x", programs["gradient"])
+
+
+def test_without_fused_attention_no_program_calls_a_kernel():
+    programs = lowered("cuda", (1, 1, 1), {"model.fused_attention": False})
+    assert not any(KERNEL["cuda"] in text for text in programs.values())
+    assert not re.search(rf"[<x]{PACK}x{PACK}x", programs["gradient"])

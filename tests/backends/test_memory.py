@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from jaxagents import UserError
+from jaxagents.backends.backend import Backend
+from jaxagents.backends.cpu.backend import Cpu
+from jaxagents.backends.memory import GB
+from jaxagents.backends.placement import Placement
+from jaxagents.cli import main
+from jaxagents.config.recipes import build_config
+from jaxagents.models.architecture import Architecture
+from jaxagents.models.sharding import make_mesh
+from tests.paper_models import MODEL_OF
+from tests.quick import train
+
+
+def placed(recipe, gigabytes, overrides=None, shape=None):
+    arch = Architecture.from_config(MODEL_OF[shape or recipe])
+    backend = Backend("gpu", gigabytes * GB, present=False)
+    return Placement(build_config(recipe, overrides), arch, make_mesh(), backend, {"start"})
+
+
+@pytest.mark.parametrize("recipe", ["mhgpo", "agentflow", "opd"])
+def test_automatic_sizes_fill_the_device_and_fit(recipe):
+    small, large = placed(recipe, 44), placed(recipe, 105)
+    assert 0.8 * 44 * GB < small.memory().peak < 44 * GB
+    assert large.memory().peak < 105 * GB
+    assert large.sampler_sizes.pool_tokens > 2 * small.sampler_sizes.pool_tokens
+    assert (max(large.pack_tokens), max(large.sampler_sizes.decode_rows)) == (32_768, 512)
+
+
+def test_a_users_sizes_hold_and_the_others_follow():
+    given = {"sampler.pool_tokens": 20_000, "learner.pack_tokens": [5000]}
+    placement = placed("mhgpo", 59, given)
+    assert (placement.sampler_sizes.pool_tokens, placement.pack_tokens) == (20_000, (5000,))
+    assert max(placement.sampler_sizes.decode_rows) == 32
+    assert placed("mhgpo", 59, {"sampler.decode_rows": [7]}).sampler_sizes.decode_rows == (7,)
+
+
+def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(MODEL_OF["mhgpo"]))
+
+    def plan(*words):
+        assert main(["plan", "mhgpo", f"--config.model.name={tmp_path}", *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    one, eight = plan("--devices", "1"), plan()
+    assert (one["fits"], eight["fits"]) == (False, True)
+    assert "lora.rank" in one["advice"]
+    assert one["always"]["trained_state"] == pytest.approx(12 * 8.03e9 / GB, rel=1e-3)
+    assert eight["always"]["trained_state"] == pytest.approx(
+        one["always"]["trained_state"] / 8, rel=0.01
+    )
+    # Two bytes for each weight, and for each key and value of 32 layers of 8 heads of 128.
+    assert eight["rollout"]["sampler"] == 14.96
+    pool = eight["sizes"]["pool_tokens"] * 2 * 2 * 32 * 8 * 128
+    assert eight["rollout"]["kv_pool"] == pytest.approx(pool / GB, abs=0.01)
+    indexed = plan("--passages", "21015324")["always"]["index"]
+    assert indexed == pytest.approx(21_015_324 * 768 * 4 / 8 / GB, rel=0.1)
+
+    # JAX takes three quarters of a GPU unless it is told otherwise, and all of a TPU.
+    gpu = plan("--config.sampler.pool_tokens=327680")
+    tpu = plan("--config.sampler.pool_tokens=393216", "--device", "tpu-v5p")
+    assert all(full["fits"] and full["peak_gb"] > 0.75 * full["device_gb"] for full in (gpu, tpu))
+    assert "MEM_FRACTION" in gpu["advice"]
+    assert eight["advice"] == tpu["advice"] == ""
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: Cpu(memory=2**20))
+    with pytest.raises(UserError, match=r"kv_pool takes .* lower sampler\.pool_tokens"):
+        train(tmp_path)
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,69 @@
+"""The accelerator's update, with only the kernel call replaced, against separate sequences."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxagents.credit.table import Target
+from jaxagents.learning.packing import build_tries, to_pack
+from jaxagents.models.kernels import pallas
+from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.sharding import heads_axis, make_mesh
+from jaxagents.models.windowed_attention import WindowedAttention, window_shape
+from tests.checkpoints import load
+from tests.learning.test_gradient import assert_matches_plain, random_targets
+from tests.scripted import call
+
+SPLASH = PLAIN._replace(masked=partial(pallas.masked, interpret=True))
+
+
+def forked_at_three_depths(lengths):
+    rng, prompts = np.random.default_rng(0), [(5,) * lengths[0]]
+    for length in lengths[1:]:
+        prompts = [(*p, n, *rng.integers(9, 200, length).tolist()) for p in prompts for n in (6, 7)]
+    return [
+        Target(call(prompt=prompt, ids=rng.integers(9, 200, 4).tolist()), rng.normal(), *[0.1] * 4)
+        for prompt in prompts
+    ]
+
+
+def windowed(checkpoint, mesh, kernels=PLAIN, **sizes):
+    mesh = make_mesh(*mesh)
+    return WindowedAttention(kernels, mesh, heads_axis(load(checkpoint)[0], mesh), **sizes)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "remat", "bucket"), [((1, 1, 1), "none", 250), ((1, 2, 2), "light", 160)]
+)
+def test_windows_give_the_plain_gradient(checkpoint, tmp_path, mesh, remat, bucket):
+    targets = [*forked_at_three_depths([21, 12, 9, 7]), *random_targets(0, 8)]
+    sizes = {"depth": 56, "block": 16, "mask_size": 3000}
+    assert window_shape(bucket, **sizes) == (2, 16, 80)  # So the blocks take several turns.
+    attention = windowed(checkpoint, mesh, **sizes)
+    assert_matches_plain(
+        checkpoint, tmp_path, targets, mesh, [bucket], attention=attention, remat=remat
+    )
+
+
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 2, 2)])
+def test_splash_in_interpret_mode_gives_the_plain_gradient(checkpoint, tmp_path, mesh):
+    attention = windowed(checkpoint, mesh, SPLASH, depth=200, block=128)
+    targets = forked_at_three_depths([110, 30, 20, 10])
+    tries = assert_matches_plain(checkpoint, tmp_path, targets, mesh, [384], attention=attention)
+    assert min(len(trie.tokens) for trie in tries) > 128
+
+
+def test_tries_on_one_device_do_not_see_each_other():
+    tries = build_tries(forked_at_three_depths([21, 12, 9, 7]), [70])[:3]
+    pack = to_pack(tries, 3, [70])
+    attention = WindowedAttention(PLAIN, make_mesh(fsdp=1), None, depth=56, block=16)
+    q, k, v = np.random.default_rng(0).normal(size=(3, 3, 70, 2, 8)).astype(np.float32)
+    flat = (x.reshape(-1, 2, 8) for x in (q, k, v))
+    out = jax.jit(lambda *x: attention(pack.ends, pack.positions)(*x))(*flat)
+    index = np.arange(70)
+    mask = (index <= index[:, None]) & (index[:, None] < pack.ends[:, None])
+    expected = jax.nn.dot_product_attention(*map(jnp.asarray, (q, k, v)), mask=mask[:, None])
+    np.testing.assert_allclose(out.reshape(q.shape), expected, atol=1e-5)
