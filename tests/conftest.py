@@ -64,8 +64,7 @@ def finished_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    if not shutil.which("bwrap"):
-        pytest.skip("the sandbox needs bubblewrap")
+    assert shutil.which("bwrap"), "The sandbox needs bubblewrap: run make test-tools."
 
 
 @pytest.fixture

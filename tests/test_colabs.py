@@ -12,6 +12,7 @@ from tests.quick import QUICK
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "colabs").glob("*.ipynb"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
     real_train, trained = jaxagents.train, []

@@ -12,6 +12,7 @@ from jaxagents.learning.optimizer import Optimizer, TrainState, learning_rate
 from jaxagents.learning.packing import build_tries, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.models.sharding import make_mesh
+from jaxagents.models.tree_attention import BlockwiseAttention
 from tests.checkpoints import VOCAB, load
 from tests.scripted import call
 
@@ -77,7 +78,7 @@ def test_a_gradient_holds_nothing_of_those_before_it(checkpoint):
 
 
 def test_lengths_share_the_programs_of_their_buckets(checkpoint):
-    learner, state = make_learner(checkpoint, attention_block=8)  # Programs that no test has used.
+    learner, state = make_learner(checkpoint, attention=BlockwiseAttention(8))  # New programs.
     for length in (5, 9, 16, 17, 31):
         state, _ = learner.update(state, [rewarded(length)], 1e-3)
     assert learner.programs.accumulate._cache_size() == 2

@@ -86,7 +86,7 @@ def test_passages_rank_as_with_transformers_and_are_embedded_once(encoder, produ
 
 def test_vectors_too_large_for_the_devices_stay_on_disk(encoder, products, tmp_path, monkeypatch):
     build_index(PASSAGES, tmp_path, encoder=encoder)
-    monkeypatch.setattr(exact_search, "_SHARE_OF_MEMORY", 1e-12)
+    monkeypatch.setattr(exact_search, "SHARE_OF_MEMORY", 1e-12)
     assert_ranks_like(open_index(tmp_path), products)
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(UserError, match="pip install faiss-cpu"):

@@ -63,6 +63,7 @@ def assert_same_updates(one, other):
     assert np.linalg.norm(mine - theirs) < 0.02 * np.linalg.norm(theirs - start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "killed"), [("mhgpo:demo", 0), ("opd:demo", 1)])
 def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
@@ -83,6 +84,13 @@ def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed
     for folder in (run, tmp_path / "alone"):
         jaxagents.train(recipe, folder, RECIPES[recipe] | ONE_DEVICE | {"steps": steps})
     assert_same_updates(run, tmp_path / "alone")
+
+
+def test_two_hosts_take_the_step_that_one_takes(tmp_path):
+    with launch("mhgpo:demo", tmp_path / "two", 1) as launcher:
+        assert launcher.wait(timeout=300) == 0, (tmp_path / "log").read_text()
+    jaxagents.train("mhgpo:demo", tmp_path / "one", RECIPES["mhgpo:demo"] | ONE_DEVICE | {"steps": 1})
+    assert_same_updates(tmp_path / "two", tmp_path / "one")
 
 
 def test_hosts_that_read_different_data_are_refused(monkeypatch):

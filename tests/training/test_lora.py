@@ -10,6 +10,7 @@ from jaxagents.config.recipes import build_config
 from jaxagents.models.lora import merged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.training.loop import Run
+from jaxagents.training.setup import Setup
 from tests.checkpoints import reference_logits, reference_model
 from tests.quick import lines
 
@@ -47,8 +48,8 @@ def config(checkpoint, **overrides):
 @pytest.fixture(scope="module")
 def run(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora") / "run"
-    run = Run(build_config(config(checkpoint)), RunFolder(folder))
-    run.train()
+    with Run(Setup(build_config(config(checkpoint))), RunFolder(folder)).opened() as run:
+        run.train()
     return folder, run._trainer
 
 
@@ -64,7 +65,7 @@ def test_adapters_start_at_the_reference_and_share_one_base(run):
     for role in ROLES[:2]:
         assert first[f"roles/{role}/kl"] < 1e-9 < 1e-3 < last[f"roles/{role}/kl"]
     assert last["log_prob_gap/max"] < 1e-3
-    weights = trainer.sampler._replicas[0].weights
+    weights = trainer.engine._replicas[0].weights
     assert len(weights) == 3
     assert len({id(one["layers"][0]["q"]) for one in weights.values()}) == 1
     assert trainer._fixed["start"].args[0] is trainer._base

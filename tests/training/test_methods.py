@@ -10,7 +10,7 @@ import pytest
 import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.runs.logged import LoggedRun
-from tests.quick import flags, lines, weights
+from tests.quick import QUICK, flags, lines, weights
 from tests.training.test_training import doors_config
 
 # No warm start: these tests need gradients, not skill.
@@ -116,7 +116,7 @@ def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
     "method",
     [
         {"credit.rule": "critic"},
-        {"credit.rule": "central", "lora.rank": 2, "roles.first.weights": "adapter"},
+        pytest.param({"credit.rule": "central", "lora.rank": 2, "roles.first.weights": "adapter"}, marks=pytest.mark.slow),
     ],
 )
 def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, tmp_path):
@@ -138,7 +138,6 @@ def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, t
     "recipe",
     [
         "prompted_critic",
-        "search_o1",
         "direct_answer",
         "agentflow",
         "collab_writing",
@@ -148,17 +147,24 @@ def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, t
 def test_a_demo_steps_from_its_demonstrations_and_resumes_as_if_unbroken(
     recipe, tmp_path, bubblewrap
 ):
-    steps = 2 * (recipe != "search_o1")
-    settings = UNTRAINED | {"steps": steps, "warm_start.steps": 2}
+    settings = UNTRAINED | {"warm_start.steps": 2}
     ja.train(f"{recipe}:demo", tmp_path, settings)
     logs = [lines(tmp_path / name) for name in ("metrics.jsonl", "evals.jsonl")]
-    assert [line["updates"] for line in logs[0]] == [1] * steps
+    assert [line["updates"] for line in logs[0]] == [1, 1]
     assert {(line["n"], line["failed"]) for line in logs[1]} == {(2, 0)}
-    shutil.rmtree(tmp_path / "checkpoints/2", ignore_errors=True)
+    shutil.rmtree(tmp_path / "checkpoints/2")
     ja.train(f"{recipe}:demo", tmp_path, settings)
     assert [lines(tmp_path / name) for name in ("metrics.jsonl", "evals.jsonl")] == logs
 
 
+def test_search_o1_is_scored_untrained_with_its_condenser(tmp_path):
+    settings = QUICK | {"steps": 0, "warm_start.steps": 20, "log.trees": 12}
+    assert ja.train("search_o1:demo", tmp_path, settings).step == 0
+    trees = lines(tmp_path / "eval_episodes/000000.jsonl")
+    assert {call["role"] for tree in trees for call in tree["calls"]} == {"agent", "condenser"}
+
+
+@pytest.mark.slow
 def test_a_comparison_stops_each_run_at_its_budget_and_repeats_no_work(tmp_path, capfd):
     varied = ["--vary", "branching.group", "2", "4", "--seeds", "5"]
     words = [

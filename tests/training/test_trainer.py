@@ -127,6 +127,7 @@ def test_the_debate_example_trains(checkpoint, tmp_path, late, calls):
     recipe = Path(__file__).parents[2] / "examples/debate.py"
     small = {k: v for k, v in own_config(checkpoint).items() if k.startswith(("m", "s", "l"))}
     small |= {"role.max_prompt_tokens": 240, "steps": 1, "branching.options.late": late}
+    small["roles.judge.temperature"] = 1.0  # Greedy, a random model gives all one grade.
     ja.train(recipe, tmp_path, small)
     (metrics,) = lines(tmp_path / "metrics.jsonl")
     assert (metrics["calls"], metrics["failed"]) == (calls, 0)
