@@ -80,7 +80,7 @@ class Environment:
             if served and describe(result) != describe(served.result):
                 message = (
                     f"{name_of(self._factory)}.{method} gave another result when it was repeated "
-                    "for a fork. Rollout the environment from the task, or give it `snapshot` and "
+                    "for a fork. Seed the environment from the task, or give it `snapshot` and "
                     "`restore`."
                 )
                 raise self._state.replay.scheduler.crash(UserError(message))

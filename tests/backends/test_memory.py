@@ -60,7 +60,7 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
     assert indexed == pytest.approx(21_015_324 * 768 * 4 / 8 / GB, rel=0.1)
 
     # JAX takes three quarters of a GPU unless it is told otherwise, and all of a TPU.
-    gpu = plan("--config.sampler.pool_tokens=327680")
+    gpu = plan("--config.sampler.pool_tokens=262144")
     tpu = plan("--config.sampler.pool_tokens=393216", "--device", "tpu-v5p")
     assert all(full["fits"] and full["peak_gb"] > 0.75 * full["device_gb"] for full in (gpu, tpu))
     assert "MEM_FRACTION" in gpu["advice"]
@@ -69,6 +69,6 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
 
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: Cpu(memory=2**20))
-    with pytest.raises(UserError, match=r"kv_pool takes .* lower sampler\.pool_tokens"):
+    with pytest.raises(UserError, match=r"activations takes .* lower learner\.pack_tokens"):
         train(tmp_path)
     assert not any(tmp_path.iterdir())

@@ -41,6 +41,7 @@ def directed(monkeypatch, chat, plays):
             role = re.search(r"You are (\w+)", chat.vocabulary.decode(request.prompt))[1]
             wanted = tuple(chat.vocabulary.encode((left.get(role) or ["wait"]).pop(0)))
             done.ids = list(request.choices.spell([request.choices.options.index(wanted)]))
+            done.log_probs = done.entropies = [0.0] * len(done.ids)
         return done
 
     monkeypatch.setattr(Scripted, "complete", complete)
