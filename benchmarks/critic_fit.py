@@ -3,7 +3,6 @@
 import argparse
 import json
 from dataclasses import replace
-from functools import partial
 
 from jaxagents.config.roles import START
 from jaxagents.runs.folder import RunFolder
@@ -20,7 +19,10 @@ def explained(folder: RunFolder) -> float:
     trainer.rollout_config = replace(trainer.rollout_config, open_search=corpus.open)
     trainer.step = step
     start = folder.checkpoints.weights(0, START, model.layout(model.start_dtype))
-    trainer.begin(start, restore=partial(folder.checkpoints.state, step))
+    layouts = trainer.state_layouts().items()
+    trainer.begin(
+        start, states={name: folder.checkpoints.state(step, name, own) for name, own in layouts}
+    )
     tasks = [task for data in setup.held_out for task in data.tasks]
     return trainer.take_step(tasks).metrics["critic/explained"]
 

@@ -19,7 +19,7 @@ _PAPER = {
     "steps": 200,
     "model.name": "Qwen/Qwen3-4B-Instruct-2507",
     "role": {"max_prompt_tokens": 3584, "max_tokens": 512},
-    "rollout": {"tasks": 16, "overlap": True, "tool_timeout": 600, "failure_reward": -1.0},
+    "rollout": {"tasks": 16, "overlap": True, "tool_timeout": 600},
     "optimizer.learning_rate": 1e-6,
 }
 _SMALL = {

@@ -14,7 +14,6 @@ HOTPOTQA_DEV = "hf:hotpotqa/hotpot_qa/distractor:validation"
 
 ACCELERATOR = {
     "model.remat": "full",
-    "loss.importance_cap": 2.0,
     "eval.every": 25,
 }
 
@@ -45,7 +44,7 @@ _SEARCH_SIZES: dict[str, list[Mapping[str, Any]]] = {
                 "encoder": "intfloat/e5-base-v2",
             },
             "role": {"max_prompt_tokens": 3584, "max_tokens": 512},
-            "rollout": {"tasks": 32, "failure_reward": -1.0},
+            "rollout.tasks": 32,
             "branching.group": 5,
             "learner.minibatches": 2,
             "optimizer.learning_rate": 1e-6,

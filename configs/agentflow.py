@@ -28,8 +28,10 @@ _PAPER = {
     "tools": ["think", "python", "search"],
     "team_options": {"turns": 3, "result_tokens": 1024},
     "eval.team_options.turns": 10,
-    "role": {"max_prompt_tokens": 6144, "max_tokens": 2048},
-    "roles.planner.temperature": 0.5,
+    "role": {"max_prompt_tokens": 18_432, "max_tokens": 2048},
+    "roles.planner.temperature": 0.7,
+    "loss.clip_high": 0.3,
+    "learner.minibatches": 4,
     "rollout": {"tasks": 32, "overlap": True, "tool_timeout": 600},
     "optimizer.learning_rate": 1e-6,
 }

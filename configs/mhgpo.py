@@ -30,7 +30,7 @@ _PAPER = {
         "encoder": "intfloat/e5-base-v2",  # The paper's Contriever is published only as a pickle.
     },
     "role": {"max_prompt_tokens": 3968, "max_tokens": 128},
-    "rollout": {"tasks": 512, "failure_reward": -1.0},
+    "rollout.tasks": 512,
     "branching.rule": "rr",
     "optimizer.learning_rate": 5e-7,
 }

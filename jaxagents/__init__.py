@@ -6,7 +6,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxagents.types.engine import Completion, Engine, Request
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Passage, Reply, Reward, Task, Tree
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "Engine",
     "Episode",
     "Fork",
+    "Outage",
     "Passage",
     "Plan",
     "Reply",

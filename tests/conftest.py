@@ -28,6 +28,12 @@ def compilation_cache():
     keep_compiled_programs()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """The runs that the tests train are not remembered as the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from jaxagents.support.hub import model_folder

@@ -25,6 +25,8 @@ from jaxagents.retrieval.exact_search import SHARE_OF_MEMORY
 from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.types.errors import UserError
 
+_IMPORTANCE_CAP = 2.0
+
 
 class Placement:
     """It needs no weights, tokenizer or real device, so that a run can be planned anywhere.
@@ -133,6 +135,10 @@ class Placement:
 
     def pass_settings(self, vocab: int) -> PassSettings:
         config = self.config
+        loss = {**config.loss, "value_clip": config.critic.clip}
+        if config.loss.importance_cap == AUTO:
+            # In bfloat16 the sampler's distribution is not quite the trainer's.
+            loss["importance_cap"] = 0.0 if self.dtype == jnp.float32 else _IMPORTANCE_CAP
         return PassSettings(
             self.arch,
             vocab,
@@ -140,7 +146,7 @@ class Placement:
             config.model.remat,
             self.backend.tree_attention(self._work).attention,
             self.backend.logit_rows,
-            from_section(LossSettings, {**config.loss, "value_clip": config.critic.clip}),
+            from_section(LossSettings, loss),
             self.lora,
         )
 

@@ -30,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        print(f"jaxagents: {error}", file=sys.stderr)
+        from jaxagents.support.progress import printable
+
+        print(printable(f"jaxagents: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("jaxagents: interrupted", file=sys.stderr)

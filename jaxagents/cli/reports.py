@@ -36,6 +36,8 @@ def _report(args: argparse.Namespace) -> None:
     from jaxagents.runs.report.page import write_report
 
     out = args.out and local_path(args.out, "--out")
+    if out and out.is_file() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out would overwrite {out}, which is no page. Name a new file.")
     buckets = {}
     if remote := [name for name in args.folders if "://" in name]:
         from jaxagents.runs.folder import RunFolder

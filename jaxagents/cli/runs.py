@@ -48,6 +48,12 @@ def register(commands: argparse._SubParsersAction) -> None:
 
     for parser in (evaluate, ask, export):
         parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
+    for parser in (train, evaluate, ask):
+        parser.add_argument(
+            "--trust",
+            action="store_true",
+            help="let another's run use the code and servers it names",
+        )
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -58,7 +64,7 @@ def _train(args: argparse.Namespace) -> None:
     with _as_one_host() if args.distributed else nullcontext():
         from jaxagents.training.stages import train
 
-        team = train(args.recipe, args.workdir, overrides)
+        team = train(args.recipe, args.workdir, overrides, trust=args.trust)
         print(json.dumps({"workdir": args.workdir, "step": team.step}))
 
 
@@ -75,7 +81,7 @@ def _as_one_host() -> Iterator[None]:
     except BaseException as error:
         if not isinstance(error, UserError | OSError | KeyboardInterrupt):
             traceback.print_exc()
-        cause = str(error).partition("\n")[0] or "interrupted"
+        cause = progress.printable(str(error).partition("\n")[0]) or "interrupted"
         print(
             f"jaxagents: {cause}\nAll hosts stop. The same command resumes the run.",
             file=sys.stderr,
@@ -99,24 +105,41 @@ def _eval(args: argparse.Namespace) -> None:
         args.overrides
     )
     from jaxagents.runs.scores import macro_mean
+    from jaxagents.runs.stored_config import secrets_of
     from jaxagents.support.progress import show_scores
+    from jaxagents.support.secrets import masked
     from jaxagents.training.trained import TrainedTeam, load
 
     if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):
-        team = load(args.run_folder, overrides, step=args.step)
+        team = load(args.run_folder, overrides, step=args.step, trust=args.trust)
     elif args.step:
         raise UserError("An untrained recipe has only step 0.")
     else:
         team = TrainedTeam(build_config(args.run_folder, overrides), None, 0)
+    if items_file:
+        _refuse_to_overwrite(items_file, [*(args.data or ()), team.config.data.eval])
     summaries, items = [], []
     for done in team._evaluations(args.data):
         print(json.dumps(done.summary), flush=True)
         summaries.append(done.summary)
-        items += done.items
+        items += masked(done.items, secrets_of(team.config))
         if items_file:
             write_lines(items_file, items)
     if len(summaries) > 1:
         show_scores(summaries, macro_mean(summaries))
+
+
+def _refuse_to_overwrite(file: Path, inputs: list[Any]) -> None:
+    """Only what an earlier `--items` wrote may be replaced, unless it is read now."""
+    if not (file.is_file() and file.stat().st_size):
+        return
+    with file.open("rb") as stream:
+        has_items = b'"predictions": ' in stream.readline(1 << 24)
+    names = [name for one in inputs for name in (one if isinstance(one, list) else [one])]
+    is_read = any(isinstance(n, str) and Path(n).is_file() and file.samefile(n) for n in names)
+    in_a_run = (file.resolve().parent.parent / "metrics.jsonl").exists() and file.stem.isdecimal()
+    if is_read or in_a_run or not has_items:
+        raise UserError(f"--items would overwrite {file}. Name a new file.")
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -124,9 +147,8 @@ def _ask(args: argparse.Namespace) -> None:
 
     if not args.question.strip():
         raise UserError("The question is empty.")
-    (episode,) = load(args.run_folder, parse_flags(args.overrides), step=args.step).run(
-        [args.question]
-    )
+    team = load(args.run_folder, parse_flags(args.overrides), step=args.step, trust=args.trust)
+    (episode,) = team.run([args.question])
     if episode.status != "done":
         raise UserError(f"The team did not finish: {episode.error}")
     calls = [{"role": call.role, "reply": call.reply.text} for call in episode.calls]

@@ -75,7 +75,7 @@ def defaults() -> dict[str, Any]:
             "kl_estimator": "k3",
             "anchor": "start",
             "entropy": 0.0,
-            "importance_cap": 0.0,
+            "importance_cap": AUTO,
             "drop_flat": False,
         },
         "optimizer": {
@@ -110,7 +110,8 @@ def defaults() -> dict[str, Any]:
     }
 
 
-AUTOMATIC_SIZES = {
+AUTOMATIC = {
+    "loss.importance_cap": 1.0,
     "learner.pack_tokens": [1],
     "sampler.pool_tokens": 1,
     "sampler.decode_rows": [1],

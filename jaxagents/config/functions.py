@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxagents.support.secrets import refuse_hidden
 from jaxagents.types.errors import UserError, unknown
 
 IN_MEMORY = "<in memory>"
@@ -101,6 +102,7 @@ def refuse_while_importing() -> None:
 
 def with_options(function: Callable, options: Mapping[str, Any], key: str) -> Callable[..., Any]:
     """Binds a config section to a function's keyword arguments."""
+    refuse_hidden(options, key)
     for name, value in options.items():
         if isinstance(value, str) and value.startswith(IN_MEMORY):
             raise _not_stored(f"{key}.{name}", "is not JSON")

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxagents.config.defaults import (
     AUTO,
-    AUTOMATIC_SIZES,
+    AUTOMATIC,
     FUNCTIONS,
     OPEN_SECTIONS,
     ROLE_ONLY,
@@ -81,7 +81,7 @@ def _parse(key: str, text: str) -> Any:
 
 
 def _is_automatic(key: str, value: Any) -> bool:
-    return key in AUTOMATIC_SIZES and isinstance(value, str) and value == AUTO
+    return key in AUTOMATIC and isinstance(value, str) and value == AUTO
 
 
 def _items(text: str) -> list[str]:
@@ -100,7 +100,7 @@ def _default_of(key: str, schema: Mapping[str, Any]) -> Any:
         schema = {f"roles.{steps[1]}.{name}": value for name, value in flatten(own)}
     if key not in schema:
         raise unknown("config key", key, schema)
-    return AUTOMATIC_SIZES.get(key, schema[key])
+    return AUTOMATIC.get(key, schema[key])
 
 
 def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:

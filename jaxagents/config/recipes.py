@@ -22,7 +22,7 @@ def build_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> 
     """A checked, locked config: the defaults, then the recipe, then `overrides`."""
     if isinstance(recipe, str | PathLike):
         recipe = _read_recipe(fspath(recipe))
-    values = with_defaults(_plain(recipe), _plain(overrides or {}))
+    values = with_defaults(plain(recipe), plain(overrides or {}))
     check_values(values)
     return _as_config(values).lock()
 
@@ -36,9 +36,9 @@ def _as_config(section: Mapping[str, Any], prefix: str = "") -> ConfigDict:
     return config
 
 
-def _plain(section: Any) -> Any:
+def plain(section: Any) -> Any:
     if isinstance(section, ConfigDict | Mapping):
-        return {key: _plain(value) for key, value in section.items()}
+        return {key: plain(value) for key, value in section.items()}
     return section
 
 

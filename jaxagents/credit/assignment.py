@@ -61,29 +61,44 @@ def as_credits(given: Credits) -> dict[Call, Credit]:
 def with_shuffled_rewards(trees: Sequence[Tree], rng: np.random.Generator) -> list[Tree]:
     """The control for a learning claim: the same rewards, dealt out at random.
 
-    Outcomes move between episodes. Local rewards, a judge's grades and the outcomes of replays
-    move between the calls of one role.
+    Outcomes and failures move between episodes. Local rewards, a judge's grades and the outcomes
+    of replays move between the calls of one role.
     """
     episodes = [episode for tree in trees for episode in tree.scored]
-    outcomes = iter(rng.permutation([episode.reward.outcome for episode in episodes]).tolist())
+    others = (episodes[index] for index in rng.permutation(len(episodes)))
     earned: dict[str, list] = {}
     noted: dict[tuple[str, str], list] = {}
     for episode in episodes:
         for call in episode.calls:
             earned.setdefault(call.role, []).append(episode.reward.local_to(call))
         for notes in (episode.grades, episode.counterfactuals):
-            for call, note in notes.items():
-                noted.setdefault((notes.need, call.role), []).append(note)
+            # In the calls' order, as that of the notes depends on when each was made.
+            for call in filter(notes.__contains__, episode.calls):
+                noted.setdefault((notes.need, call.role), []).append(notes[call])
     for pile in (*earned.values(), *noted.values()):
         rng.shuffle(pile)
 
     def dealt(episode: Episode) -> Episode:
         local: dict = {call: earned[call.role].pop() for call in episode.calls}
-        reward = replace(episode.reward, outcome=next(outcomes), local=local)
+        other = next(others)
+        reward = replace(episode.reward, outcome=other.reward.outcome, local=local)
         grades, counterfactuals = (
-            Annotations(notes.need, {call: noted[notes.need, call.role].pop() for call in notes})
+            Annotations(
+                notes.need,
+                {
+                    call: noted[notes.need, call.role].pop()
+                    for call in episode.calls
+                    if call in notes
+                },
+            )
             for notes in (episode.grades, episode.counterfactuals)
         )
-        return replace(episode, reward=reward, grades=grades, counterfactuals=counterfactuals)
+        return replace(
+            episode,
+            reward=reward,
+            status=other.status,
+            grades=grades,
+            counterfactuals=counterfactuals,
+        )
 
     return [Tree(tree.task, list(map(dealt, tree.scored))) for tree in trees]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
 
+from jaxagents.credit.failures import failures_last
 from jaxagents.credit.rules import Batch, Credit, episodes_with, local_total
 from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Call, Tree
@@ -21,6 +22,7 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
     rewards: dict[Call, float] = {}
     groups: dict[Hashable, list[Call]] = {}
     lone: dict[str, list[Call]] = {}
+    failed: set[Call] = set()
     for index, tree in enumerate(batch.trees):
         shared = shared_rewards(tree, _AGGREGATES[aggregate])
         for call, episodes in episodes_with(tree).items():
@@ -28,6 +30,8 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
                 continue
             local = fmean(local_total(episode, [call]) for episode in episodes)
             rewards[call] = shared[call] + local
+            if all(episode.status == "failed" for episode in episodes):
+                failed.add(call)
             if call.branch:
                 groups.setdefault((index, call.role), []).append(call)
             else:
@@ -39,11 +43,12 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
             number = min(rank // batch.group_size, last)
             groups.setdefault((f"pool {number}", role), []).append(calls[drawn])
 
-    return {
-        call: Credit(advantage, group, rewards[call])
-        for group, calls in groups.items()
-        for call, advantage in zip(calls, batch.compare([rewards[c] for c in calls]), strict=True)
-    }
+    credits = {}
+    for group, calls in groups.items():
+        own = failures_last([rewards[call] for call in calls], [call in failed for call in calls])
+        for call, advantage, reward in zip(calls, batch.compare(own), own, strict=True):
+            credits[call] = Credit(advantage, group, reward)
+    return credits
 
 
 def shared_rewards(

@@ -1,11 +1,13 @@
 """Rules that compare what happened with what a critic expected."""
 
+import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from jaxagents.credit.rules import Batch, Credit, decided, episodes_with, mean_returns, needs
+from jaxagents.rollout.tools import describe
 from jaxagents.types.tree import Call, Episode
 
 _TOOL_RESULT_TOKENS = 64
@@ -44,7 +46,9 @@ def _global_states(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, .
         for number, calls in enumerate(rounds(episode)):
             while tools and tools[0].place < calls[0].place:
                 use = tools.pop(0)
-                ids += tuple(encode(f"\n{use.error or use.result}")[:_TOOL_RESULT_TOKENS])
+                # As JSON holds it, since that is how it reaches the other hosts.
+                result = json.loads(describe(use.result))
+                ids += tuple(encode(f"\n{use.error or result}")[:_TOOL_RESULT_TOKENS])
             states[episode, number] = ids
             for call in calls:
                 ids += (*encode(f"\n{call.role}: "), *call.reply.ids)

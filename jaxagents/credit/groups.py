@@ -1,10 +1,11 @@
 """Group-relative rules. They differ in what is compared with what, and by which reward."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from jaxagents.credit.advantages import advantages
+from jaxagents.credit.failures import failures_last
 from jaxagents.credit.rules import Batch, Credit, local_total, needs
 from jaxagents.rollout.judging import RUBRIC
 from jaxagents.types.errors import unknown
@@ -14,6 +15,7 @@ from jaxagents.types.tree import Call, Episode
 class _Member(NamedTuple):
     calls: Sequence[Call]
     reward: float
+    failed: bool = False
 
 
 _Members = Callable[[Episode, str], Iterable[_Member]]
@@ -48,11 +50,18 @@ def candidates(batch: Batch) -> dict[Call, Credit]:
     """A role's calls within one episode are compared with each other, by their local rewards."""
     groups: dict[Hashable, list[_Member]] = {}
     for index, tree in enumerate(batch.trees):
-        for number, episode in enumerate(tree.scored):
-            for call in filter(batch.wants, episode.calls):
-                member = _Member([call], local_total(episode, [call]))
-                groups.setdefault((index, number, call.role), []).append(member)
-    return _credits(groups, batch.estimator)
+        # Episodes that fork after their candidates hold the same group.
+        rivals: dict[tuple[Call, ...], list[Episode]] = {}
+        for episode in tree.scored:
+            for role in dict.fromkeys(call.role for call in episode.calls):
+                if calls := tuple(filter(batch.wants, episode.calls_of(role))):
+                    rivals.setdefault(calls, []).append(episode)
+        for calls, episodes in rivals.items():
+            groups[index, tree.scored.index(episodes[0]), calls[0].role] = [
+                _Member([call], fmean(local_total(episode, [call]) for episode in episodes))
+                for call in calls
+            ]
+    return _credits(batch, groups)
 
 
 def joint(batch: Batch) -> dict[Call, Credit]:
@@ -111,27 +120,35 @@ def _units(episode: Episode, role: str, per: str) -> list[list[Call]]:
 
 def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:
     groups: dict[Hashable, list[_Member]] = {
-        (index, role): [member for episode in tree.scored for member in members(episode, role)]
+        (index, role): [
+            member._replace(failed=episode.status == "failed")
+            for episode in tree.scored
+            for member in members(episode, role)
+        ]
         for index, tree in enumerate(batch.trees)
         for role in dict.fromkeys(call.role for call in tree.calls if batch.wants(call))
     }
-    return _credits(groups, estimator or batch.estimator)
+    return _credits(batch, groups, estimator)
 
 
-def _credits(groups: dict[Hashable, list[_Member]], estimator: str) -> dict[Call, Credit]:
+def _credits(
+    batch: Batch, groups: dict[Hashable, list[_Member]], estimator: str = ""
+) -> dict[Call, Credit]:
     """A call that several members share gets the mean of their advantages."""
     earned: dict[Call, list[tuple[float, float]]] = {}
     group_of = {}
     for group, members in groups.items():
-        compared = advantages([member.reward for member in members], estimator)
-        for member, advantage in zip(members, compared, strict=True):
+        rewards = failures_last([m.reward for m in members], [m.failed for m in members])
+        shares = Counter(call for member in members for call in member.calls)
+        compared = batch.compare(rewards, estimator)
+        for member, advantage, reward in zip(members, compared, rewards, strict=True):
             for call in member.calls:
-                earned.setdefault(call, []).append((advantage, member.reward))
+                # A call in every member has a mean of zero, but for rounding.
+                own = 0.0 if shares[call] == len(members) else advantage
+                earned.setdefault(call, []).append((own, reward))
                 group_of[call] = group
     credits = {}
     for call, pairs in earned.items():
         advantage, reward = map(fmean, zip(*pairs, strict=True))
-        # A call in every member has a mean of zero, but for rounding.
-        everywhere = len(pairs) == len(groups[group_of[call]])
-        credits[call] = Credit(0.0 if everywhere else advantage, group_of[call], reward)
+        credits[call] = Credit(advantage, group_of[call], reward)
     return credits

@@ -43,15 +43,18 @@ class Batch:
     """For each call, the critic's value before each token of its reply."""
     critic_inputs: Mapping[Hashable, Call] = field(default_factory=dict, repr=False)
     """What the critic read, by the keys of `values`."""
+    group_sizes: set[int] = field(default_factory=set, repr=False)
+    """Of what has been compared. It tells a run whose groups all have one member."""
 
     @property
     def calls(self) -> list[Call]:
         """The calls to give credit to: trained, in a scored episode, and of the rule's roles."""
         return [call for tree in self.trees for call in episodes_with(tree) if self.wants(call)]
 
-    def compare(self, rewards: Sequence[float]) -> list[float]:
-        """The advantages of one group's rewards, by the run's estimator."""
-        return advantages(rewards, self.estimator)
+    def compare(self, rewards: Sequence[float], estimator: str = "") -> list[float]:
+        """The advantages of one group's rewards, by default by the run's estimator."""
+        self.group_sizes.add(len(rewards))
+        return advantages(rewards, estimator or self.estimator)
 
     def wants(self, call: Call) -> bool:
         return call.trained and (self.roles is None or call.role in self.roles)

@@ -1,9 +1,10 @@
 """Which tasks each training step gets."""
 
+import hashlib
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -58,13 +59,9 @@ class TaskStream:
         return kept[1]
 
 
-def overlap(train: Iterable[Task], evaluation: Iterable[Task]) -> list[Task]:
-    """The evaluation tasks whose question is in training, apart from case, spacing and stops."""
-    seen = {_wording(task) for task in train}
-    return [task for task in evaluation if _wording(task) in seen]
-
-
-def _wording(task: Task) -> str:
+def question_key(task: Task) -> str:
+    """The same for questions that differ only in case, spacing and stops."""
     text = unicodedata.normalize("NFC", task.question).casefold()
     # Other signs stay, since "2+3" and "2-3" are different questions.
-    return " ".join(re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"\u2018-\u201d]", text))
+    words = re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"\u2018-\u201d]", text)
+    return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]

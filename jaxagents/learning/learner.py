@@ -1,7 +1,7 @@
 """One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -26,6 +26,9 @@ from jaxagents.types.tree import Call
 
 ScorePack = Callable[[Pack], jax.Array]
 """Fixed weights, as a function from a pack to each row's score."""
+
+Anchor = ScorePack | Mapping[Call, np.ndarray]
+"""The KL term's reference, or the log-probs that it has already given to every call."""
 
 
 class Programs(NamedTuple):
@@ -141,7 +144,7 @@ class Learner:
         rate: float,
         *,
         base: Params | None = None,
-        anchor: ScorePack | None = None,
+        anchor: Anchor | None = None,
         minibatches: int = 1,
         epochs: int = 1,
         make_room: Callable[[], None] = lambda: None,
@@ -166,7 +169,7 @@ class Learner:
     def prepare(
         self,
         targets: Sequence[Target],
-        anchor: ScorePack | None = None,
+        anchor: Anchor | None = None,
         old: ScorePack | None = None,
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
@@ -179,13 +182,23 @@ class Learner:
         ]
 
     def _scored_packs(
-        self, targets: Sequence[Target], scorers: Sequence[ScorePack | None]
+        self, targets: Sequence[Target], scorers: Sequence[Anchor | None]
     ) -> list[tuple[list[Trie], Pack, Pack, list[Any]]]:
         """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
 
         def score(packed: tuple[list[Trie], Pack]) -> tuple:
             pack = from_every_host(packed[1], self._mesh)
-            return *packed, pack, [scorer and scorer(pack) for scorer in scorers]
+            return *packed, pack, [scores_of(scorer, *packed, pack) for scorer in scorers]
+
+        def scores_of(scorer: Anchor | None, tries: list[Trie], on_host: Pack, pack: Pack) -> Any:
+            if not isinstance(scorer, Mapping):
+                return scorer and scorer(pack)
+            known = np.zeros_like(on_host.rows.advantage)
+            for row, trie in zip(known, tries, strict=False):
+                row[: len(trie.rows)] = [scorer[one.call][index] for one, index, _ in trie.rows]
+            return jax.make_array_from_callback(
+                known.shape, replicated(self._mesh), known.__getitem__
+            )
 
         # The host lays each pack out while the devices score the one before.
         return self._stream.map(score, self._packs(targets))

@@ -1,5 +1,6 @@
 """Reads and writes decoder weights as Hugging Face safetensors."""
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -104,6 +105,16 @@ def _check_tensors(stored: dict, shapes: Params, arch: Architecture, folder: Pat
             raise UserError(f"The model in {folder} {problem} {len(names)} tensors: {shown}.")
 
 
+@jax.jit
+def checksum(params: Params) -> jax.Array:
+    """Of every bit. Integers sum alike in any order, so it is the same on any mesh."""
+
+    def bits(leaf: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(leaf.astype(np.float32), np.uint32).sum()
+
+    return functools.reduce(lambda total, one: 31 * total + one, map(bits, jax.tree.leaves(params)))
+
+
 def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: int = 2**32) -> None:
     """Writes files of about `file_bytes` each, and an index if there are several."""
     total = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
@@ -118,7 +129,10 @@ def save_weights(params: Params, arch: Architecture, folder: Path, file_bytes: i
 
 
 def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
-    save_file(tensors, file, metadata={"format": "pt"})
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{file.name}: {error}") from error
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxagents.config.roles import ENDPOINT, Role
 from jaxagents.rollout.toolbox import Tool
-from jaxagents.text.chat import Chat, Prompt
+from jaxagents.text.chat import Chat, Prompt, PromptOverflow
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
 from jaxagents.types.tree import Passage
@@ -27,7 +27,6 @@ class RolloutConfig:
     """Called at each search, so that a team which never searches needs no corpus."""
     tool_timeout: float = 120.0
     max_calls: int = 256
-    failure_reward: float = 0.0
     overlap: bool = False
     tools: Mapping[str, Tool] = field(default_factory=dict)
 
@@ -44,4 +43,9 @@ class RolloutConfig:
         role = self.role(name)
         messages = as_messages(parts, role.system)
         template = role.template_args if role.chat and role.weights != ENDPOINT else None
-        return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template, renderer)
+        try:
+            return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template, renderer)
+        except PromptOverflow as error:
+            own = role.max_prompt_tokens != self.default_role.max_prompt_tokens
+            key = f"roles.{name}" if own else "role"
+            raise PromptOverflow(f"{error} Raise {key}.max_prompt_tokens for {name!r}.") from None

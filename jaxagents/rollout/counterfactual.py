@@ -20,7 +20,9 @@ async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace
     episode = state.episode
     if replayed.status == "excluded":
         episode.status, episode.error = replayed.status, replayed.error
-    episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), replayed.reward.outcome))
+    # What a failure is worth is known only once the whole batch has been scored.
+    outcome = None if replayed.status == "failed" else replayed.reward.outcome
+    episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), outcome))
 
 
 class _Without(Replay):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.rollout.tools import describe, name_of, run_tool, secret_arguments
 from jaxagents.support.threads import Worker
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Place
@@ -28,7 +28,7 @@ class Environment:
     by repeating the steps that it was served.
     """
 
-    def __init__(self, state: EpisodeState, factory: Callable[[], Any]) -> None:
+    def __init__(self, state: EpisodeState, factory: partial) -> None:
         self._state, self._factory = state, factory
         self._object: Any = None
         self._worker: Worker | None = None
@@ -64,8 +64,11 @@ class Environment:
             return stepped.result
 
         name = f"{name_of(self._factory)}.{method}"
+        factory = self._factory
+        secrets = secret_arguments(factory.func, factory.args, factory.keywords)
+        secrets += secret_arguments(getattr(factory.func, method, None), (None, *args), kwargs)
         return await self._state.use(
-            scope, place, name, describe([args, kwargs]), take_step, unwrap
+            scope, place, name, describe([args, kwargs]), take_step, unwrap, secrets
         )
 
     async def _catch_up(self) -> None:

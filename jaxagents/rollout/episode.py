@@ -5,19 +5,24 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
-
-import numpy as np
+from typing import Any
 
 from jaxagents.rollout.scope import CURRENT, EpisodeState, Scope
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.tools import ToolOutage, run_tool
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.rollout.tools import ToolError, run_tool
+from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Reward, Task
 
 _RESERVED = (
     *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
     *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
+    *("way", "left_out", "seen", "picks_best", "lowest_reward", "failure_reward", "failed_share"),
 )
+_SHOWN = 300
+
+
+class _NotFinite(Exception):
+    pass
 
 
 async def run_episode(state: EpisodeState, task: Task) -> Episode:
@@ -25,11 +30,10 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
     try:
         await _run_team(state, task)
         if config.reward and not state.outages:
-            episode.reward = _checked(await _score(state, task))
+            episode.reward = await _reward(state, task)
     except ActionError as error:
         episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
-        episode.reward = Reward(config.failure_reward)
-    except ToolOutage as error:
+    except Outage as error:
         state.outages.append(str(error))
     if state.outages:  # These include any that the team caught.
         episode.status, episode.error = "excluded", min(state.outages)
@@ -50,8 +54,21 @@ async def _run_team(state: EpisodeState, task: Task) -> None:
 
 async def _close(state: EpisodeState) -> None:
     while state.closers:
-        with suppress(ActionError, ToolOutage):
+        with suppress(ActionError, Outage):
             await state.closers.pop(0)()
+
+
+async def _reward(state: EpisodeState, task: Task) -> Reward:
+    """A reward that cannot score some replies would else leave them out, and so reward them."""
+    try:
+        return _checked(await _score(state, task))
+    except (ToolError, _NotFinite) as error:
+        reply = str(state.episode.result)[:_SHOWN]
+        raise UserError(
+            f"The reward failed on the reply {reply!r}: {str(error)[:_SHOWN]}. If such a reply "
+            "should fail, raise jaxagents.ActionError. If the cause is no fault of the team's, "
+            "raise jaxagents.Outage."
+        ) from error
 
 
 async def _score(state: EpisodeState, task: Task) -> object:
@@ -67,9 +84,16 @@ async def _score(state: EpisodeState, task: Task) -> object:
         await _close(state)
 
 
-def _checked(reward: object) -> Reward:
-    if isinstance(reward, Real | np.bool_):
-        reward = Reward(float(reward))
+def _is_number(value: Any) -> bool:
+    """NumPy's, JAX's and torch's scalars count."""
+    return isinstance(value, Real) or (
+        getattr(value, "shape", None) == () and not isinstance(value, str)
+    )
+
+
+def _checked(reward: Any) -> Reward:
+    if _is_number(reward):
+        reward = Reward(reward)
     if not isinstance(reward, Reward):
         raise UserError(f"A reward must be a number or a Reward, not {reward!r}.")
     local = reward.local.items()
@@ -79,9 +103,10 @@ def _checked(reward: object) -> Reward:
         raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
     values = [reward.outcome, *reward.parts.values()]
     values += [value for _, named in local for value in named.values()]
-    if not all(isinstance(value, Real | np.bool_) for value in values):
+    if not all(map(_is_number, values)):
         raise UserError(f"A reward's outcome, parts and local values must be numbers: {values}")
     if not all(map(math.isfinite, values)):
-        raise ToolOutage(f"The reward is not finite: {reward.outcome}, {dict(reward.parts)}")
+        raise _NotFinite(f"it gave {values}, which is not finite")
     parts = {name: float(value) for name, value in reward.parts.items()}
-    return replace(reward, outcome=float(reward.outcome), parts=parts)
+    own = {key: {name: float(value) for name, value in named.items()} for key, named in local}
+    return replace(reward, outcome=float(reward.outcome), parts=parts, local=own)

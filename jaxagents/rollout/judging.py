@@ -1,10 +1,11 @@
 """Has a judge score each trajectory of a role, whatever the team."""
 
+from contextlib import suppress
+
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.tools import ToolOutage
 from jaxagents.text.prompts import trimmable
-from jaxagents.types.errors import ActionError
+from jaxagents.types.errors import ActionError, Outage
 from jaxagents.types.tree import Call, Task
 
 JUDGE = "judge"
@@ -24,7 +25,7 @@ def judge_prompt(rubric: str, given: str, reply: str) -> list:
 
 
 async def grade_trajectories(state: EpisodeState, task: Task, role: str, *, rubric: str) -> None:
-    """Notes a score from 0 to 1 on each call. With no verdict, the episode is excluded."""
+    """Notes a score from 0 to 1 on each call. With no verdict, the episode has failed."""
     team, vocabulary = Team(state.step_aside(JUDGE, role), task), state.config.chat.vocabulary
 
     async def grade(calls: list[Call]) -> None:
@@ -33,10 +34,16 @@ async def grade_trajectories(state: EpisodeState, task: Task, role: str, *, rubr
         prompt = judge_prompt(rubric, vocabulary.decode(ids), calls[-1].reply.text)
         reply = await team.ask(JUDGE, prompt, choices=GRADES)
         if not reply.picked:
-            raise ToolOutage(f"The judge gave no grade: {reply.text[:80]!r}")
+            raise ActionError(f"The judge gave no grade: {reply.text[:80]!r}")
         state.episode.grades.update(dict.fromkeys(calls, reply.picked[0] / (len(GRADES) - 1)))
 
-    try:
-        await team.gather(*map(grade, state.episode.trajectories_of(role)))
-    except (ToolOutage, ActionError) as error:
-        state.episode.status, state.episode.error = "excluded", str(error)
+    episode = state.episode
+    episode.grades.update(dict.fromkeys(episode.calls_of(role), 0.0))
+    with suppress(Outage):
+        try:
+            await team.gather(*map(grade, episode.trajectories_of(role)))
+        except ActionError as error:  # Were it excluded, confusing the judge would pay.
+            if episode.status == "done":
+                episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
+    if state.outages:
+        episode.status, episode.error = "excluded", min(state.outages)

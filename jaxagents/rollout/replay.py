@@ -19,10 +19,9 @@ from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.scheduler import Pending, Scheduler
-from jaxagents.rollout.tools import ToolOutage
 from jaxagents.text.rendering import Renderer
 from jaxagents.types.engine import Completion, Request
-from jaxagents.types.errors import UserError
+from jaxagents.types.errors import Outage, UserError
 from jaxagents.types.tree import Call, Place
 
 Branches = frozenset[tuple[int, int]]
@@ -105,7 +104,7 @@ class Replay:
 
         def checked(done: Completion) -> Call:
             if done.error:
-                raise ToolOutage(done.error)
+                raise Outage(done.error)
             if role.trained and not (
                 0 < len(done.ids) == len(done.log_probs) == len(done.entropies)
             ):

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 from jaxagents.config.roles import Role
 from jaxagents.rollout.endpoint import Endpoint
-from jaxagents.rollout.tools import ToolOutage
 from jaxagents.support.threads import in_thread
 from jaxagents.types.engine import Completion, Engine, Request
-from jaxagents.types.errors import UserError
+from jaxagents.types.errors import Outage, UserError
 from jaxagents.types.tree import Call
 
 T = TypeVar("T")
@@ -151,7 +150,7 @@ class Scheduler:
                     self._running += pending.waiters
                     try:
                         pending.call.set_result(pending.finish(completion))
-                    except ToolOutage as error:
+                    except Outage as error:
                         pending.call.set_exception(error)
         finally:
             for task in self._tasks:

@@ -9,9 +9,9 @@ from typing import Any
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.replay import Branches, Replay, copy_of
-from jaxagents.rollout.tools import ToolOutage, name_of
+from jaxagents.rollout.tools import blamed
 from jaxagents.types.engine import Request
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Place, Reply, ToolUse
 
 
@@ -70,7 +70,7 @@ class EpisodeState:
         parents = scope.latest if after is None else self._calls_behind(after)
         try:
             call = await self.replay.call(self.branches, place, parents, request)
-        except ToolOutage as error:
+        except Outage as error:
             self.outages.append(str(error))
             raise
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
@@ -91,17 +91,23 @@ class EpisodeState:
         arguments: str,
         run: Callable[[], Awaitable[Any]],
         unwrap: Callable[[Any], Any] | None = None,
+        secrets: tuple[str, ...] = (),
     ) -> Any:
         """`unwrap` is for an environment's step, whose result depends on its earlier steps."""
         try:
             result = await self.replay.use(place, scope.latest, name, arguments, run)
             result = unwrap(result) if unwrap else result
-        except (ActionError, ToolOutage) as error:
-            self.episode.tools.append(ToolUse(name, place, arguments, error=str(error)))
-            if isinstance(error, ToolOutage):
+        except (ActionError, Outage) as error:
+            self.episode.tools.append(
+                ToolUse(name, place, arguments, error=str(error), secrets=secrets)
+            )
+            if isinstance(error, Outage):
                 self.outages.append(str(error))
             raise
-        self.episode.tools.append(ToolUse(name, place, arguments, copy_of(result), pure=not unwrap))
+        except UserError as error:
+            raise self.replay.scheduler.crash(error) from None
+        use = ToolUse(name, place, arguments, copy_of(result), pure=not unwrap, secrets=secrets)
+        self.episode.tools.append(use)
         return result
 
     async def without_deadline(
@@ -110,11 +116,16 @@ class EpisodeState:
         """Runs a tool or a reward that asks roles, and so waits for the sampler."""
         try:
             return await function(*args, **kwargs)
-        except (ActionError, ToolOutage, UserError):
+        except Outage as error:
+            self.outages.append(str(error))
+            raise
+        except (ActionError, UserError):
             raise
         except Exception as error:
-            self.outages.append(f"{name_of(function)} raised {type(error).__name__}: {error}")
-            raise ToolOutage(self.outages[-1]) from error
+            found = blamed(function, error)
+            if isinstance(found, Outage):
+                self.outages.append(str(found))
+            raise found from error
 
     async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:
         scope, place = self.next_place()

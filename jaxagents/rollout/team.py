@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, overload
 
 from jaxagents.config.roles import ENDPOINT
+from jaxagents.rollout import tools
 from jaxagents.rollout.environment import Environment
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.toolbox import Tool
-from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.rollout.tools import describe, name_of, run_tool, secret_arguments
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Passage, Reply, Task
@@ -68,12 +69,13 @@ class Team:
         """Calls a blocking or async function under a deadline.
 
         Branches that share this use get its result without running it, so a tool must be pure, or
-        take state and return state. If it raises anything but `ActionError`, the episode is
-        excluded.
+        take state and return state. An I/O error or an `Outage` excludes the episode. Any other
+        error is the policy's mistake, and can be caught by its own type or as `ActionError`.
         """
         run = partial(run_tool, tool, args, kwargs, self._state.config.tool_timeout)
         scope, place = self._state.next_place()
-        return await self._state.use(scope, place, name_of(tool), describe([args, kwargs]), run)
+        shown, secrets = describe([args, kwargs]), secret_arguments(tool, args, kwargs)
+        return await self._state.use(scope, place, name_of(tool), shown, run, secrets=secrets)
 
     async def call(self, name: str, arguments: str | Reply) -> Any:
         """Uses one of `tools` as a model asked: with a JSON object, or the tool's one text.
@@ -93,8 +95,12 @@ class Team:
         """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
         corpus = self._state.config.open_search()
         if corpus is None:
-            raise UserError("The team searches, but its data has no paragraphs. Set data.corpus.")
+            raise UserError(
+                "The team searches, but its data has no paragraphs. Set data.corpus."
+                " (Training never searches a held-out set's paragraphs.)"
+            )
 
+        @tools.tool(outages=Exception)  # No query is to blame for a failing index.
         async def search(queries: list[str], k: int) -> list[Passage]:
             found = await corpus(queries, k) if queries else []
             ranked = (hits[rank] for rank in range(k) for hits in found if rank < len(hits))

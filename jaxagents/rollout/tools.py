@@ -8,31 +8,74 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import httpx
 import numpy as np
 
+from jaxagents.support.secrets import secrets_in
 from jaxagents.support.threads import Worker, borrowed_worker, kind_of
-from jaxagents.types.errors import ActionError
+from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-class ToolOutage(Exception):
-    """A tool failed through no fault of the policy. The episode is excluded."""
+_SERVERS_REFUSALS = (401, 402, 403, 408, 429)
 
 
-def tool(*, timeout: float, score_timeout: bool = False) -> Callable[[F], F]:
-    """Gives a tool its own deadline, in seconds.
+class ToolError(ActionError):
+    """A tool raised an error that is no outage, so what the policy gave it is to blame."""
 
-    Set `score_timeout` where the policy decides how long the tool takes, as with code that it
-    wrote. A timeout is then its mistake and not an outage, so hanging is no way out of losing.
+
+def tool(
+    *,
+    timeout: float = 0,
+    score_timeout: bool = False,
+    outages: tuple[type[Exception], ...] | type[Exception] = (),
+) -> Callable[[F], F]:
+    """Gives a tool or a reward its own deadline, and its own kinds of outage.
+
+    Args:
+        timeout: Seconds. By default, `rollout.tool_timeout`.
+        score_timeout: Set it where the policy decides how long the tool takes, as with code that it
+            wrote. A timeout is then its mistake, so hanging is no way out of losing.
+        outages: Errors that exclude the episode, as I/O errors do.
     """
 
     def mark(function: F) -> F:
-        function.deadline = (timeout, score_timeout)  # type: ignore[attr-defined]
+        vars(function).update(deadline=(timeout, score_timeout), outages=outages)
         return function
 
     return mark
+
+
+def blamed(function: Callable, error: BaseException) -> Outage | ToolError:
+    """What an error in a tool stands for: an outage, or else the policy's mistake."""
+    message = f"{name_of(function)} raised {type(error).__name__}: {error}"
+    declared = getattr(getattr(function, "func", function), "outages", ())
+    is_outage = isinstance(error, declared) or _is_io(error)
+    found = Outage(message) if is_outage else _as_mistake(error, message)
+    found.__cause__ = error
+    return found
+
+
+def _is_io(error: BaseException) -> bool:
+    """HTTP clients have errors of their own, which wrap a transport's or carry a response."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return status >= 500 or status in _SERVERS_REFUSALS
+    if isinstance(error, OSError | httpx.TransportError | asyncio.CancelledError):
+        return True
+    return error.__cause__ is not None and _is_io(error.__cause__)
+
+
+def _as_mistake(error: BaseException, message: str) -> ToolError:
+    """Of the error's own type too, so that a team can catch it as either."""
+    try:
+        kind: Any = type("ToolError", (ToolError, type(error)), {"__str__": lambda _: message})
+        mistake = kind.__new__(kind, *error.args)
+    except TypeError:  # Some types cannot be extended.
+        return ToolError(message)
+    vars(mistake).update(vars(error))
+    return mistake
 
 
 def checked_by(check: Callable[..., Any]) -> Callable[[F], F]:
@@ -57,7 +100,7 @@ async def run_tool(
     default_timeout: float,
     worker: Worker | None = None,
 ) -> Any:
-    """Raises only `ActionError` or `ToolOutage`. The deadline starts once it has a thread."""
+    """Any other error than ours is `blamed`. The deadline starts once it has a thread."""
     seconds, scored = getattr(getattr(function, "func", function), "deadline", (0, False))
     seconds = seconds or default_timeout
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -70,16 +113,26 @@ async def run_tool(
                 deadline.reschedule(asyncio.get_running_loop().time() + seconds)
                 result = await thread.run(function, *args, **kwargs)
             return await result if inspect.isawaitable(result) else result
-    except ActionError:
+    except (ActionError, Outage, UserError):
         raise
     except (Exception, asyncio.CancelledError) as error:
         task = asyncio.current_task()
         if task and task.cancelling():  # A real cancellation, not one that leaked out of the tool.
             raise
         if deadline.expired():
-            kind = ActionError if scored else ToolOutage
+            kind = ActionError if scored else Outage
             raise kind(f"{name_of(function)} took over {seconds:g} s") from None
-        raise ToolOutage(f"{name_of(function)} raised {type(error).__name__}: {error}") from error
+        raise blamed(function, error) from error
+
+
+def secret_arguments(function: Any, args: tuple, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    """The keys and passwords that a tool is given, by the names of its parameters."""
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # Some built-in functions do not say.
+        names = []
+    given = getattr(function, "keywords", {}) | dict(zip(names, args, strict=False)) | dict(kwargs)
+    return tuple(sorted(secrets_in(_plain(given))))
 
 
 def describe(value: Any) -> str:

@@ -9,13 +9,17 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
+from jaxagents.support.files import writing
+
 
 class Board:
     """Not SummaryWriter, whose thread would die on a full disk and leave the run waiting."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        self._writer = EventsWriter(str(folder / "events"))
+        self._folder = folder
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            self._writer = EventsWriter(str(folder / "events"))
         # This hides what an earlier launch logged from that step on.
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -31,5 +35,6 @@ class Board:
         self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
-        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+        with writing(self._folder):
+            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._writer.flush()

@@ -5,7 +5,7 @@ trained, `NAME` and `NAME.optimizer`.
 """
 
 import errno
-import json
+import itertools
 import os
 import re
 import shutil
@@ -17,13 +17,21 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxagents.config.roles import CRITIC, START
+from jaxagents.config.roles import START
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
+from jaxagents.runs.orbax_noise import filter_noise
 from jaxagents.runs.storage import entries, in_bucket
 from jaxagents.types.errors import UserError
 
 _INDEX, _MARK = "_CHECKPOINT_METADATA", "commit_success.txt"
+_NO_DAMAGE = (
+    r"(RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|(?i:permission.denied)).*"
+)
+
+
+class Damaged(UserError):
+    """A checkpoint's files cannot be read, and never will be."""
 
 
 class Checkpoints:
@@ -31,27 +39,13 @@ class Checkpoints:
         self._folder = folder if in_bucket(folder) else folder.resolve()
         self._before_save = before_save
         self._writer: Any = None
-
-    def found(self) -> dict[int, bool]:
-        """Each step that has a folder, in order, and whether it can be restored."""
-        named = (path for path in entries(self._folder) if path.name.isdecimal())
-        return dict(sorted((int(path.name), self._is_whole(path)) for path in named))
+        filter_noise()
 
     def steps(self) -> list[int]:
-        return [step for step, whole in self.found().items() if whole]
-
-    def _is_whole(self, path: epath.Path) -> bool:
+        """Those whose save came to an end. Only reading one shows whether it is still sound."""
         # On a disk a folder is renamed once whole. A bucket cannot do that, and gets a mark.
-        if in_bucket(path) and not (path / _MARK).exists():
-            return False
-        # A copy between machines can also stop halfway.
-        try:
-            items = json.loads((path / _INDEX).read_bytes()).get("item_handlers")
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return False
-        # A team runs without its critic, so that may have been deleted.
-        needed = [item for item in items or () if item.partition(".")[0] != CRITIC]
-        return bool(items) and all((path / item / "_METADATA").exists() for item in needed)
+        named = (path for path in entries(self._folder) if path.name.isdecimal())
+        return sorted(int(path.name) for path in named if not _left_by_a_crash(path))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -96,7 +90,14 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:
             full = "No space left" in str(error) or "quota" in str(error).lower()
-            cause = "the disk is full" if full else str(error)[:300]
+            said = re.search(r"File too large|Permission denied|Read-only file system", str(error))
+            cause = (
+                "the disk is full"
+                if full
+                else said[0]
+                if said
+                else " ".join(str(error).split())[:300]
+            )
             raise UserError(
                 f"Cannot write a checkpoint in {self._folder}: {cause}. "
                 f"Those of steps {self.steps()} are whole, and the same command resumes."
@@ -109,16 +110,28 @@ class Checkpoints:
         )
 
     def weights(self, step: int, name: str, layout: Params) -> Params:
-        if step not in (steps := self.steps()):
-            raise UserError(f"The run has no checkpoint of step {step}. It has: {steps}.")
+        path = self._folder / str(step) / name
         try:
             with ocp.StandardCheckpointer() as orbax:
-                return orbax.restore(self._folder / str(step) / name, layout)
+                return orbax.restore(path, layout)
         except Exception as error:
-            raise UserError(
-                f"Cannot read {name} in the checkpoint {self._folder / str(step)}. Move that "
-                f"folder away to use an earlier one. The cause: {str(error)[:300]}"
+            causes = " ".join(map(str, (error, error.__cause__)))
+            if passing := re.search(_NO_DAMAGE, causes):
+                raise UserError(f"Cannot read {path} now: {passing[0][:200]}") from error
+            others = [other for other in self.steps() if other != step]
+            raise Damaged(
+                f"The checkpoint {path} is damaged or incomplete. --step can take {others}."
             ) from error
+
+    def holds(self, step: int, name: str) -> bool:
+        return (self._folder / str(step) / name).exists()
+
+    def set_aside(self, step: int) -> epath.Path:
+        path = self._folder / str(step)
+        names = (path.with_name(f"{step}.damaged-{number}") for number in itertools.count(1))
+        target = next(name for name in names if not name.exists())
+        _move(path, target)
+        return target
 
     def prune(self, keep: Collection[int]) -> None:
         for step in set(self.steps()) - set(keep):
@@ -132,6 +145,15 @@ class Checkpoints:
 
     def clear(self) -> None:
         self._folder.rmtree(missing_ok=True)
+
+
+def _move(source: epath.Path, target: epath.Path) -> None:
+    """A bucket can rename only one object at a time."""
+    if in_bucket(source) and source.is_dir():
+        for entry in entries(source):
+            _move(entry, target / entry.name)
+    else:
+        source.rename(target)
 
 
 def _left_by_a_crash(path: epath.Path) -> bool:

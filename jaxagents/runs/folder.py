@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,26 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from jaxagents.config.overrides import flatten
 from jaxagents.config.recipes import Recipe, build_config, shipped_name
-from jaxagents.runs import migration, stored_config
+from jaxagents.runs import backups, migration, stored_config, trust
 from jaxagents.runs.checkpoints import Checkpoints
 from jaxagents.runs.formats import read_stored
-from jaxagents.runs.logged import way_of
+from jaxagents.runs.inputs import Inputs, changed_files
+from jaxagents.runs.paths import relative_to
+from jaxagents.runs.scores import History
 from jaxagents.runs.storage import entries, storage_at
-from jaxagents.support.files import read_lines, write_lines, write_text
-from jaxagents.support.progress import say
+from jaxagents.support.files import file_digest, read_lines, write_lines, write_text
+from jaxagents.support.secrets import without_secrets
 from jaxagents.types.errors import UserError
+
+_BY_STEP = ("episodes", "evals", "eval_episodes")
 
 
 class RunFolder:
     def __init__(self, location: epath.PathLike) -> None:
         self._storage = storage_at(location)
-        self._storage.fetch("*.json", "*.jsonl", "model/*")
+        self._storage.fetch("*.json", "*.jsonl", "model/*", "backup/*")
         self.location, self.path = self._storage.location, self._storage.path
         """`path` is always local. For a bucket it is a copy, with no checkpoints."""
         self.config_file = self.path / "config.json"
@@ -34,9 +40,11 @@ class RunFolder:
         self.teacher = self.location / "teacher"
         self.teacher_record = self.path / "teacher.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.questions = self.path / "questions.json"
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
-        self._recipe: str | None = ""
+        self._own: dict[str, Any] = {"id": uuid.uuid4().hex, "dropped": {}, "recipe": ""}
+        """What `config.json` says of the run besides its config and inputs."""
 
     def episodes(self, step: int) -> Path:
         return self.path / "episodes" / f"{step:06d}.jsonl"
@@ -50,6 +58,11 @@ class RunFolder:
     def stored(self) -> dict[str, Any]:
         return read_stored(self.config_file, self.location)
 
+    def inputs(self) -> Inputs:
+        """Empty unless the folder holds a run with a checkpoint."""
+        holds_run = self.config_file.exists() and self.checkpoints.steps()
+        return Inputs(**self.stored()["inputs"]) if holds_run else Inputs()
+
     def config(self, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
         # The mesh is that of the machine which trained. This one may have other devices.
         stored = {key: value for key, value in self.stored()["config"].items() if key != "mesh"}
@@ -57,55 +70,89 @@ class RunFolder:
 
     def step(self, wanted: int | None) -> int:
         """`wanted`, if it has a checkpoint. None stands for the latest."""
-        found = self.checkpoints.found()
-        steps = [step for step, whole in found.items() if whole]
+        steps = self.checkpoints.steps()
         if not steps or wanted not in (None, *steps):
             which = "yet" if wanted is None else f"of step {wanted}"
             raise UserError(f"{self.location} has no checkpoint {which}. It has steps {steps}.")
-        if wanted is not None:
-            return wanted
-        if max(found) > steps[-1]:
-            say(f"Warning: the checkpoint of step {max(found)} is not whole. Using {steps[-1]}.")
-        return steps[-1]
+        return steps[-1] if wanted is None else wanted
 
-    def config_to_train(self, recipe: Recipe, overrides: Mapping[str, Any] | None) -> ConfigDict:
+    def metrics_until(self, step: int) -> list[dict[str, Any]]:
+        return [line for line in read_lines(backups.sound(self.metrics)) if line["step"] <= step]
+
+    def history(self, step: int) -> History:
+        earlier = [line for line in read_lines(backups.sound(self.evals)) if line["step"] < step]
+        *_, last = [{}, *self.metrics_until(step)]
+        return History(earlier, last.get("lowest_reward"))
+
+    def checked_model(self) -> Path:
+        """A lost template or a cut tokenizer would else change every prompt in silence."""
+        if before := self.inputs().model:
+            for name in changed_files(before, self.model_digests()):
+                source = self.stored()["config"]["model"]["name"]
+                raise UserError(
+                    f"{self.location}/model/{name} is not as the run stored it. Copy that file "
+                    f"from the model {source}."
+                )
+        return self.model
+
+    def model_digests(self) -> dict[str, str]:
+        return {file.name: file_digest(file) for file in sorted(self.model.glob("[!.]*"))}
+
+    def config_to_train(
+        self, recipe: Recipe, overrides: Mapping[str, Any] | None, trusted: bool = False
+    ) -> ConfigDict:
         """A shipped recipe may change between releases, so a run that it began keeps its config."""
-        today, name = build_config(recipe, overrides), shipped_name(recipe)
-        if not (self.config_file.exists() and self._has_trained()):
-            self._recipe = name
-            return today
+        config, name = build_config(recipe, overrides), shipped_name(recipe)
+        self._own["recipe"] = name
+        if not self.has_trained():
+            return config
         stored = self.stored()
-        self._recipe = stored["recipe"]
-        if name and migration.began_with(stored, name, stored_config.as_stored(today)):
-            return stored_config.resumed_config(stored, overrides, name, today)
-        return today
+        self._own = {key: stored[key] or self._own[key] for key in ("id", "dropped")}
+        self._own["recipe"] = stored["recipe"]
+        if name and migration.began_with(stored, name, stored_config.as_stored(config)):
+            today, config = config, stored_config.resumed_config(stored, overrides, name, config)
+            kept = stored_config.differences(stored_config.as_stored(today), config, exactly=True)
+            if not trusted:
+                given = dict(flatten(config.to_dict())).keys() - kept.keys()
+                self.refuse_untrusted(config, given, training=True)
+        return stored_config.without_dropped(config, stored["dropped"])
 
-    def _has_trained(self) -> bool:
-        warmed = self.stored()["config"]["warm_start"]["steps"]
-        steps = self.checkpoints.steps()
-        return bool(steps and (warmed or steps != [0] or read_lines(self.metrics)))
+    def refuse_untrusted(self, config: ConfigDict, given: Collection[str], training: bool) -> None:
+        as_stored = stored_config.as_stored(config)
+        trust.refuse_untrusted(self.stored()["id"], as_stored, self.path, given, training)
 
-    def can_resume(self, config: ConfigDict, data_digest: str) -> bool:
+    def has_trained(self) -> bool:
+        """A run whose gradient was always zero can be begun again with other settings."""
+        if not (self.config_file.exists() and (steps := self.checkpoints.steps())):
+            return False
+        if steps != [0] or self.stored()["config"]["warm_start"]["steps"]:
+            return True
+        return any(line.get("grad_norm") != 0 for line in read_lines(backups.sound(self.metrics)))
+
+    def can_resume(self, config: ConfigDict, changed_inputs: Sequence[str]) -> bool:
         """True if the folder holds this run, and False if it holds no work. Refuses any other."""
-        if not self.config_file.exists():
+        if not (self.config_file.exists() or backups.spare_of(self.config_file).exists()):
             if any(not path.name.startswith(".") for path in entries(self.location)):
-                raise UserError(f"{self.location} is not empty and holds no run. Use a new folder.")
+                raise UserError(
+                    f"{self.location} is not empty, and has no config.json. Use a new folder."
+                )
             return False
-        stored, took_steps = self.stored(), bool(read_lines(self.metrics))
-        steps = self.checkpoints.steps()
-        if 0 not in steps and (steps or took_steps):
-            raise UserError(f"{self.location} cannot resume: its checkpoint of step 0 is missing.")
-        if not steps:
+        stored = self.stored()
+        if not self.checkpoints.steps():
+            if read_lines(self.metrics):
+                raise UserError(
+                    f"{self.location} cannot resume: checkpoints/ is missing or empty. "
+                    "Put it back, or use a new folder."
+                )
             return False
+        # A corpus whose files are known is compared by them, so it may move.
+        free = {"data.corpus"} if self.inputs().corpus and config.data.corpus else set()
         changed = [
             f"{key} was {before!r} and is now {now!r}"
             for key, (before, now) in stored_config.differences(stored["config"], config).items()
-            if not stored_config.may_change(key)
+            if not (stored_config.may_change(key) or key in free)
         ]
-        if stored["data_digest"] != data_digest:
-            source = stored["config"]["data"]["train"]
-            changed.append(f"data.train holds other tasks than {source!r} did")
-        if changed and self._has_trained():
+        if (changed := [*changed, *changed_inputs]) and self.has_trained():
             raise UserError(
                 f"Cannot resume {self.location}: {'; '.join(changed)}. "
                 "Give the same settings again, or use a new folder."
@@ -119,21 +166,22 @@ class RunFolder:
             shutil.rmtree(self.path / name, ignore_errors=True)
         self.forget_after(-1)
 
-    def store(self, config: ConfigDict, data_digest: str) -> None:
-        stored = {
-            "format": migration.FORMAT,
-            "recipe": self._recipe,
-            "config": stored_config.as_stored(config),
-            "data_digest": data_digest,
-        }
-        write_text(self.config_file, json.dumps(stored, indent=2) + "\n")
+    def store(self, config: ConfigDict, inputs: Inputs) -> None:
+        as_stored, own = stored_config.as_stored(config), without_secrets(self._own)
+        stored = {"format": migration.FORMAT, **own, "config": relative_to(as_stored, self.path)}
+        trust.remember(own["id"], as_stored, self.path)
+        write_text(self.config_file, json.dumps(stored | {"inputs": vars(inputs)}, indent=2) + "\n")
+        backups.back_up(self.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with self._storage.locked():
             self.fetch_logs()
+            self._storage.fetch("set_aside/*/*.jsonl")
             if self.config_file.exists():
                 self._migrate()
+                if self.checkpoints.steps():
+                    backups.mend(self.path)
             yield
 
     def _migrate(self) -> None:
@@ -147,33 +195,31 @@ class RunFolder:
 
     def fetch_logs(self) -> None:
         """Brings all that a report reads to `path`."""
-        folders = ("episodes", "evals", "eval_episodes")
-        self._storage.fetch("*.json*", *(f"{f}/*.jsonl" for f in folders))
+        self._storage.fetch("*.json*", *(f"{f}/*.jsonl" for f in _BY_STEP))
 
     def publish(self) -> None:
         """Brings what was written in `path` to `location`."""
         self._storage.publish()
 
     def forget_after(self, step: int) -> None:
-        """Drops what was logged after a checkpoint, as those steps will be taken again."""
-        for log in (self.metrics, self.evals):
-            write_lines(log, [line for line in read_lines(log) if line["step"] <= step])
-        for folder in (
-            self.episodes(0).parent,
-            self.eval_items(0).parent,
-            self.eval_trees(0).parent,
-        ):
-            for file in folder.glob("[0-9]*.jsonl"):
-                if file.stem.isdecimal() and int(file.stem) > step:
-                    file.unlink()
-
-    def best_steps(self) -> set[int]:
-        """The earliest step with the best mean score, for each way that the run was evaluated."""
-        lines_of: dict[int, list[dict]] = {}
-        for line in read_lines(self.evals):
-            lines_of.setdefault(line["step"], []).append(line)
-        alike: dict[tuple, list[tuple[float, int]]] = {}
-        for step, lines in lines_of.items():
-            way = tuple(map(way_of, lines))
-            alike.setdefault(way, []).append((-sum(line["score"] for line in lines), step))
-        return {min(scores)[1] for scores in alike.values()}
+        """Sets aside what was logged after a checkpoint, as those steps will be taken again."""
+        logs = {log: read_lines(log) for log in (self.metrics, self.evals)}
+        later = {
+            log: "".join(json.dumps(line) + "\n" for line in lines if line["step"] > step).encode()
+            for log, lines in logs.items()
+        }
+        files = [
+            file
+            for folder in _BY_STEP
+            for file in (self.path / folder).glob("[0-9]*.jsonl")
+            if file.stem.isdecimal() and int(file.stem) > step
+        ]
+        lost = {log: text for log, text in later.items() if text} | {
+            f: f.read_bytes() for f in files
+        }
+        backups.set_aside(self.path, lost)
+        for log, lines in logs.items():
+            write_lines(log, [line for line in lines if line["step"] <= step])
+        for file in files:
+            file.unlink()
+        backups.back_up(self.path)

@@ -4,21 +4,25 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxagents.credit.rules import Credit
+from jaxagents.runs.backups import back_up
 from jaxagents.runs.board import Board
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.logged import way_of
-from jaxagents.runs.records import tree_record
+from jaxagents.runs.logged import best_steps
+from jaxagents.runs.records import secrets_with, tree_record
 from jaxagents.runs.report.page import write_report
 from jaxagents.runs.scores import Evaluation, paired_gain
+from jaxagents.runs.stored_config import secrets_of
 from jaxagents.runs.usage import peak_gb
 from jaxagents.support.files import append_line, read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import masked
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Tree
@@ -34,10 +38,10 @@ class Log:
     def __init__(
         self, config: ConfigDict, folder: RunFolder, vocabulary: Vocabulary, done: int
     ) -> None:
-        """Drops what was logged after step `done`, as those steps will be taken again."""
+        """Sets aside what was logged after step `done`, as those steps will be taken again."""
         self._config, self._folder, self._vocabulary = config, folder, vocabulary
         folder.forget_after(done)
-        self._reported = time.monotonic()
+        self._reported, self._secrets = time.monotonic(), secrets_of(config)
         self._board = Board(folder.path / "tensorboard", done + 1)
 
     def step(
@@ -50,7 +54,7 @@ class Log:
             say(f"Step {step}: the gradient was not finite, and was not applied.")
         if config.log.episodes_every and (step == 1 or is_due(step, config.log.episodes_every)):
             shown = trees[: config.log.trees]
-            records = [tree_record(tree, credits, self._vocabulary) for tree in shown]
+            records = [self._record(tree, credits) for tree in shown]
             write_lines(self._folder.episodes(step), records)
         if time.monotonic() - self._reported > _REPORT_EVERY_SECONDS:
             try:
@@ -58,38 +62,67 @@ class Log:
             except (OSError, UserError) as error:  # A lasting fault stops the next save.
                 say(f"Warning: the report was not refreshed. {error}")
 
-    def evaluation(self, step: int, evaluations: Sequence[Evaluation]) -> None:
-        folder = self._folder
-        before = read_lines(folder.eval_items(0)) if step else []
-        lines = [line for line in read_lines(folder.evals) if line["step"] != step]
+    def has_evaluation(self, step: int, way: str, tasks: int) -> bool:
+        logged = any(
+            (one["step"], one.get("way")) == (step, way) for one in read_lines(self._folder.evals)
+        )
+        items = _readable(self._folder.eval_items(step))
+        return logged and sum(item.get("way") == way for item in items) >= tasks
+
+    def evaluation(self, step: int, evaluations: Sequence[Evaluation], first_way: str) -> None:
+        """Adds them to what the step has. `first_way` is that of the set which picks the best."""
+        folder, ways = self._folder, {done.summary["way"] for done in evaluations}
+        before = _readable(folder.eval_items(0)) if step else []
+        lines = [
+            one
+            for one in read_lines(folder.evals)
+            if one["step"] != step or one.get("way") not in ways
+        ]
+        items, trees = [], []
         for done in evaluations:
-            alike = any(
-                line["step"] == 0 and way_of(line) == way_of(done.summary) for line in lines
+            way = done.summary["way"]
+            secrets = {s for tree in done.trees for s in secrets_with(tree, self._secrets)}
+            own = masked(done.items, secrets)
+            line = {"step": step, **masked(done.summary, secrets), **paired_gain(own, before)}
+            lines.append(line | {"picks_best": way == first_way})
+            items += own
+            trees += [
+                self._record(tree, {}) | {"way": way}
+                for tree in done.trees[: self._config.log.trees]
+            ]
+            self._board.plot(f"eval/{line['dataset']}/", line)
+            say(_scores(line))
+        write_lines(folder.evals, sorted(lines, key=lambda line: line["step"]))
+        # The items are written last, as they mark the evaluation as done.
+        for file, new in ((folder.eval_trees(step), trees), (folder.eval_items(step), items)):
+            write_lines(
+                file, [*(one for one in _readable(file) if one.get("way") not in ways), *new]
             )
-            gain = paired_gain(done.items, before) if alike else {}
-            lines.append({"step": step, **done.summary, **gain})
-            self._board.plot(f"eval/{done.summary['dataset']}/", lines[-1])
-            say(_scores(lines[-1]))
-        write_lines(folder.evals, lines)
-        shown = [tree for done in evaluations for tree in done.trees[: self._config.log.trees]]
-        write_lines(folder.eval_trees(step), (tree_record(t, {}, self._vocabulary) for t in shown))
-        # Written last, as it marks the evaluation as done.
-        write_lines(folder.eval_items(step), (item for done in evaluations for item in done.items))
 
     def prune(self) -> None:
-        folder = self._folder
+        folder, section = self._folder, self._config.checkpoint
+        back_up(folder.path)
         folder.publish()  # A resumed run must know the best step as this one does.
-        latest = folder.checkpoints.steps()[-self._config.checkpoint.keep :]
-        folder.checkpoints.prune(keep={0, *folder.best_steps(), *latest})
+        # One that was saved only for an evaluation stays only while it is the latest or the best.
+        *earlier, last = folder.checkpoints.steps() or [0]
+        regular = [step for step in earlier if not section.every or is_due(step, section.every)]
+        best = best_steps(read_lines(folder.evals))
+        folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
+
+    def _record(self, tree: Tree, credits: Mapping[Call, Credit]) -> dict[str, Any]:
+        return tree_record(tree, credits, self._vocabulary, self._secrets)
 
     def close(self) -> None:
-        # If the disk is full, the error that stopped the run says more than one from here.
-        with suppress(OSError, UserError):
+        try:
             self._board.close()
-            peak = max(peak_gb(), read_json(self._folder.usage).get("peak_gb", 0))
+            peak = peak_gb()
+            with suppress(UserError):
+                peak = max(peak, read_json(self._folder.usage).get("peak_gb", 0))
             write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
             self._report()
             say(f"Report: {self._folder.location / self._folder.report.name}")
+        except (OSError, UserError) as error:
+            say(f"The report was not written. {error}")
 
     def _report(self) -> None:
         self._reported = time.monotonic()
@@ -97,9 +130,18 @@ class Log:
         self._folder.publish()
 
 
+def _readable(file: Path) -> list[dict[str, Any]]:
+    """A damaged file of an evaluation counts as empty, so that the evaluation is made again."""
+    with suppress(UserError):
+        return read_lines(file)
+    return []
+
+
 def _scores(line: Mapping[str, Any]) -> str:
     text = f"Step {line['step']}, {line['dataset']}: {line['metric']} "
     text += f"{line['score']:.3f} ± {line['score_se']:.3f}"
     if "gain" in line:
         text += f" ({line['gain']:+.3f} ± {line['gain_se']:.3f} since step 0)"
-    return text
+    if line["left_out"]:
+        text += f", without {line['left_out']} questions that are in the training data"
+    return text + ", on training questions" * line["seen"]

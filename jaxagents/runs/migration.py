@@ -5,16 +5,19 @@ after its rewriting, and one that cannot be written to is read without it.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxagents.config.defaults import defaults
-from jaxagents.config.overrides import holds_function
+from jaxagents.config.overrides import flatten, holds_function, with_defaults
+from jaxagents.config.unused import misspelt, unused, unused_by_roles
 from jaxagents.support.files import read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
 from jaxagents.support.prefixes import shared_prefixes
+from jaxagents.support.secrets import distinctive, masked, secrets_in
 from jaxagents.types.errors import UserError
 
 FORMAT = 2
@@ -30,13 +33,47 @@ MOVED = {
 """Where a `module` or a `module:name` that a stored config may name is today."""
 
 
-def updated_stored(stored: dict[str, Any]) -> dict[str, Any]:
+def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of a `config.json`. A key that the run lacks gets its default.
 
-    Format 1 did not record the recipe, and None says that it is unknown.
+    Format 1 recorded neither the recipe nor an id, and of its inputs only the tasks as they were
+    read. `dropped` has the settings that it ignored, which its first command may still give.
     """
     config = _filled(defaults(), _with_moves(stored["config"]))
-    return {"recipe": None, **stored, "format": FORMAT, "config": config}
+    if stored["format"] > 1:
+        return stored | {"config": config}
+    flat = dict(flatten(config))
+    dropped = {key: flat[key] for key in _ignored(config, folder)}
+    # That was the default, and it is wrong in bfloat16.
+    dropped |= {"loss.importance_cap": 0.0} if flat["loss.importance_cap"] == 0 else {}
+    return {
+        "format": FORMAT,
+        "id": None,
+        "recipe": None,
+        "config": with_defaults({key: flat[key] for key in flat if key not in dropped}),
+        "dropped": dropped,
+        "inputs": {"tasks": stored.get("data_digest", "")},
+    }
+
+
+def _ignored(config: Mapping[str, Any], folder: Path) -> list[str]:
+    names: set[str] = set()
+    with suppress(UserError):
+        names = {name for line in read_lines(folder / "metrics.jsonl") for name in line}
+
+    def roles_with(metric: str) -> set[str]:
+        return {found[1] for name in names if (found := re.fullmatch(f"roles/(.+)/{metric}", name))}
+
+    called, roles = roles_with("reply_tokens"), config["roles"]
+    typos = {name: roles[name] for name in roles.keys() - called if misspelt(name, called)}
+    rules = [config["credit"]["rule"], *(role.get("credit") for role in roles.values())]
+    has_kl = config["loss"]["kl"] or any(role.get("kl") for role in roles.values())
+    has_teacher = "teacher" in rules or bool(config["loss"]["anchor"] == "teacher" and has_kl)
+    return [
+        *unused(config, has_teacher),
+        *unused_by_roles(config, roles_with("trained_tokens")),
+        *(key for key, _ in flatten(typos, "roles.")),
+    ]
 
 
 def _filled(usual: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +113,9 @@ def _marks(config: Mapping[str, Any]) -> tuple:
 
 
 def updated_tree(tree: dict[str, Any]) -> dict[str, Any]:
-    """A line of an episode log. Format 1 held every prompt whole, and tool uses in each episode."""
+    """A line of an episode log. Format 1 held every prompt whole, tool uses in each episode,
+    and the keys that tools were given.
+    """
     if "tools" in tree:
         return tree
     calls = [dict(call) for call in tree["calls"]]
@@ -88,7 +127,8 @@ def updated_tree(tree: dict[str, Any]) -> dict[str, Any]:
         one | {"tools": [uses.setdefault(json.dumps(use), len(uses)) for use in one["tools"]]}
         for one in tree["episodes"]
     ]
-    return tree | {"calls": calls, "tools": list(map(json.loads, uses)), "episodes": episodes}
+    tree = tree | {"calls": calls, "tools": list(map(json.loads, uses)), "episodes": episodes}
+    return masked(tree, distinctive(secrets_in([use["arguments"] for use in tree["tools"]])))
 
 
 def is_due(folder: Path) -> bool:
@@ -101,6 +141,6 @@ def rewrite(folder: Path, publish: Callable[[], None]) -> None:
         with suppress(UserError):  # A damaged log stays as it is, and stops no training.
             write_lines(log, map(updated_tree, read_lines(log)))
     publish()
-    stored = updated_stored(read_json(folder / "config.json"))
+    stored = updated_stored(read_json(folder / "config.json"), folder)
     write_text(folder / "config.json", json.dumps(stored, indent=2) + "\n")
     publish()

@@ -1,7 +1,7 @@
 """Trees as the JSON that `episodes/` holds."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,34 @@ import numpy as np
 from jaxagents.credit.rules import Credit
 from jaxagents.rollout.tools import describe
 from jaxagents.support.prefixes import shared_length, shared_prefixes
+from jaxagents.support.secrets import distinctive, masked
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.tree import Call, Episode, ToolUse, Tree
 
 _CONTEXT_TOKENS = 8
 
 
-def tree_record(tree: Tree, credits: Mapping[Call, Credit], vocabulary: Vocabulary) -> dict:
+def tree_record(
+    tree: Tree,
+    credits: Mapping[Call, Credit],
+    vocabulary: Vocabulary,
+    secrets: Collection[str] = (),
+) -> dict:
     """Each call and tool use stands once, and is referred to by its index."""
     index_of = {call: index for index, call in enumerate(tree.calls)}
+    secrets = secrets_with(tree, secrets)
     prompts = _prompt_records([call.prompt for call in index_of], vocabulary)
+    # A secret could lie across the edge between a shared start and the rest.
+    for index, call in enumerate(index_of) if secrets else ():
+        if any(secret in (text := vocabulary.decode(call.prompt)) for secret in secrets):
+            prompts[index] = {"base": None, "keep": 0, "add": text}
     uses: dict[str, int] = {}
 
     def call_record(call: Call) -> dict[str, Any]:
-        credit = credits.get(call)
+        credit, ids = credits.get(call), call.reply.ids
+        tokens = [vocabulary.decode([token]) for token in ids]
+        if any(secret in "".join(tokens) for secret in secrets):
+            ids, tokens = (0,) * len(ids), ["*"] * len(ids)
         return {
             "role": call.role,
             "weights": call.weights,
@@ -33,8 +47,8 @@ def tree_record(tree: Tree, credits: Mapping[Call, Credit], vocabulary: Vocabula
             "reply": call.reply.text,
             "thinking": call.reply.thinking,
             "cut": call.reply.cut,
-            "ids": call.reply.ids,
-            "tokens": [vocabulary.decode([token]) for token in call.reply.ids],
+            "ids": ids,
+            "tokens": tokens,
             "log_probs": [round(value, 4) for value in call.log_probs],
             "reward": None if credit is None or credit.reward is None else float(credit.reward),
             "group": None if credit is None or credit.group is None else describe(credit.group),
@@ -44,7 +58,7 @@ def tree_record(tree: Tree, credits: Mapping[Call, Credit], vocabulary: Vocabula
     def episode_record(episode: Episode) -> dict[str, Any]:
         return {
             "calls": [index_of[call] for call in episode.calls],
-            "tools": [uses.setdefault(_use_json(use), len(uses)) for use in episode.tools],
+            "tools": [uses.setdefault(_use_json(use, episode), len(uses)) for use in episode.tools],
             "result": result_text(episode),
             "status": episode.status,
             "error": episode.error,
@@ -56,20 +70,33 @@ def tree_record(tree: Tree, credits: Mapping[Call, Credit], vocabulary: Vocabula
             ],
         }
 
-    return {
+    record = {
         "task": {"id": tree.task.id, "question": tree.task.question, "answers": tree.task.answers},
         "calls": [call_record(call) for call in index_of],
         "episodes": [episode_record(episode) for episode in tree.episodes],
         "tools": list(map(json.loads, uses)),
     }
+    return masked(record, secrets)
 
 
-def _use_json(use: ToolUse) -> str:
+def secrets_with(tree: Tree, known: Collection[str]) -> set[str]:
+    """`known`, and those that the tree's tools were given."""
+    given = (_own_secrets(use, e) for e in tree.episodes for use in e.tools if use.secrets)
+    return {*known, *distinctive(secret for some in given for secret in some)}
+
+
+def _own_secrets(use: ToolUse, episode: Episode) -> list[str]:
+    """What the policy had just written, such as the key of a look-up, is no secret."""
+    earlier = [call.reply.text for call in episode.calls if call.place < use.place]
+    return [secret for secret in use.secrets if not any(secret in text for text in earlier)]
+
+
+def _use_json(use: ToolUse, episode: Episode) -> str:
     return describe(
         {
             "name": use.name,
             "place": use.place,
-            "arguments": json.loads(use.arguments),
+            "arguments": masked(json.loads(use.arguments), _own_secrets(use, episode)),
             "result": use.result,
             "error": use.error,
         }

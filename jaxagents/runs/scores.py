@@ -16,6 +16,24 @@ class Evaluation:
     """The first run of each task."""
 
 
+@dataclass(frozen=True)
+class History:
+    """What finished episodes have earned before. A failure must not score above any of them."""
+
+    evals: Sequence[Mapping[str, Any]] = ()
+    """The lines of earlier steps."""
+    in_training: float | None = None
+
+    def lowest(self, way: str, now: float | None) -> float | None:
+        """Where nothing has finished in this way, any other sign of the reward's range will do."""
+        alike = [line["lowest_reward"] for line in self.evals if line.get("way") == way]
+        others = [line.get("lowest_reward") for line in self.evals]
+        for values in ([now, *alike], [self.in_training, *others]):
+            if known := [value for value in values if value is not None]:
+                return min(known)
+        return None
+
+
 def summarise(items: Sequence[Mapping[str, Any]], samples: int) -> dict[str, Any]:
     """Means over tasks. With k samples, `score` is avg@k and `pass` is pass@k."""
     measured = [item["measures"] for item in items if item["measures"]]
@@ -31,11 +49,17 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 
 def paired_gain(items: Sequence[Mapping], before: Sequence[Mapping]) -> dict[str, float]:
-    """The mean change in score over the tasks that both evaluations scored."""
+    """The mean change in score over the tasks that both evaluations scored in the same way."""
+    least = min((item["failure_reward"] for item in items), default=0)
 
     def scores(some: Sequence[Mapping]) -> dict[tuple, float]:
-        scored = (item for item in some if item["measures"])
-        return {(i["dataset"], i["id"], i["question"]): i["measures"]["score"] for i in scored}
+        """A failure is worth the same on both sides."""
+        return {
+            (item["way"], item["id"], item["question"]): item["measures"]["score"]
+            + item["failed_share"] * (least - item["failure_reward"])
+            for item in some
+            if item["measures"] and "way" in item
+        }
 
     old = scores(before)
     changes = [score - old[key] for key, score in scores(items).items() if key in old]

@@ -1,6 +1,7 @@
 """A config as a run folder stores it, and how a later command's may differ from it."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -12,8 +13,11 @@ from jaxagents.config.defaults import SOURCES
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
 from jaxagents.config.recipes import build_config
+from jaxagents.config.roles import all_roles
 from jaxagents.rollout.tools import describe
+from jaxagents.runs.paths import PATH_KEYS
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import distinctive, secrets_in, without_secrets
 from jaxagents.types.errors import UserError
 
 # These change how long, where or how fast a run goes, but not what it is. Training data may move,
@@ -25,13 +29,11 @@ _MAY_CHANGE = (
 )
 
 
-def as_stored(config: ConfigDict) -> Mapping[str, Any]:
-    """The config as JSON holds it: functions and data by name."""
-
+def _as_json(config: ConfigDict) -> Mapping[str, Any]:
     def plain(key: str, value: Any) -> Any:
         if is_open(key):
             return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
-        if key in SOURCES or key in ("model.name", "teacher.source"):
+        if key in PATH_KEYS:
             return _source(value)
         if key == "tools":
             return [reference_to(tool) for tool in value]
@@ -40,12 +42,23 @@ def as_stored(config: ConfigDict) -> Mapping[str, Any]:
     return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
 
 
+def as_stored(config: ConfigDict) -> Mapping[str, Any]:
+    """The config as JSON holds it: functions and data by name, and no key or password."""
+    return without_secrets(_as_json(config))
+
+
+def secrets_of(config: ConfigDict) -> set[str]:
+    """The keys and passwords that a config holds, or names the environment variables of."""
+    variables = (os.environ.get(role.key_variable, "").strip() for role in all_roles(config))
+    return distinctive({*secrets_in(_as_json(config)), *variables})
+
+
 def _source(value: Any) -> Any:
     """How a run folder names data, so that it is found from any working folder."""
     if isinstance(value, list):
         names_only = all(isinstance(item, str) for item in value)
         return [_source(item) for item in value] if names_only else IN_MEMORY
-    return str(Path(value).absolute()) if value and Path(value).exists() else value
+    return os.path.abspath(value) if value and Path(value).exists() else value
 
 
 def _is_json(value: Any) -> bool:
@@ -55,13 +68,16 @@ def _is_json(value: Any) -> bool:
         return False
 
 
-def differences(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, tuple[Any, Any]]:
+def differences(
+    stored: Mapping[str, Any], config: ConfigDict, exactly: bool = False
+) -> dict[str, tuple[Any, Any]]:
     """Each key that differs, with its stored value and its value in `config`."""
-    before, now = (dict(flatten(one)) for one in (stored, as_stored(config)))
+    before, now = (dict(flatten(one)) for one in (without_secrets(stored), as_stored(config)))
     return {
         key: (before.get(key), now.get(key))
         for key in sorted(before.keys() | now.keys())
         if _essence(key, before) != _essence(key, now)
+        or (exactly and before.get(key) != now.get(key))
     }
 
 
@@ -71,6 +87,20 @@ def _essence(key: str, config: Mapping[str, Any]) -> Any:
     if key == "tools":
         return [PurePath(tool).name for tool in value]
     return PurePath(value).name if value and holds_function(key) else value
+
+
+def without_dropped(config: ConfigDict, dropped: Mapping[str, Any]) -> ConfigDict:
+    """A run's first command may give settings that the run ignored, and must go on ignoring."""
+    given, dropped = dict(flatten(as_stored(config))), without_secrets(dropped)
+    again = [
+        key for key in dropped if key in given and _essence(key, given) == _essence(key, dropped)
+    ]
+    if not again:
+        return config
+    say(f"The run goes on without {', '.join(again)}.")
+    return build_config(
+        {key: value for key, value in flatten(config.to_dict()) if key not in again}
+    )
 
 
 def may_change(key: str) -> bool:

@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,24 +21,38 @@ def local_path(path: str | os.PathLike, what: str) -> Path:
 
 
 @contextmanager
+def writing(path: os.PathLike) -> Iterator[None]:
+    """A failed write names its file, which the system's own error often leaves out."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Mend that, and give the same "
+            "command again."
+        ) from error
+
+
+@contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """A draft folder that takes the name of `folder` once it is whole."""
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
     try:
-        yield draft
-        if not (folder.exists() and any(folder.iterdir())):  # Else another process built it first.
-            draft.rename(folder)
+        with writing(folder):
+            draft.mkdir(parents=True)
+            yield draft
+            if not (folder.exists() and any(folder.iterdir())):  # Else another built it first.
+                draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    os.replace(draft, path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        os.replace(draft, path)
 
 
 def write_lines(path: Path, records: Iterable[Any]) -> None:
@@ -45,14 +60,19 @@ def write_lines(path: Path, records: Iterable[Any]) -> None:
 
 
 def append_line(path: Path, record: Any) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with writing(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(record) + "\n")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a log. A last line that a crash cut short is passed over."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     try:
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines if line.strip()]
     except ValueError as error:
         raise UserError(f"{path} holds a line that is not JSON: {error}") from error

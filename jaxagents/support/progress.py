@@ -1,5 +1,6 @@
 """Progress, on stderr: live bars in a terminal or notebook, and plain lines in a log."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from jaxagents.support.secrets import masked
+
 _LOG_EVERY_SECONDS = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Stderr(Console):
@@ -28,7 +32,12 @@ def silence() -> None:
 
 
 def say(message: str) -> None:
-    _console.print(message, soft_wrap=True)
+    _console.print(printable(message), soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Text from a question or a model must not steer the terminal, nor an address show its key."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], masked(text, ()))
 
 
 @contextmanager
@@ -72,7 +81,8 @@ def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, floa
     lines = [["Data", "n", *(headings[name] for name in names), "Corpus"]]
     for row in [*summaries, {"dataset": "Macro mean", "n": "", "corpus": "", **macro}]:
         scores = (f"{row[name]:.3f}±{row[f'{name}_se']:.3f}" for name in names)
-        lines.append([row["dataset"], str(row["n"]), *scores, row["corpus"]])
+        name = row["dataset"] + " (training questions)" * bool(row.get("seen"))
+        lines.append([name, str(row["n"]), *scores, row["corpus"]])
     show_table(lines)
 
 
@@ -82,6 +92,6 @@ def show_table(lines: Sequence[Sequence[str]]) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for line in lines[1:]:
-        table.add_row(*map(Text, line))
+        table.add_row(*(Text(printable(cell)) for cell in line))
     # A log has no width to fit.
     (_console if _console.is_terminal else Console(stderr=True, width=240)).print(table)

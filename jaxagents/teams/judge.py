@@ -4,9 +4,9 @@ import json
 
 from jaxagents.rollout.judging import JUDGE
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.tools import ToolOutage
 from jaxagents.teams.answers import answer_reward
 from jaxagents.text.prompts import trimmable
+from jaxagents.types.errors import ActionError
 from jaxagents.types.tree import Episode, Reward, Task
 
 _VERDICTS = ("wrong", "right")
@@ -43,5 +43,6 @@ async def _is_right(team: Team, task: Task, answer: str) -> bool:
         choices=_VERDICTS,
     )
     if not verdict.picked:
-        raise ToolOutage(f"The judge gave no verdict: {verdict.text[:80]!r}")
+        # Were the episode excluded, an answer that confuses the judge would escape its 0.
+        raise ActionError(f"The judge gave no verdict: {verdict.text[:80]!r}")
     return verdict.text == "right"

@@ -14,6 +14,7 @@ from jaxagents.retrieval.footprint import device_footprint
 from jaxagents.retrieval.hosts import ALONE, Hosts
 from jaxagents.retrieval.opening import Opener, check_source, load_encoder, open_passages
 from jaxagents.rollout.config import Search
+from jaxagents.support.secrets import refuse_hidden
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
@@ -69,23 +70,28 @@ class Corpora:
         if self._config.data.corpus or self._config.data.encoder:
             self._find(datasets, hosts)
 
-    def for_sets(self, datasets: Sequence[Dataset]) -> Corpus:
-        return Corpus(lambda: self._find(datasets, ALONE))
+    def for_sets(self, datasets: Sequence[Dataset], held_out_too: bool = False) -> Corpus:
+        """Sets with no paragraphs borrow the training data's. Only `ask` gets the held-out too."""
+        return Corpus(lambda: self._find(datasets, ALONE, held_out_too))
 
-    def _find(self, datasets: Sequence[Dataset], hosts: Hosts) -> tuple[str, Search | None]:
+    def _find(
+        self, datasets: Sequence[Dataset], hosts: Hosts, held_out_too: bool = False
+    ) -> tuple[str, Search | None]:
         if self._opener:
             self._given = self._given or BatchedSearch(self._opener(hosts))
             source = self._config.data.corpus
             return source if isinstance(source, str) else "the given passages", self._given
         if own := self._pooled(datasets, hosts):
             return own
-        if borrowed := self._pooled(self._all_sets, hosts):
+        lenders = [*self._training, *(self._held_out if held_out_too else ())]
+        if borrowed := self._pooled(lenders, hosts):
             return f"{borrowed[0]} (the set has no paragraphs of its own)", borrowed[1]
         return "none", None
 
     @cached_property
     def _opener(self) -> Opener | None:
         source = self._config.data.corpus
+        refuse_hidden({"corpus": source} if isinstance(source, str) else {}, "data")
         if source == IN_MEMORY:
             raise UserError("The run's corpus was a list in memory. Pass data.corpus again.")
         if not isinstance(source, str) and not all(isinstance(p, Passage) for p in source):
@@ -98,9 +104,12 @@ class Corpora:
         return load_encoder(self._config.data.encoder)
 
     @cached_property
-    def _all_sets(self) -> list[Dataset]:
-        sources = (self._config.data.train, self._config.data.eval)
-        return [data for source in sources for data in read_datasets(source, self._config)]
+    def _training(self) -> list[Dataset]:
+        return read_datasets(self._config.data.train, self._config)
+
+    @cached_property
+    def _held_out(self) -> list[Dataset]:
+        return read_datasets(self._config.data.eval, self._config)
 
     def _pooled(self, datasets: Sequence[Dataset], hosts: Hosts) -> tuple[str, Search] | None:
         passages = tuple(pool_passages(task for data in datasets for task in data.tasks))

@@ -1,7 +1,5 @@
 """The task sets that a config names."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +11,6 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import IN_MEMORY
 from jaxagents.data.reading import read_tasks
 from jaxagents.demo import worlds
-from jaxagents.rollout.tools import describe
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
 
@@ -50,14 +47,3 @@ def _label(source: str) -> str:
     """A file's folder and name, as most files are called test or dev."""
     path = Path(source)
     return "/".join(path.absolute().parts[-2:]).lstrip("/") if path.is_file() else source
-
-
-def digest(datasets: Sequence[Dataset]) -> str:
-    """Covers all that a team or a reward can see of the tasks, but for their ids."""
-    hashed = hashlib.sha256()
-    for number, data in enumerate(datasets):
-        for task in data.tasks:
-            passages = [list(map(str, some)) for some in (task.passages, task.evidence)]
-            seen = [number, task.question, task.answers, passages, describe([task.info, task.gold])]
-            hashed.update(json.dumps(seen).encode())
-    return hashed.hexdigest()

@@ -1,26 +1,43 @@
 """Scores a team on held-out tasks, with standard errors and a record of each item."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxagents.rollout.config import RolloutConfig
+from jaxagents.config.overrides import flatten
+from jaxagents.credit.failures import failure_outcome, score_failures
+from jaxagents.data.corpus import pool_passages
+from jaxagents.data.mixing import question_key
+from jaxagents.rollout.config import RolloutConfig, Search
 from jaxagents.rollout.runner import Rollout
 from jaxagents.runs.records import result_text
-from jaxagents.runs.scores import Evaluation, summarise
+from jaxagents.runs.scores import Evaluation, History, summarise
+from jaxagents.runs.stored_config import as_stored
 from jaxagents.scorers.words import exact_match, hotpotqa_f1
 from jaxagents.support.progress import counting
+from jaxagents.support.secrets import masked
+from jaxagents.text.chat import Chat
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.datasets import Dataset
-from jaxagents.training.health import Warnings, refuse_outages
+from jaxagents.training.digests import tasks_digest
+from jaxagents.training.health import Health, refuse_outages
 from jaxagents.training.hosts import roll_out_together
 from jaxagents.training.metrics import part_names, part_values
+from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.engine import Engine
-from jaxagents.types.tree import Episode, Reply, Task
+from jaxagents.types.tree import Episode, Reply, Task, Tree
 
 _EPISODES_AT_ONCE = 512
+_DECIDE_A_SCORE = (
+    r"seed|model\.dtype|rollout\.(max_calls|failure_reward)|eval\.(?!every).*"
+    r"|(team_options|reward_options|tool_options|roles?)\..*"
+)
 
 
 def greedy(rollout_config: RolloutConfig) -> RolloutConfig:
@@ -32,56 +49,119 @@ def greedy(rollout_config: RolloutConfig) -> RolloutConfig:
     )
 
 
-def evaluate(
-    rollout_config: RolloutConfig,
-    engine: Engine,
-    data: Dataset,
-    corpora: Corpora,
-    config: ConfigDict,
-) -> Evaluation:
-    """The draws do not depend on the step, so that scores before and after can be paired."""
-    corpus, samples = corpora.for_sets([data]), config.eval.samples
-    rollout_config = replace(rollout_config, open_search=corpus.open)
-    rollout_config = rollout_config if samples > 1 or config.eval.sample else greedy(rollout_config)
-    tasks = data.tasks[: config.data.eval_limit or None]
-    rollouts = [
-        Rollout(t, (config.seed, "eval", i, n)) for i, t in enumerate(tasks) for n in range(samples)
-    ]
-    trees = []
-    with counting(f"Evaluating {data.name}", len(rollouts)) as advance:
-        for start in range(0, len(rollouts), _EPISODES_AT_ONCE):
-            trees += roll_out_together(
-                rollout_config, engine, rollouts[start : start + _EPISODES_AT_ONCE], advance
-            )
-            refuse_outages(trees, config.rollout.max_excluded)
-    runs = [
-        [episode for tree in trees[start : start + samples] for episode in tree.scored]
-        for start in range(0, len(trees), samples)
-    ]
-    scored = [episode for episodes in runs for episode in episodes]
-    parts = part_names(scored)
-    items = [_item(data.name, task, run, parts) for task, run in zip(tasks, runs, strict=True)]
-    metrics = sorted({episode.reward.metric for episode in scored} - {""})
-    Warnings(config).check(trees)
-    summary = {
-        "dataset": data.name,
-        "metric": ", ".join(metrics) or "reward",
-        "tasks": len(tasks),
-        **summarise(items, samples),
-        "failed": sum(episode.status == "failed" for episode in scored),
-        "excluded": len(trees) - len(scored),
-        "corpus": corpus.name,
-    }
-    return Evaluation(summary, items, trees[::samples])
+@dataclass(frozen=True)
+class HeldOut:
+    """The tasks of a set that are scored, and how."""
+
+    data: Dataset
+    tasks: Sequence[Task]
+    left_out: int
+    seen: bool
+    """Whether they are all training questions."""
+    way: str
+    """A digest of the tasks, and one of the code and the settings. Only equal ways compare."""
 
 
-def _item(dataset: str, task: Task, episodes: Sequence[Episode], parts: Sequence[str]) -> dict:
+class Evaluator:
+    def __init__(
+        self,
+        config: ConfigDict,
+        team: TeamSpec,
+        chat: Chat,
+        corpora: Corpora,
+        trained_on: Collection[str],
+    ) -> None:
+        """`trained_on` has the `question_key` of each training task."""
+        self._config, self._team, self._corpora, self._trained_on = (
+            config,
+            team,
+            corpora,
+            trained_on,
+        )
+        sampled = config.eval.samples > 1 or config.eval.sample
+        rollout_config = team.rollout_config(chat)
+        self._rollout_config = rollout_config if sampled else greedy(rollout_config)
+        self._health = Health(config, team)
+
+    def held_out(self, data: Dataset) -> HeldOut:
+        config, team = self._config, self._team
+        asked = data.tasks[: config.data.eval_limit or None]
+        new = [task for task in asked if question_key(task) not in self._trained_on]
+        tasks = new or asked
+        settings = {k: v for k, v in flatten(as_stored(config)) if re.fullmatch(_DECIDE_A_SCORE, k)}
+        searched = [] if config.data.corpus else list(map(str, pool_passages(data.tasks)))
+        how = json.dumps(
+            [settings, team.options, team.fingerprint.digest, searched], sort_keys=True
+        )
+        digests = tasks_digest([Dataset("", tasks)]), hashlib.sha256(how.encode()).hexdigest()
+        way = "-".join(digest[:12] for digest in digests)
+        return HeldOut(data, tasks, len(asked) - len(tasks), not new, way)
+
+    def evaluate(
+        self, engine: Engine, held_out: HeldOut, history: History | None = None
+    ) -> Evaluation:
+        """The draws do not depend on the step, so that scores before and after can be paired."""
+        config, corpus = self._config, self._corpora.for_sets([held_out.data])
+        name, tasks, samples = held_out.data.name, held_out.tasks, config.eval.samples
+        trees = self._roll_out(engine, name, tasks, corpus.open)
+        runs = [
+            [episode for tree in trees[start : start + samples] for episode in tree.scored]
+            for start in range(0, len(trees), samples)
+        ]
+        scored = [episode for episodes in runs for episode in episodes]
+        lowest = min((e.reward.outcome for e in scored if e.status == "done"), default=None)
+        ever = (history or History()).lowest(held_out.way, lowest)
+        failure = failure_outcome(config.rollout.failure_reward, ever)
+        score_failures(scored, failure)
+        parts = part_names(scored)
+        common: dict[str, Any] = {"dataset": name, "way": held_out.way, "failure_reward": failure}
+        items = [common | _item(task, run, parts) for task, run in zip(tasks, runs, strict=True)]
+        summary = {
+            "dataset": name,
+            "metric": ", ".join(sorted({e.reward.metric for e in scored} - {""})) or "reward",
+            "tasks": len(tasks),
+            **summarise(items, samples),
+            "failed": sum(episode.status == "failed" for episode in scored),
+            "excluded": len(trees) - len(scored),
+            "left_out": held_out.left_out,
+            "seen": held_out.seen,
+            "corpus": masked(corpus.name, ()),
+            **common,
+            "failed_share": fmean(item["failed_share"] for item in items if item["measures"]),
+            "lowest_reward": lowest,
+        }
+        return Evaluation(summary, items, trees[::samples])
+
+    def _roll_out(
+        self, engine: Engine, name: str, tasks: Sequence[Task], search: Callable[[], Search | None]
+    ) -> list[Tree]:
+        config, rollout_config = self._config, replace(self._rollout_config, open_search=search)
+        rollouts = [
+            Rollout(task, (config.seed, "eval", index, sample))
+            for index, task in enumerate(tasks)
+            for sample in range(config.eval.samples)
+        ]
+        trees = []
+        with counting(f"Evaluating {name}", len(rollouts)) as advance:
+            for start in range(0, len(rollouts), _EPISODES_AT_ONCE):
+                some = rollouts[start : start + _EPISODES_AT_ONCE]
+                trees += roll_out_together(rollout_config, engine, some, advance)
+                refuse_outages(trees, config.rollout.max_excluded)
+                self._health.check_episodes(trees[start:])
+        return trees
+
+
+def _item(task: Task, episodes: Sequence[Episode], parts: Sequence[str]) -> dict:
     """A task's means over its runs. It has no measures if every run was excluded."""
     values = {name: part_values(episodes, name) for name in parts}
+    done = [episode.status == "done" for episode in episodes]
     texts = [result_text(episode) for episode in episodes]
     if task.answers and all(isinstance(e.result, str | Reply | None) for e in episodes):
         for name, scorer in (("em", exact_match), ("f1", hotpotqa_f1)):
-            values.setdefault(name, [scorer(text, task.answers) for text in texts])
+            values.setdefault(
+                name,
+                [ok * scorer(text, task.answers) for text, ok in zip(texts, done, strict=True)],
+            )
     values = {"score": [episode.reward.outcome for episode in episodes]} | values
     measures = {name: fmean(some) for name, some in values.items() if some}
     if episodes:
@@ -91,10 +171,10 @@ def _item(dataset: str, task: Task, episodes: Sequence[Episode], parts: Sequence
             sum(len(call.prompt) + len(call.reply.ids) for call in e.calls) for e in episodes
         )
     return {
-        "dataset": dataset,
         "id": task.id,
         "question": task.question,
         "answers": task.answers,
         "predictions": texts,
+        "failed_share": 1 - fmean(done or [1]),
         "measures": measures,
     }

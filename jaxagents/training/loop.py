@@ -11,20 +11,22 @@ from typing import Any
 
 import jax
 
-from jaxagents.config.roles import START
 from jaxagents.learning.learner import ScorePack
+from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.log import Log, is_due
-from jaxagents.support.files import read_lines, write_text
+from jaxagents.support.files import write_text, writing
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import read_json
 from jaxagents.support.interrupts import noting_interrupts
 from jaxagents.support.progress import counting, say
-from jaxagents.training import datasets, hosts
-from jaxagents.training.evaluation import evaluate
-from jaxagents.training.health import Warnings
+from jaxagents.training import hosts
+from jaxagents.training.evaluation import HeldOut
+from jaxagents.training.identity import Identity
 from jaxagents.training.model import Model, find_model
+from jaxagents.training.restoring import latest_states, start_weights
 from jaxagents.training.setup import Setup
+from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.training.teacher import Teacher, check_teacher, needs_teacher
 from jaxagents.training.trainer import Trainer
 from jaxagents.training.warm_start import starting_weights
@@ -39,22 +41,33 @@ class Run:
         """Checks what it can before any weights are loaded or any passage is embedded."""
         self._setup, self._config, self._folder = setup, setup.config, folder
         setup.check_data()
-        self._data_digest = datasets.digest(setup.training)
-        self._resumes = folder.can_resume(setup.config, self._data_digest)
+        self._identity = identity = Identity(setup, folder)
+        self._resumes = identity.resumes()
         name = setup.config.model.name
-        files = hosts.patiently(lambda: folder.model if self._resumes else find_model(name))
+        files = hosts.patiently(
+            folder.checked_model if self._resumes else partial(find_model, name)
+        )
         self._model = model = Model(files, setup.config, setup.method.needs)
-        self._evaluating = setup.team.rollout_config(model.chat)
         # A teacher's run may have gone on since, and the student must keep its target.
-        self._teacher_step = read_json(folder.teacher_record).get("step") if self._resumes else None
+        record = read_json(sound(folder.teacher_record)) if self._resumes else {}
+        self._teacher_step = record.get("step")
         self._teacher: Teacher | None = None
         if needs_teacher(setup) and (source := setup.config.teacher.source):
             self._teacher = check_teacher(source, self._teacher_step, model)
         hosts.patiently(setup.corpora.check)  # It may read a corpus, whose size the rest needs.
         model.refuse_what_cannot_fit()
-        self._trainer = Trainer(setup, model, engine or model.sampler())
-        self._warnings = Warnings(setup.config)
+        identity.add_corpus()
+        if self._resumes and not identity.resumes():  # Nothing was trained, so it begins anew.
+            self._resumes, self._model = (
+                False,
+                Model(find_model(name), setup.config, setup.method.needs),
+            )
+            self._model.refuse_what_cannot_fit()
+        self._evaluator = setup.evaluator(model.chat)
+        self._held_out = [identity.named(self._evaluator.held_out(data)) for data in setup.held_out]
+        self._trainer = Trainer(setup, self._model, engine or self._model.sampler())
         self._log: Log | None = None
+        self._keys: dict[str, None] = {}
         self._tokens: float = 0
         self._stops: list[int] = []
 
@@ -63,19 +76,18 @@ class Run:
         """Locks the folder, and makes it this run's. A signal takes effect once it is let go."""
         folder = self._folder
         with folder.locked() if hosts.is_first() else nullcontext():
-            if folder.can_resume(self._config, self._data_digest) != self._resumes:
+            if self._identity.resumes() != self._resumes:
                 raise UserError(f"Another process has just trained in {folder.location}.")
             # Past this, all have read the folder, and the first one may change it.
-            hosts.agree(data=self._data_digest, checkpoints=folder.checkpoints.steps())
+            hosts.agree(data=self._identity.inputs.tasks, checkpoints=folder.checkpoints.steps())
             if self._resumes:
-                self._trainer.step = step = folder.step(None)
-                taken = [line for line in read_lines(folder.metrics) if line["step"] <= step]
-                self._tokens = hosts.share(sum(line["tokens"] for line in taken))[0]
+                self._go_to(folder.step(None))
             elif hosts.is_first():
                 folder.clear()
-                folder.store(self._config, self._data_digest)
-                folder.model.mkdir()
-                self._model.describe_in(folder.model)
+                folder.store(self._config, self._identity.inputs)
+                with writing(folder.model):
+                    folder.model.mkdir()
+                    self._model.describe_in(folder.model)
                 folder.publish()
             yield self
         hosts.meet()
@@ -88,10 +100,11 @@ class Run:
         return self._uses_teacher() and self._teacher_step not in steps
 
     def train(self, on_step: OnStep | None = None) -> None:
-        folder, done = self._folder, self._trainer.step
+        folder = self._folder
         with ExitStack() as stack:
             with folder.checkpoints.writing():
                 self._resume() if self._resumes else self._begin()
+                done = self._trainer.step
                 if hosts.is_first():
                     log = Log(self._config, folder, self._model.chat.vocabulary, done)
                     self._log = stack.enter_context(closing(log))
@@ -99,6 +112,10 @@ class Run:
                 if not self._is_last(done):
                     self._setup.corpora.open_together(self._setup.training, hosts)
                 stack.enter_context(rare_collections())
+                if done and self._unscored(0):  # A gain needs a start that is scored the same way.
+                    StoredWeights(self._model, folder, 0).publish_to(self._trainer.engine)
+                    self._evaluate(0)
+                    self._trainer.publish()
                 self._evaluate_and_prune(done)
                 stack.enter_context(noting_interrupts(self._stops))
                 self._take_steps(done, on_step, self._stops)
@@ -154,27 +171,41 @@ class Run:
         return teacher.load()
 
     def _begin(self) -> None:
-        teacher, start = self._load_teacher(), starting_weights(self._model, self._evaluating)
+        teacher = self._load_teacher()
+        start = starting_weights(self._model, self._trainer.rollout_config)
+        self._identity.store(0, start, self._held_out)
         self._folder.checkpoints.save_start(start)
         self._trainer.begin(start, teacher)
 
     def _resume(self) -> None:
-        folder, model, step = self._folder, self._model, self._trainer.step
+        folder, trainer = self._folder, self._trainer
+        start = start_weights(folder, trainer, self._model)
+        step, states = latest_states(folder, trainer)
+        self._go_to(step)
         say(f"Resuming from step {step}.")
         teacher = self._load_teacher()
-        restore = partial(folder.checkpoints.state, step) if step else None
-        layout = model.layout(model.start_dtype)
-        self._trainer.begin(folder.checkpoints.weights(0, START, layout), teacher, restore)
-        if hosts.is_first():
-            folder.store(self._config, self._data_digest)
+        self._identity.store(step, start, self._held_out)
+        trainer.begin(start, teacher, states)
+
+    def _go_to(self, step: int) -> None:
+        taken = self._folder.metrics_until(step)
+        self._tokens, last = hosts.share([sum(line["tokens"] for line in taken), taken[-1:]])[0]
+        self._trainer.step, self._keys = step, dict.fromkeys(last[0] if last else ())
+        self._trainer.lowest_reward = last[0].get("lowest_reward") if last else None
 
     def _take_step(self, step: int) -> dict[str, Any]:
         start = time.perf_counter()
         with self._profiling(step):
             result = self._trainer.take_step()
-        metrics = {**result.metrics, "time/step": time.perf_counter() - start}
-        self._tokens += metrics["tokens"]
-        self._warnings.check(result.trees)
+        edited = any(first == step for first, _ in self._identity.inputs.code[1:])
+        # A metric that has no value in this step stays, as null.
+        metrics = (
+            self._keys
+            | result.metrics
+            | {"code_changed": int(edited), "time/step": time.perf_counter() - start}
+        )
+        self._keys = dict.fromkeys(metrics)
+        self._tokens += result.metrics["tokens"]
         if self._log:
             self._log.step(result.trees, result.credits, metrics)
         return metrics
@@ -186,25 +217,33 @@ class Run:
 
     def _evaluates(self, step: int) -> bool:
         due = step == 0 or self._is_last(step) or is_due(step, self._config.eval.every)
-        return bool(self._setup.held_out) and due
+        return bool(self._held_out) and due
+
+    def _unscored(self, step: int) -> list[HeldOut]:
+        log, sets = self._log, self._held_out
+        done = [bool(log and log.has_evaluation(step, one.way, len(one.tasks))) for one in sets]
+        return [one for one, scored in zip(sets, hosts.share(done)[0], strict=True) if not scored]
+
+    def _evaluate(self, step: int) -> None:
+        if not (sets := self._unscored(step)):
+            return
+        for one in sets:
+            self._setup.corpora.open_together([one.data], hosts)
+        engine, history = self._trainer.engine, self._folder.history(step)
+        done = [self._evaluator.evaluate(engine, one, history) for one in sets]
+        self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
+        if self._log:
+            self._log.evaluation(step, done, self._held_out[0].way)
 
     def _evaluate_and_prune(self, step: int) -> None:
         """Pruning waits until it is known whether this step is the best."""
-        if hosts.share(self._evaluates(step) and not self._folder.eval_items(step).exists())[0]:
-            for data in self._setup.held_out:
-                self._setup.corpora.open_together([data], hosts)
-            engine, rest = self._trainer.engine, (self._setup.corpora, self._config)
-            done = [
-                evaluate(self._evaluating, engine, data, *rest) for data in self._setup.held_out
-            ]
-            self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
-            if self._log:
-                self._log.evaluation(step, done)
+        if self._evaluates(step):
+            self._evaluate(step)
         if self._log:
             self._log.prune()
 
 
-def _status(metrics: Mapping[str, float]) -> str:
+def _status(metrics: Mapping[str, Any]) -> str:
     seconds = metrics["time/step"]
     speed = metrics["tokens"] / seconds
     return f"reward {metrics['reward']:.3f}  {seconds:.1f} s/step  {speed:,.0f} tokens/s"

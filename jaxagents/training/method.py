@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
 from jaxagents.config.roles import roles_of
 from jaxagents.credit import assignment
@@ -72,6 +73,8 @@ class Method:
         if any(map(self._kl, [None, *config.roles])):
             self.needs.add(config.loss.anchor)
         self._check_roles()
+        rules = (rule.credit for rule in (self._rule, *self._role_rules.values()))
+        self.fingerprint = Fingerprint([self._branch, *rules])
         self.rollouts(0, [Task("")])  # The rule checks its options.
 
     def _check_roles(self) -> None:

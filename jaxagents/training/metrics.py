@@ -1,8 +1,9 @@
 """What one step logs, for the team and for each role."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -63,8 +64,11 @@ def _role_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict
     return {name: fmean(values) for name, values in sorted(seen.items()) if values}
 
 
-def update_metrics(stats: UpdateStats) -> dict[str, float]:
-    metrics = {
+def update_metrics(stats: UpdateStats, trained: Collection[str], anchored: bool) -> dict[str, Any]:
+    """The keys do not depend on whether there was anything to train."""
+    metrics: dict[str, Any] = {
+        "log_prob_gap/mean": None,
+        "log_prob_gap/max": None,
         "loss": stats.loss,
         "grad_norm": stats.grad_norm,
         "updates": stats.updates,
@@ -79,8 +83,10 @@ def update_metrics(stats: UpdateStats) -> dict[str, float]:
     if len(gap) and np.isfinite(gap).all():
         metrics |= {"log_prob_gap/mean": float(gap.mean()), "log_prob_gap/max": float(gap.max())}
     to_anchor = np.clip(np.array(stats.anchor_log_probs) - log_probs, -20, 20)
-    for role in sorted(set(stats.roles)):
+    for role in sorted(trained):
         metrics[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
+        if anchored:
+            metrics[f"roles/{role}/kl"] = None
         if len(gaps := to_anchor[(roles == role) & np.isfinite(to_anchor)]):
             metrics[f"roles/{role}/kl"] = float(np.mean(np.expm1(gaps) - gaps))
     return metrics
@@ -90,7 +96,11 @@ def critic_metrics(
     before: Mapping[Hashable, np.ndarray], targets: Mapping[Hashable, Target], stats: UpdateStats
 ) -> dict[str, float]:
     """The critic had not seen this step's episodes when it gave the values `before`."""
-    metrics = {"critic/loss": stats.loss, "critic/grad_norm": stats.grad_norm}
+    metrics: dict[str, Any] = {
+        "critic/explained": None,
+        "critic/loss": stats.loss,
+        "critic/grad_norm": stats.grad_norm,
+    }
     pairs = [
         np.stack(np.broadcast_arrays(target.returns, before[key]))[:, decided(target.call)]
         for key, target in targets.items()

@@ -23,8 +23,7 @@ from jaxagents.models.sharding import make_mesh
 from jaxagents.models.weights import cast
 from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
-from jaxagents.support.caches import cache_folder
-from jaxagents.support.files import building
+from jaxagents.support.caches import cache_folder, is_sound, new_entry
 from jaxagents.support.hub import model_folder, read_json
 from jaxagents.text.chat import Chat
 from jaxagents.text.tokenizer import DESCRIPTION_FILES
@@ -40,8 +39,8 @@ def find_model(name: str) -> Path:
     words = worlds.words_of(name.partition(":")[2])
     recipe = Path(tiny.__file__).read_bytes() + repr(words).encode()
     folder = cache_folder("models") / f"tiny-{hashlib.sha256(recipe).hexdigest()[:16]}"
-    if not folder.exists():
-        with building(folder) as draft:
+    if not is_sound(folder):
+        with new_entry(folder) as draft:
             tiny.write_tiny_model(draft, words)
     return folder
 

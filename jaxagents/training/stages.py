@@ -8,7 +8,10 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.functions import refuse_while_importing
 from jaxagents.config.recipes import Recipe, build_config
+from jaxagents.config.roles import TEACHER
+from jaxagents.config.unused import check_unused
 from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.inputs import Inputs
 from jaxagents.support.progress import say
 from jaxagents.training.loop import OnStep, Run
 from jaxagents.training.setup import Setup
@@ -30,6 +33,7 @@ def train(
     *,
     on_step: OnStep | None = None,
     engine: Engine | None = None,
+    trust: bool = False,
 ) -> TrainedTeam:
     """Trains a team, or resumes if `workdir` holds this run.
 
@@ -40,22 +44,30 @@ def train(
         overrides: Config values by dotted key, such as `{"steps": 10, "model.name": "..."}`.
         on_step: Called with each step's metrics.
         engine: What samples, in place of the JAX sampler.
+        trust: Lets another's run go on with the code and servers that its stored config names.
     """
     refuse_while_importing()
     folder = RunFolder(fspath(workdir))
-    config = folder.config_to_train(recipe, overrides)
-    setup, first = Setup(config), None
+    config = folder.config_to_train(recipe, overrides, trust)
+    setup, first = Setup(config, stored=_kept(folder)), None
+    check_unused(config, recipe, TEACHER in setup.method.needs)
     if needs_teacher(setup) and not config.teacher.source:
-        first = Setup(teacher_config(config), setup.corpora)  # The same data has the same index.
+        own = RunFolder(folder.teacher)
+        declared = own.config_to_train(teacher_config(config), None)
+        first = Setup(declared, setup.corpora, _kept(own))  # The same data has the same index.
     with Run(setup, folder, engine).opened() as run:
         if first and run.awaits_teacher():
             say("Stage 1: the teacher.")
-            with Run(first, RunFolder(folder.teacher), engine).opened() as teacher:
+            with Run(first, own, engine).opened() as teacher:
                 teacher.train()
             say("Stage 2: the student.")
         run.train(on_step)
     folder = RunFolder(fspath(workdir))  # Opened anew, for what the first host put in a bucket.
     return TrainedTeam(config, folder, folder.step(None))
+
+
+def _kept(folder: RunFolder) -> Inputs | None:
+    return folder.inputs() if folder.has_trained() else None
 
 
 def teacher_config(config: ConfigDict) -> ConfigDict:

@@ -11,8 +11,8 @@ from jaxagents.config.roles import FROZEN, POLICY, START, samples_from_start, tr
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged
 from jaxagents.runs.folder import RunFolder
-from jaxagents.sampling.sampler import Sampler
 from jaxagents.training.model import Model
+from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 
 
@@ -45,10 +45,10 @@ class StoredWeights:
             return merged(self.start(), self.trained(name), self.model.arch.adapter_scale)
         return self.trained(name)
 
-    def sampler(self) -> Sampler:
-        sampler, config = self.model.sampler(), self.model.config
+    def publish_to(self, engine: Engine) -> Engine:
+        config = self.model.config
         if samples_from_start(config):
-            sampler.publish({FROZEN: self.start()})
+            engine.publish({FROZEN: self.start()})
         trained = {name: self.trained(name) for name in trained_weights(config)}
-        sampler.publish(trained, FROZEN if self.model.lora else None)
-        return sampler
+        engine.publish(trained, FROZEN if self.model.lora else None)
+        return engine

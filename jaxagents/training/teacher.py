@@ -9,7 +9,6 @@ from jaxagents.learning.learner import ScorePack
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.storage import in_bucket
-from jaxagents.support.files import read_lines
 from jaxagents.support.hub import read_json
 from jaxagents.training.model import Model, find_model
 from jaxagents.training.setup import Setup
@@ -40,8 +39,8 @@ def check_teacher(source: str, step: int | None, student: Model) -> Teacher:
                 "weights, and give that folder as teacher.source."
             )
         record["step"] = step = folder.step(step)
-        stored = StoredWeights(Model(folder.model, theirs), folder, step)
-        taken = [line for line in read_lines(folder.metrics) if line["step"] <= step]
+        stored = StoredWeights(Model(folder.checked_model(), theirs), folder, step)
+        taken = folder.metrics_until(step)
         record |= {cost: sum(line[cost] for line in taken) for cost in ("tokens", "time/step")}
     model = Model(stored.model.folder if stored else find_model(source), config)
     tokens = [one.chat.vocabulary.tokenizer.get_vocab() for one in (model, student)]

@@ -1,20 +1,32 @@
 """A config's team, tools and reward, as the functions that it names."""
 
 import inspect
+import json
+import re
 from collections.abc import Callable
+from dataclasses import replace
+from datetime import date
+from functools import cached_property, partial
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
 from jaxagents.config.roles import ENDPOINT, roles_of
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.endpoint import Endpoint
 from jaxagents.rollout.judging import JUDGE
 from jaxagents.rollout.toolbox import Tool
+from jaxagents.rollout.tools import describe, name_of
+from jaxagents.runs.inputs import Inputs
+from jaxagents.support.progress import say
+from jaxagents.support.secrets import HIDDEN, refuse_hidden, without_secrets
 from jaxagents.text.chat import Chat
 from jaxagents.tools.shipped import SHIPPED
 from jaxagents.types.errors import UserError, unknown
+
+_KEYS = ("team", "reward")
 
 
 def _is_async(function: Callable) -> bool:
@@ -25,7 +37,9 @@ def _toolbox(config: ConfigDict) -> dict[str, Tool]:
     options, tools = config.tool_options.to_dict(), dict[str, Tool]()
     for given in config.tools:
         function = resolve("tools", given, SHIPPED)
-        tool = Tool(function, options.get(getattr(function, "__name__", ""), {}))
+        own = options.get(name := getattr(function, "__name__", ""), {})
+        refuse_hidden(own, f"tool_options.{name}")
+        tool = Tool(function, own)
         if tools.setdefault(tool.name, tool) is not tool:
             raise UserError(f"Two tools are named {tool.name}.")
     # A recipe's options for a shipped tool may stay when a user leaves that tool out.
@@ -37,8 +51,11 @@ def _toolbox(config: ConfigDict) -> dict[str, Tool]:
 class TeamSpec:
     """The team, its tools and its reward. The reward is imported only if there is scoring to do."""
 
-    def __init__(self, config: ConfigDict) -> None:
-        self._config, self._tools = config, _toolbox(config)
+    def __init__(self, config: ConfigDict, stored: Inputs | None = None) -> None:
+        """A run goes on with the defaults and the date that it `stored`."""
+        self._config, self._tools, self._stored = config, _toolbox(config), stored or Inputs()
+        self.date = self._stored.date or date.today().isoformat()
+        self._functions: dict[str, Callable[..., Any]] = {}
         if not _is_async(resolve("team", config.team)):
             raise UserError("The team must be an `async def` function of a Team and a Task.")
         self._bound("team", training=False)
@@ -49,10 +66,65 @@ class TeamSpec:
             raise UserError("A reward that takes `team` must be an `async def` function.")
         self._bound("reward", training=False)
 
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        own = (resolve(key, self._config[key]) for key in _KEYS)
+        return Fingerprint([*own, *(tool.function for tool in self._tools.values())])
+
+    @cached_property
+    def strings(self) -> set[str]:
+        """Those in the code and in its options, which may be the names of roles."""
+        options = json.dumps([self.options, describe(self._config.team_options.to_dict())])
+        return self.fingerprint.strings | set(re.findall(r"\w+", options))
+
+    @cached_property
+    def options(self) -> dict[str, dict[str, Any]]:
+        """By function, the values that it takes from its code and not from the config."""
+        return {self._name(key): self._own_options(key, self._function(key)) for key in _KEYS}
+
+    def _name(self, key: str) -> str:
+        function = resolve(key, self._config[key])
+        return f"the {key} {name_of(function)}"
+
+    def _own_options(self, key: str, function: Callable[..., Any]) -> dict[str, Any]:
+        given = self._config[f"{key}_options"]
+        found = {
+            p.name: p.default
+            for p in inspect.signature(function).parameters.values()
+            if p.default is not p.empty
+        }
+        found |= getattr(function, "keywords", {})
+        own = {name: value for name, value in found.items() if name not in given}
+        return without_secrets(json.loads(describe(own)))
+
+    def _function(self, key: str) -> Callable[..., Any]:
+        """With the defaults that it had when the run began."""
+        if key not in self._functions:
+            function = resolve(key, self._config[key])
+            before, now = (
+                self._stored.options.get(self._name(key), {}),
+                self._own_options(key, function),
+            )
+            parameters = inspect.signature(function).parameters
+            kept = {
+                name: before[name]
+                for name in before.keys() & now.keys() - getattr(function, "keywords", {}).keys()
+                if before[name] != now[name]
+                and isinstance(parameters[name].default, str | int | float | list | tuple | None)
+                and HIDDEN not in repr(before[name])
+            }
+            for name, value in kept.items():
+                say(
+                    f"The run keeps {key}_options.{name}={value!r}, "
+                    f"though the default is now {now[name]!r}."
+                )
+            self._functions[key] = partial(function, **kept) if kept else function
+        return self._functions[key]
+
     def _bound(self, key: str, training: bool) -> Callable[..., Any]:
         """The team or the reward with its options. Outside training, `eval` may change some."""
         config, section = self._config, f"{key}_options"
-        function = with_options(resolve(key, config[key]), config[section].to_dict(), section)
+        function = with_options(self._function(key), config[section].to_dict(), section)
         changes = {} if training else config.eval[section].to_dict()
         return with_options(function, changes, f"eval.{section}")
 
@@ -62,8 +134,16 @@ class TeamSpec:
         rollout = self._config.rollout
         default, named = roles_of(self._config)
         for name, role in {"": default, **named}.items():
+            if role.weights != ENDPOINT or scored or name != JUDGE:
+                refuse_hidden(vars(role), f"roles.{name}" if name else "role")
             if role.weights == ENDPOINT and (scored or name != JUDGE):
                 Endpoint(role.url, role.model, role.key_variable)  # It checks them.
+        if scored:  # A template that writes today's date would give other prompts tomorrow.
+            clock = {"strftime_now": date.fromisoformat(self.date).strftime}
+            default = replace(default, template_args=clock | dict(default.template_args))
+            named = {
+                n: replace(r, template_args=clock | dict(r.template_args)) for n, r in named.items()
+            }
         return RolloutConfig(
             self._bound("team", training),
             self._bound("reward", training) if scored else None,
@@ -72,7 +152,6 @@ class TeamSpec:
             default,
             tool_timeout=rollout.tool_timeout,
             max_calls=rollout.max_calls,
-            failure_reward=rollout.failure_reward if training else 0.0,
             overlap=rollout.overlap,
             tools=self._tools,
         )

@@ -1,44 +1,59 @@
 """A team with its weights, ready to answer, be evaluated or be exported."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.overrides import with_defaults
+from jaxagents.config.overrides import flatten, with_defaults
+from jaxagents.config.recipes import plain
 from jaxagents.config.roles import FROZEN
+from jaxagents.config.unused import unused_servers
+from jaxagents.data.mixing import question_key
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import save_adapter
 from jaxagents.rollout.runner import Rollout, roll_out
+from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.report.page import render
 from jaxagents.runs.scores import Evaluation
-from jaxagents.sampling.sampler import Sampler
 from jaxagents.support.files import building
+from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.datasets import Dataset, read_datasets
-from jaxagents.training.evaluation import evaluate, greedy
+from jaxagents.training.evaluation import Evaluator, greedy
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.model import Model, find_model
 from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.training.warm_start import starting_weights
+from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
-from jaxagents.types.tree import Episode, Task
+from jaxagents.types.tree import Episode, Reward, Task
+
+T = TypeVar("T")
 
 
 class TrainedTeam:
     """What `train` and `load` return. Weights are read when first needed, and only once."""
 
-    def __init__(self, config: ConfigDict, folder: RunFolder | None, step: int) -> None:
+    def __init__(
+        self,
+        config: ConfigDict,
+        folder: RunFolder | None,
+        step: int | None,
+        given: Collection[str] | None = None,
+    ) -> None:
+        """With no `step` it takes the latest. With `given`, only those keys are vouched for."""
         self.config = config
-        self.step = step
-        self._folder = folder
+        self.step = folder.step(step) if folder else 0
+        self._folder, self._follows, self._given = folder, step is None, given
         self._corpora = Corpora(config)
 
     def ask(self, question: str | Task) -> Any:
@@ -49,16 +64,20 @@ class TrainedTeam:
         return episode.result
 
     def run(self, questions: Sequence[str | Task]) -> list[Episode]:
-        """Runs the team on many questions together. Replies are greedy, unless `eval.sample`."""
+        """Runs the team on many questions together. Replies are greedy, unless `eval.sample`.
+
+        The episodes are not scored, so their `reward` is None. `evaluate` scores tasks.
+        """
         if isinstance(questions, str):
             raise UserError("`run` takes a list of questions. For one, use `ask`.")
         tasks = [Task(q) if isinstance(q, str) else q for q in questions]
-        corpus = self._corpora.for_sets([Dataset("the questions", tasks)])
+        corpus = self._corpora.for_sets([Dataset("the questions", tasks)], held_out_too=True)
         rollout_config = self._team.rollout_config(self._model.chat, scored=False)
         rollout_config = replace(rollout_config, open_search=corpus.open)
         rollout_config = rollout_config if self.config.eval.sample else greedy(rollout_config)
         rollouts = [Rollout(task, (self.config.seed, "ask", n)) for n, task in enumerate(tasks)]
-        return [tree.episodes[0] for tree in roll_out(rollout_config, self._sampler, rollouts)]
+        trees = roll_out(rollout_config, self._sampler, rollouts)
+        return [replace(tree.episodes[0], reward=cast(Reward, None)) for tree in trees]
 
     def evaluate(self, data: Any = None) -> list[dict[str, Any]]:
         """A summary for each data set, as `jaxagents eval` prints it. By default, `data.eval`."""
@@ -76,15 +95,16 @@ class TrainedTeam:
         """
         path, name = new_folder(folder), weights_of(self.config, role)
         if not adapter:
-            export_model(self._model, self._stored.whole(name), path)
+            export_model(self._model, self._read(lambda stored: stored.whole(name)), path)
             return
         if not self._model.lora or name == FROZEN:
             raise UserError("These weights have no adapter. A run has them if lora.rank is set.")
         base = None if self.config.warm_start.steps else self.config.model.name
         if base is None:
             say("The adapter goes on the warm-started model, which an export of step 0 writes.")
+        weights = self._read(lambda stored: stored.trained(name))
         with building(path) as draft:
-            save_adapter(self._stored.trained(name), self._model.arch, draft, base)
+            save_adapter(weights, self._model.arch, draft, base)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a trained team shows its run's report."""
@@ -100,40 +120,82 @@ class TrainedTeam:
         sets = read_datasets(with_defaults({"data.eval": sources})["data"]["eval"], self.config)
         if not sets:
             raise UserError("There is no data to evaluate on.")
-        rollout_config = self._team.rollout_config(self._model.chat)
+        folder = self._folder
+        evaluator = Evaluator(
+            self.config, self._team, self._model.chat, self._corpora, self._trained_on()
+        )
+        engine, history = self._sampler, folder.history(self.step) if folder else None
         for one in sets:
-            done = evaluate(rollout_config, self._sampler, one, self._corpora, self.config)
+            done = evaluator.evaluate(engine, evaluator.held_out(one), history)
             yield replace(done, summary={"step": self.step, **done.summary})
+
+    def _trained_on(self) -> set[str]:
+        if self._folder is None:
+            return set()
+        with suppress(UserError, KeyError):
+            return set(read_json(self._folder.questions)["questions"])
+        config = self._folder.config()
+        try:
+            sets = read_datasets(config.data.train, config)
+        except (UserError, OSError) as error:
+            sets = []
+            say(str(error))
+        if not sets:
+            say("The run's training data is not at hand, so no question of it can be left out.")
+        return {question_key(task) for data in sets for task in data.tasks}
 
     @cached_property
     def _team(self) -> TeamSpec:
-        return TeamSpec(self.config)
+        if self._folder is None:
+            return TeamSpec(self.config)
+        if self._given is not None:
+            self._folder.refuse_untrusted(self.config, self._given, training=False)
+        return TeamSpec(self.config, self._folder.inputs())
 
     @cached_property
     def _model(self) -> Model:
-        folder = self._folder.model if self._folder else find_model(self.config.model.name)
-        return Model(folder, self.config)
+        files = self._folder.checked_model() if self._folder else find_model(self.config.model.name)
+        return Model(files, self.config)
 
     @cached_property
-    def _stored(self) -> StoredWeights:
-        model = self._model
+    def _sampler(self) -> Engine:
+        return self._read(lambda stored: stored.publish_to(self._model.sampler()))
+
+    def _read(self, use: Callable[[StoredWeights], T]) -> T:
+        """A run that is still training may prune the latest checkpoint while it is read."""
+        model, folder = self._model, self._folder
 
         def untrained() -> Params:
             return starting_weights(model, self._team.rollout_config(model.chat))
 
-        return StoredWeights(model, self._folder or untrained, self.step)
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        return self._stored.sampler()
+        while True:
+            try:
+                result = use(StoredWeights(model, folder or untrained, self.step))
+                self._follows = False
+                return result
+            except Damaged:
+                if not (folder and self._follows) or self.step in folder.checkpoints.steps():
+                    raise
+                if (latest := folder.step(None)) < self.step:
+                    raise
+                self.step = latest
 
 
 def load(
-    workdir: str | PathLike, overrides: Mapping[str, Any] | None = None, *, step: int | None = None
+    workdir: str | PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    step: int | None = None,
+    trust: bool = False,
 ) -> TrainedTeam:
     """A run's team at `step`, by default its latest checkpoint. Step 0 is the starting model.
 
-    This imports the team that the run's config names, so load only runs that you trust.
+    Unless you trained the run with those settings, it needs `trust` to run the code, or to reach
+    the servers, that it names.
     """
     folder = RunFolder(fspath(workdir))
-    return TrainedTeam(folder.config(overrides), folder, folder.step(step))
+    config, given = folder.config(overrides), dict(flatten(plain(overrides or {})))
+    for key, why in unused_servers(config.to_dict()).items():
+        if key in given:
+            raise UserError(why)
+    return TrainedTeam(config, folder, step, None if trust else given)

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,17 +21,19 @@ from jaxagents.config.roles import (
     samples_from_start,
     trained_weights,
 )
+from jaxagents.config.unused import check_unused
 from jaxagents.credit.assignment import as_credits
+from jaxagents.credit.failures import failure_outcome, lowest_return, score_failures
 from jaxagents.credit.rules import Batch, Credit, Credits
 from jaxagents.credit.table import Target, value_table
-from jaxagents.learning.learner import Learner, ScorePack, UpdateStats
+from jaxagents.learning.learner import Anchor, Learner, ScorePack, UpdateStats
 from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
+from jaxagents.runs.scores import History
 from jaxagents.training.annotation import with_teacher, with_values
-from jaxagents.training.evaluation import evaluate
 from jaxagents.training.export import export_model, new_folder, weights_of
-from jaxagents.training.health import refuse_outages
+from jaxagents.training.health import Health, refuse_outages
 from jaxagents.training.hosts import roll_out_together, share
 from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
 from jaxagents.training.model import Model, find_model
@@ -42,15 +44,12 @@ from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Task, Tree
 
-Restore = Callable[[str, TrainState], TrainState]
-"""Reads the state of a name, given its layout."""
-
 
 @dataclass(frozen=True)
 class StepResult:
     trees: list[Tree]
     credits: dict[Call, Credit]
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
 
 
 class Trainer:
@@ -61,8 +60,11 @@ class Trainer:
             raise UserError("An engine needs counts, submit, advance, reset, publish and withdraw.")
         self.config, self.engine, self.learner = setup.config, engine, model.learner()
         self.rollout_config = setup.training_rollouts(model.chat)
+        self.needs = setup.method.needs
         self.step = 0
         """How many updates have been made."""
+        self.lowest_reward: float | None = None
+        """The least that a finished episode earned, in the last step that had one."""
         self.states: dict[str, TrainState] = {}
         """The shared policy, each role's own adapter, and the critic, where the run has them."""
         self._setup, self._model, self._method = setup, model, setup.method
@@ -71,6 +73,8 @@ class Trainer:
         self._base: Params | None = None
         self._fixed: dict[str, ScorePack] = {}
         self._published = False
+        self._evals: list[dict[str, Any]] = []
+        self._health = Health(setup.config, setup.team)
 
     @classmethod
     def from_recipe(
@@ -85,6 +89,7 @@ class Trainer:
         setup = Setup(config)
         if needs_teacher(setup) and not config.teacher.source:
             raise UserError("A Trainer trains no teacher. Train one, and set teacher.source.")
+        check_unused(config, recipe, TEACHER in setup.method.needs)
         setup.check_data()
         model = Model(find_model(config.model.name), config, setup.method.needs)
         teacher = (
@@ -99,28 +104,37 @@ class Trainer:
         return trainer
 
     def begin(
-        self, start: Params, teacher: ScorePack | None = None, restore: Restore | None = None
+        self,
+        start: Params,
+        teacher: ScorePack | None = None,
+        states: Mapping[str, TrainState] | None = None,
     ) -> None:
         """Consumes `start`, which is the KL reference and what frozen roles and adapters run on."""
         model = self._model
         if samples_from_start(self.config):
             self.engine.publish({FROZEN: start})
         self._base = start if model.lora else None
-        if START in self._method.needs or self.config.teacher.source == START:
+        if START in self.needs or self.config.teacher.source == START:
             self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
         if teacher := teacher or self._fixed.get(START):
             self._fixed[TEACHER] = teacher
-        learners = dict.fromkeys(self._policies, self.learner)
-        learners |= {CRITIC: self._critic} if self._critic else {}
-        for name, learner in learners.items():
-            if restore:
-                self.states[name] = restore(name, learner.programs.state_layout)
+        for name, learner in self._learners().items():
+            if states:
+                self.states[name] = states[name]
             elif model.lora or name == CRITIC:
                 key = np.array([self.config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
                 self.states[name] = learner.init(learner.programs.start(start, key))
             else:
                 self.states[name] = learner.init(start)
         self.publish()
+
+    def state_layouts(self) -> dict[str, TrainState]:
+        return {name: learner.programs.state_layout for name, learner in self._learners().items()}
+
+    def _learners(self) -> dict[str, Learner]:
+        return dict.fromkeys(self._policies, self.learner) | (
+            {CRITIC: self._critic} if self._critic else {}
+        )
 
     def take_step(self, tasks: Sequence[Task] | None = None) -> StepResult:
         """Every stage in turn."""
@@ -131,6 +145,7 @@ class Trainer:
         with _timed(seconds, "credit"):
             batch = self.annotate(trees)
             credits = self.credit(batch)
+            self._health.check_step(trees, batch, credits)
         with _timed(seconds, "update"):
             learned = self.update(batch, credits)
         self.publish()
@@ -138,6 +153,7 @@ class Trainer:
         metrics = {
             "step": self.step,
             **rollout_metrics(trees, credits),
+            "lowest_reward": self.lowest_reward,
             **learned,
             "tokens": sampled["prompt"] + sampled["decoded"],
             **{f"tokens/{name}": count for name, count in sorted(sampled.items())},
@@ -158,6 +174,13 @@ class Trainer:
         rollouts = self._method.rollouts(self.step + 1, tasks)
         trees = roll_out_together(self.rollout_config, self._up_to_date_engine(), rollouts)
         refuse_outages(trees, self.config.rollout.max_excluded)
+        episodes = [episode for tree in trees for episode in tree.scored]
+        if (lowest := lowest_return(episodes)) is not None:
+            self.lowest_reward = lowest
+        score_failures(
+            episodes, failure_outcome(self.config.rollout.failure_reward, self.lowest_reward)
+        )
+        self._health.check_episodes(trees)
         return trees
 
     def annotate(self, trees: Sequence[Tree]) -> Batch:
@@ -165,7 +188,7 @@ class Trainer:
         model, batch = self._model, self._method.batch(self.step + 1, trees)
         if model.backend.frees_early:
             self._withdraw()
-        if TEACHER in self._method.needs:
+        if TEACHER in self.needs:
             batch = with_teacher(
                 batch, self._method, partial(self.learner.score, self._fixed[TEACHER])
             )
@@ -187,6 +210,10 @@ class Trainer:
             raise UserError(f"A call of {role!r} has credit, but is not among `batch.calls`.")
         targets = self._method.loss_table(batch, given)
         value_targets = value_table(batch, given) if self._critic else {}
+        anchor: Anchor | None = self._fixed.get(config.loss.anchor)
+        if config.loss.anchor == TEACHER and batch.teacher and any(t.kl_weight for t in targets):
+            rest = [target.call for target in targets if target.call not in batch.teacher]
+            anchor = batch.teacher | self.learner.score(self._fixed[TEACHER], rest)
         scale = learning_rate(self.step + 1, 1.0, schedule.warmup_steps, schedule.decay_steps)
 
         def fit(name: str, learner: Learner, own: Sequence[Target], peak: float) -> UpdateStats:
@@ -195,7 +222,7 @@ class Trainer:
                 own,
                 scale * peak,
                 base=self._base,
-                anchor=self._fixed.get(config.loss.anchor),
+                anchor=anchor,
                 minibatches=config.learner.minibatches,
                 epochs=config.learner.epochs,
                 make_room=self._withdraw,
@@ -206,7 +233,9 @@ class Trainer:
         for name in self._policies:
             own = [target for target in targets if target.call.weights == name]
             all_stats.append(fit(name, self.learner, own, schedule.learning_rate))
-        metrics = update_metrics(UpdateStats.of_all(all_stats))
+        metrics = update_metrics(
+            UpdateStats.of_all(all_stats), {call.role for call in batch.calls}, anchor is not None
+        )
         if self._critic:
             stats = fit(
                 CRITIC, self._critic, [*value_targets.values()], config.critic.learning_rate
@@ -227,11 +256,16 @@ class Trainer:
         setup, engine = self._setup, self._up_to_date_engine()
         if not setup.held_out:
             raise UserError("There is no data to evaluate on. Set data.eval.")
-        scoring = setup.team.rollout_config(self._model.chat)
-        done = (
-            evaluate(scoring, engine, data, setup.corpora, self.config) for data in setup.held_out
+        evaluator, history = (
+            setup.evaluator(self._model.chat),
+            History(self._evals, self.lowest_reward),
         )
-        return [{"step": self.step, **one.summary} for one in done]
+        done = [
+            evaluator.evaluate(engine, evaluator.held_out(data), history) for data in setup.held_out
+        ]
+        summaries = [{"step": self.step, **one.summary} for one in done]
+        self._evals += summaries
+        return summaries
 
     def export(self, folder: str | PathLike, *, role: str | None = None) -> None:
         """Writes trained weights as a Hugging Face model folder, with any adapter merged."""

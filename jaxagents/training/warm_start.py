@@ -15,8 +15,7 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.weights import cast, load_weights, save_weights
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.demonstrations import Demonstration, as_call
-from jaxagents.support.caches import cache_folder
-from jaxagents.support.files import building
+from jaxagents.support.caches import cache_folder, is_sound, new_entry
 from jaxagents.support.progress import counting, say
 from jaxagents.training.model import Model, is_tiny
 from jaxagents.types.errors import ActionError, UserError
@@ -50,7 +49,7 @@ def _warm_start(model: Model, rollout_config: RolloutConfig, config: ConfigDict)
             raise UserError(f"A demonstration does not fit: {error}") from error
 
     cached = _cache_entry(model, config, calls_of)
-    if cached and cached.exists():
+    if cached and is_sound(cached):
         say("Using the cached warm start.")
         return load_weights(cached, model.arch, model.mesh)
 
@@ -66,7 +65,7 @@ def _warm_start(model: Model, rollout_config: RolloutConfig, config: ConfigDict)
                 raise UserError(f"The warm start's gradient is not finite at step {step}.")
             advance(f"loss {stats.loss:.3f}")
     if cached:
-        with building(cached) as draft:
+        with new_entry(cached) as draft:
             save_weights(state.params, model.arch, draft)
     return state.params
 

@@ -15,6 +15,10 @@ class ActionError(Exception):
     """
 
 
+class Outage(Exception):
+    """A tool or a reward failed through no fault of the policy. The episode is excluded."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest one if any is near."""
     names = sorted(known)

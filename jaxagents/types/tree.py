@@ -1,6 +1,6 @@
 """Plain data: a task, and the tree of model calls that a team made on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
@@ -109,6 +109,8 @@ class ToolUse:
     error: str = ""
     pure: bool = True
     """False for a step of an environment."""
+    secrets: Sequence[str] = field(default=(), repr=False)
+    """Keys and passwords among its arguments, which no log may hold."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Annotations(dict):
 
 
 Status = Literal["done", "failed", "excluded"]
-"""Failed: the policy's mistake, scored. Excluded: a tool's or the reward's outage, not scored."""
+"""Failed: the policy's mistake, which ranks last. Excluded: an outage, which is not scored."""
 
 
 @dataclass(eq=False)

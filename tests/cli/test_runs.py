@@ -25,11 +25,14 @@ def run(capsys):
 def test_eval_repeats_the_runs_own_evaluation(finished_run, run, step):
     (printed,) = run("eval", finished_run, "--step", step, ONE_DEVICE)
     (logged,) = (line for line in lines(finished_run / "evals.jsonl") if line["step"] == step)
-    assert printed == {key: value for key, value in logged.items() if not key.startswith("gain")}
+    assert printed == {
+        key: value for key, value in logged.items() if not key.startswith(("gain", "picks"))
+    }
 
 
 def test_an_untrained_recipe_scores_as_step_0_does(finished_run, run):
-    assert run("eval", "mhgpo:demo", *flags()) == [lines(finished_run / "evals.jsonl")[0]]
+    (printed,) = run("eval", "mhgpo:demo", *flags())
+    assert printed | {"picks_best": True} == lines(finished_run / "evals.jsonl")[0]
 
 
 def test_eval_of_many_files_names_each_corpus_and_prints_the_macro_mean(

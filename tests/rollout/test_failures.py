@@ -1,6 +1,9 @@
 import asyncio
+import json
 import threading
 
+import httpx
+import jax.numpy as jnp
 import pytest
 
 from jaxagents.config.roles import Role
@@ -8,7 +11,7 @@ from jaxagents.rollout.branching import Fork
 from jaxagents.rollout.tools import tool
 from jaxagents.training.health import refuse_outages
 from jaxagents.training.metrics import rollout_metrics
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reward, Task
 from tests.scripted import roll, tree_of_outcomes
 
@@ -35,6 +38,10 @@ def fails_on_0(error):
     return function
 
 
+def answered(status):
+    return httpx.HTTPStatusError("no", request=None, response=httpx.Response(status))
+
+
 @pytest.fixture
 def hangs_on_0():
     release = threading.Event()
@@ -50,14 +57,22 @@ def test_a_tool_that_never_answers_costs_only_its_episode(chat, hangs_on_0):
 
 def test_a_timeout_that_the_policy_caused_is_scored(chat, hangs_on_0):
     slow = tool(timeout=1, score_timeout=True)(hangs_on_0)
-    trees, _ = roll(chat, using(slow), tasks=EIGHT[:2], failure_reward=-1.0)
+    trees, _ = roll(chat, using(slow), tasks=EIGHT[:2])
     assert statuses(trees) == ["failed", "done"]
-    assert [tree.scored[0].reward.outcome for tree in trees] == [-1, 1]
 
 
 @pytest.mark.parametrize(
     ("error", "status"),
-    [(OSError("down"), "excluded"), (StopIteration(), "excluded"), (ActionError("bad"), "failed")],
+    [
+        (OSError("down"), "excluded"),
+        (Outage("busy"), "excluded"),
+        (httpx.ReadTimeout("slow"), "excluded"),
+        (answered(503), "excluded"),
+        (answered(404), "failed"),
+        (StopIteration(), "failed"),
+        (KeyError("x"), "failed"),
+        (ActionError("bad"), "failed"),
+    ],
 )
 def test_an_outage_and_a_malformed_action_differ(chat, error, status):
     trees, _ = roll(chat, using(fails_on_0(error)), Fork(2), tasks=EIGHT[:2])
@@ -74,13 +89,46 @@ def test_an_outage_that_the_team_catches_still_excludes(chat):
     assert statuses(roll(chat, team_function)[0]) == ["excluded"]
 
 
-def test_a_reward_may_be_async_and_its_failure_excludes(chat):
+def test_a_user_may_declare_an_error_an_outage(chat):
+    declared = tool(outages=LookupError)(fails_on_0(KeyError()))
+    assert statuses(roll(chat, using(declared), tasks=EIGHT[:2])[0]) == ["excluded", "done"]
+
+
+@pytest.mark.parametrize("caught", [ValueError, json.JSONDecodeError, ActionError])
+def test_a_team_catches_a_tools_error_as_itself_or_as_a_mistake(chat, caught):
+    async def team_function(team, task):
+        try:
+            return await team.use(json.loads, "[1, ?")
+        except caught as error:
+            return error.pos
+
+    ((episode,),) = (tree.episodes for tree in roll(chat, team_function)[0])
+    assert (episode.status, episode.result, episode.reward.outcome) == ("done", 4, 1)
+
+
+def test_a_reward_may_be_async_fail_a_reply_or_meet_an_outage(chat):
     async def reward(episode, task):
         await asyncio.sleep(0.01)
-        return {"0": 1, "1": float("nan")}[task.question]
+        if error := {"1": ActionError(), "2": ConnectionError()}.get(task.question):
+            raise error
+        return jnp.float32(0.5)
 
     trees, _ = roll(chat, using(str), tasks=EIGHT[:3], reward=reward)
-    assert statuses(trees) == ["done", "excluded", "excluded"]
+    assert statuses(trees) == ["done", "failed", "excluded"]
+    assert json.dumps(trees[0].episodes[0].reward.outcome) == "0.5"
+
+
+async def reward_through_a_tool(episode, task, team):
+    return await team.use(int, episode.result.text)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [lambda e, task: int(e.result.text), lambda e, task: float("nan"), reward_through_a_tool],
+)
+def test_any_other_error_in_a_reward_stops_the_run_and_shows_the_reply(chat, reward):
+    with pytest.raises(UserError, match=r"the reply '\?'.*raise jaxagents.ActionError"):
+        roll(chat, using(str), script=lambda prompt, rng: "?", reward=reward)
 
 
 @pytest.mark.parametrize(

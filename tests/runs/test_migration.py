@@ -116,13 +116,15 @@ def test_a_run_of_each_recipe_is_known_as_that_recipes_and_no_others(stored):
     old = json.loads((stored / "recipes.json").read_text())
     today = {name: as_stored(build_config(name)) for name in old}
     for name, config in old.items():
-        run = migration.updated_stored({"format": 1, "config": config})
+        run = migration.updated_stored({"format": 1, "config": config}, stored)
         assert [one for one in old if migration.began_with(run, one, today[one])] == [name]
 
 
 def test_all_that_the_recipes_of_that_commit_name_is_still_found(stored):
     for old in json.loads((stored / "recipes.json").read_text()).values():
-        config = build_config(migration.updated_stored({"format": 1, "config": old})["config"])
+        config = build_config(
+            migration.updated_stored({"format": 1, "config": old}, stored)["config"]
+        )
         Method(config)
         if "python" not in config.tools:  # That one checks for a sandbox.
             TeamSpec(config).check_reward()

@@ -21,11 +21,15 @@ def copied_run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
 
 
+def logs_of(run):
+    found = (path.relative_to(run) for path in run.rglob("*.jsonl"))
+    return sorted(path for path in found if path.parts[0] != "set_aside")
+
+
 def assert_same_run(one, other):
     jax.tree.map(np.testing.assert_array_equal, weights(one), weights(other))
-    logs = [path.relative_to(one) for path in one.rglob("*.jsonl")]
-    assert sorted(logs) == sorted(path.relative_to(other) for path in other.rglob("*.jsonl"))
-    for log in logs:
+    assert logs_of(one) == logs_of(other)
+    for log in logs_of(one):
         assert lines(one / log) == lines(other / log), log
 
 
@@ -62,15 +66,15 @@ def test_a_half_written_checkpoint_and_log_line_are_passed_over(finished_run, co
     assert steps == [3, 4]
     assert_same_run(copied_run, finished_run)
     kept = sorted(path.name for path in (copied_run / "checkpoints").iterdir())
-    assert kept == ["0", "2", "3.mine", "4"]
-    assert "step 4 is not whole" in capsys.readouterr().err
+    assert kept == ["0", "2", "3.mine", "4", "4.damaged-1"]
+    assert "step 4 is damaged" in capsys.readouterr().err
 
 
 def test_brackets_in_a_path_are_no_pattern(copied_run):
     run = copied_run.rename(copied_run.with_name("run[lr=1]"))
     assert train(run, steps=5).step == 5
     (run / "config.json").unlink()
-    with pytest.raises(UserError, match="not empty"):
+    with pytest.raises(UserError, match=r"config\.json is missing"):
         train(run)
 
 
@@ -126,7 +130,7 @@ def test_a_newer_format_is_refused(copied_run):
 
 def test_a_run_without_its_checkpoints_keeps_its_logs(copied_run):
     shutil.rmtree(copied_run / "checkpoints")
-    with pytest.raises(UserError, match="step 0 is missing"):
+    with pytest.raises(UserError, match="checkpoints/ is missing"):
         train(copied_run)
     assert len(lines(copied_run / "metrics.jsonl")) == 4
 

@@ -1,28 +1,38 @@
 import pytest
 
+from jaxagents import ActionError
 from jaxagents.config.recipes import build_config
-from jaxagents.config.roles import Role
-from jaxagents.rollout.config import RolloutConfig
-from jaxagents.runs.scores import macro_mean, paired_gain
-from jaxagents.teams.answers import answer_reward
+from jaxagents.data.mixing import question_key
+from jaxagents.runs.logged import best_steps
+from jaxagents.runs.scores import History, macro_mean, paired_gain
 from jaxagents.training import evaluation
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.datasets import Dataset
-from jaxagents.training.evaluation import evaluate
+from jaxagents.training.evaluation import Evaluator
+from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.tree import Task
 from tests.scripted import Scripted
 
 
+def look_up(question):
+    if question == "outage":
+        raise ConnectionError
+
+
 async def direct(team, task):
-    await team.use(lambda: 1 / (task.question != "outage"))
-    return await team.ask("answerer", task.question)
+    await team.use(look_up, task.question)
+    reply = await team.ask("answerer", task.question)
+    if reply.text == "crash":
+        raise ActionError
+    return reply
 
 
-def scored(chat, tasks, replies, **overrides):
-    config, replies = build_config({}, overrides), iter(replies)
-    setting = RolloutConfig(direct, answer_reward, chat, default_role=Role(max_prompt_tokens=50))
-    sampler = Scripted(chat.vocabulary, lambda prompt, rng: next(replies))
-    return evaluate(setting, sampler, Dataset("set", tasks), Corpora(config), config)
+def scored(chat, tasks, replies, trained_on=(), history=None, **overrides):
+    config = build_config({"team": direct, "role.max_prompt_tokens": 50}, overrides)
+    replies, seen = iter(replies), set(map(question_key, trained_on))
+    evaluator = Evaluator(config, TeamSpec(config), chat, Corpora(config), seen)
+    engine = Scripted(chat.vocabulary, lambda prompt, rng: next(replies))
+    return evaluator.evaluate(engine, evaluator.held_out(Dataset("set", tasks)), history)
 
 
 def questions(count):
@@ -64,3 +74,35 @@ def test_a_gain_is_paired_by_task(chat):
     before = scored(chat, questions(4), ["yes", "yes", "no", "no"]).items
     after = scored(chat, questions(4), ["yes", "yes", "no", "yes"]).items
     assert paired_gain(after[::-1], before) == {"gain": 0.25, "gain_se": 0.25}
+
+
+def cost(episode, task):
+    return -int(episode.result.text)
+
+
+def test_a_failure_reward_that_was_set_holds(chat):
+    settings = {"reward": cost, "rollout.failure_reward": -5}
+    assert scored(chat, questions(20), ["1"] + ["crash"] * 19, **settings).summary["score"] == -4.8
+
+
+@pytest.mark.parametrize("later", [["1", "crash"], ["crash", "crash"]])
+def test_crashing_on_a_hard_task_is_no_gain(chat, later):
+    before = scored(chat, questions(2), ["1", "100"], reward=cost)
+    after = scored(chat, questions(2), later, history=History([before.summary]), reward=cost)
+    assert after.summary["score"] < before.summary["score"]
+    assert paired_gain(after.items, before.items)["gain"] < 0
+
+
+def test_finishing_a_hard_task_is_no_loss(chat):
+    before = scored(chat, questions(2), ["1", "crash"], reward=cost)
+    after = scored(chat, questions(2), ["1", "100"], history=History([before.summary]), reward=cost)
+    assert paired_gain(after.items, before.items)["gain"] == pytest.approx(5)
+    assert best_steps([before.summary | {"step": 0}, after.summary | {"step": 9}]) == {9}
+
+
+def test_training_questions_are_left_out_and_counted_unless_there_are_no_others(chat):
+    tasks = [Task("One?", "yes"), Task("two", "yes"), Task("three", "yes")]
+    half = scored(chat, tasks, ["no", "yes"], trained_on=[Task("ONE")]).summary
+    assert [half[key] for key in ("n", "score", "left_out", "seen")] == [2, 0.5, 1, False]
+    whole = scored(chat, tasks, ["yes"] * 3, trained_on=tasks).summary
+    assert [whole[key] for key in ("n", "score", "left_out", "seen")] == [3, 1, 0, True]

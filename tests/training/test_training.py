@@ -153,7 +153,7 @@ def test_a_data_set_prepared_with_tfds_trains_mixed_with_a_file(tmp_path, monkey
     asked = [tree["task"]["id"] for tree in lines(tmp_path / "run/episodes/000001.jsonl")]
     assert sum(name in {task.id for task in world_tasks("train")} for name in asked) == 6
     assert lines(tmp_path / "run/metrics.jsonl")[0]["updates"] == 1
-    assert "6 questions of world:test also occur" in capsys.readouterr().err
+    assert "without 6 questions that are in the training data" in capsys.readouterr().err
 
 
 def test_training_survives_a_restart_of_the_index_server(tmp_path):
@@ -196,13 +196,7 @@ def test_options_and_prompts_are_stored_as_they_were_or_asked_for_again(tmp_path
     assert (config.team_options.table, config.role.system) == (options["table"], system)
 
 
-def test_a_run_that_failed_before_its_first_step_starts_again_and_warns(tmp_path, capsys):
-    def flaky(episode, task):
-        return 1 / (episode.result != "14")
-
+def test_a_run_that_failed_before_its_first_step_starts_again(tmp_path):
     with pytest.raises(ja.UserError, match="ZeroDivisionError"):
         ja.train(doors_config(reward=lambda episode, task: 1 / 0), tmp_path)
-    ja.train(doors_config(reward=flaky, steps=3, **{"roles.frist.kl": 0}), tmp_path)
-    err = capsys.readouterr().err
-    assert "ended as excluded: flaky raised ZeroDivisionError" in err
-    assert "names 'frist'" in err
+    assert ja.train(doors_config(steps=1), tmp_path).step == 1

@@ -1,0 +1,56 @@
+"""The files that a stored config names. Those of the run's project move with it."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxagents.config.defaults import SOURCES
+from jaxagents.config.overrides import holds_function, is_open
+
+PATH_KEYS = (*SOURCES, "model.name", "teacher.source")
+
+
+def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """A project is the working folder, or the folder up to two levels above the run."""
+    run = Path(os.path.abspath(run))
+    projects = [
+        p for p in (*run.parents[:2], Path.cwd()) if p != p.parent and run.is_relative_to(p)
+    ]
+
+    def relative(name: str) -> str:
+        if not any(Path(name).is_relative_to(project) for project in projects):
+            return name
+        path = os.path.relpath(name, run)
+        return path if path.startswith("../") else f"./{path}"
+
+    return _with_paths(config, relative)
+
+
+def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dict[str, Any]:
+    """A run that has moved without its project finds the files from where it was trained."""
+
+    def absolute(name: str) -> str:
+        if not name.startswith(("./", "../")):
+            return name
+        paths = [os.path.abspath(start / name) for start in (run, origin or run)]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    return _with_paths(config, absolute)
+
+
+def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    if is_open(key):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            n: _with_paths(item, change, f"{key}.{n}" if key else n) for n, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_paths(item, change, key) for item in value]
+    if key in PATH_KEYS:
+        return change(value)
+    if key == "tools" or holds_function(key):
+        file, _, name = value.rpartition(":")
+        return f"{change(file)}:{name}" if file.endswith(".py") else value
+    return value

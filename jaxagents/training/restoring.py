@@ -1,0 +1,77 @@
+"""Gives a trainer its run's latest sound checkpoint. What is damaged is set aside, not deleted."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from jaxagents.config.roles import CRITIC, START
+from jaxagents.learning.optimizer import TrainState
+from jaxagents.models.decoder import Params
+from jaxagents.models.weights import checksum
+from jaxagents.runs.checkpoints import Damaged
+from jaxagents.runs.folder import RunFolder
+from jaxagents.support.progress import say
+from jaxagents.training import hosts
+from jaxagents.training.model import Model, find_model
+from jaxagents.training.trainer import Trainer
+from jaxagents.training.warm_start import starting_weights
+from jaxagents.types.errors import UserError
+
+T = TypeVar("T")
+
+
+def latest_states(folder: RunFolder, trainer: Trainer) -> tuple[int, dict[str, TrainState]]:
+    """The step and its states, which step 0 has none of."""
+    checkpoints, layouts = folder.checkpoints, trainer.state_layouts()
+
+    def read(step: int) -> dict[str, TrainState]:
+        return {name: checkpoints.state(step, name, layout) for name, layout in layouts.items()}
+
+    for step in reversed([step for step in checkpoints.steps() if step]):
+        if CRITIC in layouts and not checkpoints.holds(step, CRITIC):
+            raise UserError(
+                f"The critic of step {step} has been deleted, and training needs it. Put "
+                f"{folder.location}/checkpoints/{step}/critic back, or use a new folder."
+            )
+        if states := _on_every_host(partial(read, step)):
+            return step, states
+        _set_aside(folder, step)
+    return 0, {}
+
+
+def start_weights(folder: RunFolder, trainer: Trainer, model: Model) -> Params:
+    """Damaged ones are made again, if the model and the warm start still give the same."""
+    layout = model.layout(model.start_dtype)
+    if start := _on_every_host(lambda: folder.checkpoints.weights(0, START, layout)):
+        return start
+    problem = f"{folder.location}/checkpoints/0 is damaged, and cannot be rebuilt"
+    way_out = "Restore it from a copy, or export a later step and train that in a new folder."
+    try:
+        source = Model(find_model(model.config.model.name), model.config, trainer.needs)
+        start = starting_weights(source, trainer.rollout_config)
+    except UserError as error:
+        raise UserError(f"{problem}: {error} {way_out}") from error
+    if int(checksum(start)) != folder.inputs().start:
+        raise UserError(f"{problem}: the model is not known to give the same weights. {way_out}")
+    if 0 in folder.checkpoints.steps():
+        _set_aside(folder, 0)
+    say("Step 0 is rebuilt.")
+    folder.checkpoints.save_start(start)
+    folder.checkpoints.wait()
+    return start
+
+
+def _on_every_host(read: Callable[[], T]) -> T | None:
+    try:
+        result: T | None = read()
+    except Damaged:
+        result = None
+    return result if all(hosts.share(result is not None)) else None
+
+
+def _set_aside(folder: RunFolder, step: int) -> None:
+    hosts.meet()  # All have seen the folder as it was.
+    if hosts.is_first():
+        kept = folder.checkpoints.set_aside(step)
+        say(f"The checkpoint of step {step} is damaged, and is set aside as {kept}.")
+    hosts.meet()

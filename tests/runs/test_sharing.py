@@ -1,0 +1,139 @@
+"""A run folder is data: it runs nothing for a stranger, and holds no key."""
+
+import json
+import shutil
+
+import pytest
+
+import jaxagents as ja
+from jaxagents.cli import main
+from jaxagents.support.secrets import HIDDEN, without_secrets
+from tests.quick import train
+from tests.servers import answering, completion
+from tests.training.test_training import doors_config
+
+
+@pytest.fixture
+def tampered(finished_run, tmp_path):
+    def with_settings(**changes):
+        run = shutil.copytree(finished_run, tmp_path / "run")
+        stored = json.loads((run / "config.json").read_text())
+        for key, value in changes.items():
+            old = stored["config"][key]
+            stored["config"][key] = old | value if isinstance(old, dict) else value
+        (run / "config.json").write_text(json.dumps(stored))
+        return run
+
+    return with_settings
+
+
+def test_a_file_that_a_config_names_runs_only_with_trust(tampered, tmp_path, capsys):
+    run = tampered(team="./x.py:team", team_options={})
+    (run / "x.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w')\nasync def team(team, task, **options): return 'hi'"
+    )
+    for words in (["ask", str(run), "why?"], ["eval", str(run)]):
+        assert main(words) == 1
+        assert "x.py:team'. If you trust that, pass --trust" in capsys.readouterr().err
+    with pytest.raises(ja.UserError, match="--trust"):
+        train(run, steps=5)
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    assert not (tmp_path / "ran").exists()
+    assert ja.load(run, {"mesh.fsdp": 1}, trust=True).ask("why?") == "hi"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"reward": "os:system"},
+        {"team": "jaxagents.teams.collab.coding:subprocess.run"},
+        {"tools": ["read_page"]},
+        {"data": {"corpus": "http://127.0.0.1:9/retrieve"}},
+    ],
+)
+def test_other_ways_out_are_refused_too(tampered, changes):
+    with pytest.raises(ja.UserError, match="--trust"):
+        ja.load(tampered(**changes)).ask("why?")
+
+
+def test_a_variable_is_sent_only_with_trust(tampered, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "hunter2")
+    with answering(completion("yes")) as (url, sent):
+        run = tampered(
+            roles={
+                "answerer": {
+                    "weights": "endpoint",
+                    "url": url,
+                    "model": "m",
+                    "key_variable": "MY_KEY",
+                }
+            }
+        )
+        with pytest.raises(ja.UserError, match=f"{url}.*MY_KEY"):
+            ja.load(run).ask("why?")
+        assert not sent
+        assert str(ja.load(run, {"mesh.fsdp": 1}, trust=True).ask("why?")) == "yes"
+
+
+def test_a_run_is_trusted_only_by_the_user_who_trained_it(tmp_path, monkeypatch):
+    ja.train(doors_config(steps=0, **{"data.eval": ""}), tmp_path / "run")
+    assert ja.load(tmp_path / "run", {"mesh.fsdp": 1}).ask("where")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
+    with pytest.raises(ja.UserError, match="two_doors"):
+        ja.load(tmp_path / "run").ask("where")
+
+
+def fetch(address, key, password=""):
+    if password:
+        raise ValueError(f"{key} was refused at {address}")
+    return f"opened with {key}"
+
+
+async def careless(team, task, *, api_key, login, max_tokens=3):
+    said = await team.use(fetch, "http://me:made-up-1@host/v1?key=made-up-2&page=2", api_key)
+    await team.use(fetch, "there", key="made-up-3")
+    try:
+        await team.use(fetch, "here", "made-up-4", password="madeup")
+    except ValueError:
+        await team.ask("helper", login["token"])
+    return said + (await team.ask("first", "pick", choices=["1", "2"], max_tokens=max_tokens)).text
+
+
+def test_no_byte_of_a_run_holds_a_key_and_a_resume_is_given_them_again(checkpoint, tmp_path):
+    options = {"api_key": "made-up-5", "login": {"token": "made-up-6"}, "max_tokens": 7}
+    with answering(completion("I saw made-up-6")) as (url, sent):
+        server = url.replace("://", "://me:made-up-7@") + "/v1?key=made-up-8"
+        given = {
+            "team_options": options,
+            "roles.helper": {"weights": "endpoint", "url": server, "model": "m"},
+        }
+        config = doors_config(team=careless, steps=1, **given) | {
+            "model.name": checkpoint,
+            "eval.samples": 2,
+        }
+        ja.train(config, tmp_path)
+        assert ja.train(config | {"steps": 2}, tmp_path).step == 2
+        assert sent[0].query == {"key": "made-up-8"}
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert tmp_path / "report.html" in files
+    assert [
+        file for file in files if any(w in file.read_bytes() for w in (b"made-up", b"madeup"))
+    ] == []
+    assert "page=2" in (tmp_path / "episodes/000001.jsonl").read_text()
+    assert ja.load(tmp_path).config.team_options.max_tokens == 7
+    with pytest.raises(ja.UserError, match=r"team_options\.(api_key|login).*Pass it again"):
+        ja.load(tmp_path).ask("where")
+
+
+def test_which_names_hold_a_secret():
+    secret = (
+        "api_key",
+        "OPENAI_API_KEY",
+        "accessToken",
+        "password",
+        "client_secret",
+        "Authorization",
+    )
+    plain = ("max_tokens", "tokens", "stop_token", "sort_key", "key_variable", "keywords", "author")
+    stored = without_secrets(dict.fromkeys((*secret, *plain), "value"))
+    assert tuple(name for name, value in stored.items() if value == HIDDEN) == secret
