@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxagents.config.defaults import AUTO, defaults
+from jaxagents.config.defaults import AUTO, REQUEST_FIELDS, defaults
 from jaxagents.config.overrides import flatten, is_open
 from jaxagents.types.errors import UserError, unknown
 
@@ -18,6 +18,7 @@ _CHOICES = {
     "loss.average": ("token", "call", "episode", "role"),
     "loss.kl_estimator": ("k1", "k2", "k3"),
 }
+_REQUEST_FIELDS = (*REQUEST_FIELDS, "max_completion_tokens")
 _POSITIVE = (
     *("role.max_tokens", "role.max_prompt_tokens", "branching.group", "warm_start.batch"),
     *("rollout.tasks", "rollout.tool_timeout", "rollout.max_calls", "optimizer.eps"),
@@ -40,6 +41,9 @@ def check_values(config: Mapping[str, Any]) -> None:
         rule = f"role.{key.split('.', 2)[2]}" if key.startswith("roles.") else key
         if rule in _CHOICES and value not in _CHOICES[rule]:
             raise unknown(key, value, _CHOICES[rule])
+        for name in value if rule == "role.request_fields" else ():
+            if name not in _REQUEST_FIELDS:
+                raise unknown(f"{key} entry", str(name), _REQUEST_FIELDS)
         if not is_open(key) and (need := _unmet_need(rule, value)):
             raise UserError(f"{key} must be {need}, not {value!r}.")
     _check_lora(config)

@@ -3,6 +3,7 @@
 from typing import Any
 
 AUTO = "auto"
+REQUEST_FIELDS = ("max_tokens", "temperature", "seed")
 
 
 def defaults() -> dict[str, Any]:
@@ -36,6 +37,7 @@ def defaults() -> dict[str, Any]:
             "url": "",
             "model": "",
             "key_variable": "",
+            "request_fields": list(REQUEST_FIELDS),
         },
         "roles": {},
         "data": {

@@ -1,11 +1,13 @@
 """A config's roles, and the names of the weights that they run on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import quote
 
 from ml_collections import ConfigDict
+
+from jaxagents.config.defaults import REQUEST_FIELDS
 
 POLICY, FROZEN, ENDPOINT = "policy", "frozen", "endpoint"
 START, CRITIC, TEACHER = "start", "critic", "teacher"
@@ -26,6 +28,7 @@ class Role:
     url: str = ""
     model: str = ""
     key_variable: str = ""
+    request_fields: Sequence[str] = REQUEST_FIELDS
 
     @property
     def trained(self) -> bool:

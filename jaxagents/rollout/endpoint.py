@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from jaxagents.support.web import ServerUnreachable, Service
-from jaxagents.text.vocabulary import split_thought
+from jaxagents.config.defaults import REQUEST_FIELDS
+from jaxagents.support.web import ServerFailed, ServerUnreachable, Service
+from jaxagents.text.vocabulary import END_THINK, before_stop, split_thought
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Reply
@@ -21,7 +22,14 @@ _ORNAMENTS = " \t\n.!*`'\""
 class Endpoint:
     """A call's deadline starts at its turn. If the server is gone, those waiting give up too."""
 
-    def __init__(self, url: str, model: str, key_variable: str = "", timeout: float = 120) -> None:
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        key_variable: str = "",
+        fields: Sequence[str] = REQUEST_FIELDS,
+        timeout: float = 120,
+    ) -> None:
         """It checks the settings, and sends nothing."""
         if not url or not model:
             raise UserError("A role with weights=endpoint needs a `url` and a `model`.")
@@ -32,7 +40,7 @@ class Endpoint:
         service = Service("The endpoint", url, deadline=timeout, timeout=timeout, headers=headers)
         path = service.url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         service.url = service.url.copy_with(path=f"{path}/chat/completions")
-        self._service, self._model = service, model
+        self._service, self._model, self._fields = service, model, fields
         self._lock, self._threads = threading.Lock(), 0
         self._gone: ServerUnreachable | None = None
         self.counts = Counter[str]()
@@ -87,30 +95,39 @@ class Endpoint:
         except OSError as error:
             if isinstance(error, ServerUnreachable):
                 self._gone = error
+            if isinstance(error, ServerFailed) and any(name in str(error) for name in self._fields):
+                return Completion(error=f"{error} The role's request_fields says what is sent.")
             return Completion(error=str(error))
 
     def _body(self, request: Request) -> dict[str, Any]:
         *earlier, last = request.messages()
+        values = {
+            "max_tokens": request.max_tokens,
+            "max_completion_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed % 2**31,
+        }
         return {
             "model": self._model,
             "messages": [*earlier, {**last, "content": last["content"] + _instruction(request)}],
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed % 2**31,
+            **{name: values[name] for name in self._fields},
         }
 
     def _read(self, request: Request, body: Any) -> Reply:
         try:
             choice = body["choices"][0]
             message, cut = choice["message"], choice.get("finish_reason") == "length"
-            thinking, text = split_thought(message["content"] or "", thinks=False)
-            thinking = thinking or message.get("reasoning_content") or message.get("reasoning")
+            content = message["content"] or ""
+            apart = message.get("reasoning_content") or message.get("reasoning")
+            # If the server's template opened the thought, only its end is in the reply.
+            thinking, text = split_thought(content, thinks=not apart and END_THINK in content)
+            thinking = thinking or apart
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise self._service.other_shape(error, body) from error
-        text = text.strip().removeprefix(request.prefix.strip())
-        for mark in request.stop:  # Applied here, as a server would also stop inside the prefix.
-            text, stopped, _ = text.lstrip().partition(mark)
-            cut &= not stopped
+        whole = text.strip().removeprefix(request.prefix.strip()).lstrip()
+        # Applied here, as a server would also stop inside the prefix.
+        text = before_stop(whole, request.stop)
+        cut &= text == whole
         picked: tuple[int, ...] = ()
         if (choices := request.choices) and not cut:
             picked = _picked(text, choices)

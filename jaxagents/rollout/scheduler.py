@@ -98,7 +98,7 @@ class Scheduler:
 
     async def remote(self, role: Role, timeout: float, request: Request) -> Completion:
         """Sends a request to its role's endpoint at once, as a server makes its own batches."""
-        server = (role.url, role.model, role.key_variable)
+        server = (role.url, role.model, role.key_variable, tuple(role.request_fields))
         if server not in self._endpoints:
             self._endpoints[server] = Endpoint(*server, timeout), {}
         endpoint, waiting = self._endpoints[server]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 from jaxagents.types.errors import UserError
@@ -23,18 +24,38 @@ Message = tuple[str, tuple[Part, ...]]
 
 # Each turn of a chat goes through all its messages again, so the checks on them are the quick ones.
 _MAPPINGS, _NESTS = (dict, Mapping), (list, tuple)
+_BETWEEN_CELLS = " | "
 
 
 def trimmable(material: Any, max_tokens: int | None = None) -> list[Part]:
     """Marks text that may lose its end if the prompt is too long. The longest is cut first.
 
-    `material` is a string or a passage, or a list of them, which gives a line each.
-    `max_tokens` caps each one even when the prompt fits.
+    `material` is a string or a passage, or a list of them, which gives a line each. So does each
+    row of a table, and each entry of a dict. `max_tokens` caps each line even when the prompt fits.
     """
-    if isinstance(material, str | Passage | Reply) or not isinstance(material, Iterable):
+    if not _has_items(material):
         return [Trimmable(str(material), max_tokens)]
-    lines = [trimmable(item, max_tokens) for item in material]
-    return [part for line in lines for part in ("\n", *line)][1:]
+    items = material.items() if isinstance(material, Mapping) else material
+    lines = [line for item in items for line in _lines(item)]
+    return _joined("\n", [[Trimmable(line, max_tokens)] for line in lines])
+
+
+def _has_items(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _lines(item: Any) -> list[str]:
+    """A row is one line. Passages are no cells, so a list of them is a line each."""
+    if not _has_items(item):
+        return [str(item)]
+    cells = [f"{k}: {v}" for k, v in item.items()] if isinstance(item, Mapping) else list(item)
+    if all(isinstance(cell, Passage) for cell in cells):
+        return list(map(str, cells))
+    return [_BETWEEN_CELLS.join("" if cell is None else str(cell) for cell in cells)]
+
+
+def _joined(separator: str, groups: Iterable[list[Any]]) -> list[Any]:
+    return [part for group in groups for part in (separator, *group)][1:]
 
 
 def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
@@ -58,11 +79,26 @@ def _message(item: Any) -> Message:
 def _flatten(items: Iterable[Any]) -> list[Any]:
     flat = []
     for item in items:
-        if isinstance(item, _NESTS):
-            flat += _flatten(item)
-        else:
+        if not isinstance(item, _NESTS):
             flat.append(item)
+        elif _is_table(item):
+            flat += _joined("\n", (_joined(_BETWEEN_CELLS, map(_cell, row)) for row in item))
+        else:
+            flat += _flatten(item)
     return flat
+
+
+def _is_table(rows: list | tuple) -> bool:
+    """Rows of values. If each brings its own spacing, as `["\\n- ", name]` does, they are parts."""
+    return (
+        all(isinstance(row, _NESTS) and len(row) > 1 for row in rows)
+        and all(isinstance(cell, str | Number | Reply | None) for row in rows for cell in row)
+        and not all(any(isinstance(c, str) and c != c.strip() for c in row) for row in rows)
+    )
+
+
+def _cell(value: Any) -> list[Part]:
+    return [] if value is None else [value if isinstance(value, Reply) else str(value)]
 
 
 def _parts(items: Iterable[Any]) -> tuple[Part, ...]:

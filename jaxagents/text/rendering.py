@@ -5,10 +5,10 @@ for placeholders. Every control token in the result is therefore the template's 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
+from itertools import chain, dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -60,9 +60,12 @@ class Renderer:
         turns = [self._turns.get((one, cap)) or self._new_turn(one, cap) for one in messages]
         key = (*turns, prefix, repr(template))  # A template's arguments need not hash.
         if (rendering := self._renderings.get(key)) is None:
-            text = self._apply_template(turns, template) + self._opening(prefix)
+            text = self._apply_template(turns, template)
+            opened = (THINK if text.rstrip().endswith(THINK) else "") + prefix
+            thinks = opened.rfind(THINK) > opened.rfind(END_THINK)
             earlier = next((turn.latest for turn in reversed(turns) if turn.latest), None)
-            rendering = self._to_ids(text, earlier or Rendering((), False, []))
+            text += self._opening(prefix)
+            rendering = self._to_ids(text, thinks, earlier or Rendering((), False, []))
             self._renderings[key] = turns[-1].latest = rendering
         return rendering
 
@@ -96,16 +99,37 @@ class Renderer:
 
     def _reply(self, reply: Reply, own_turn: bool) -> str:
         start, end = reply.spoken
-        text = self._hold(reply.ids[start:end] if reply.ids else reply.text)
+        spoken = reply.ids[start:end]
         if not own_turn:
-            return text
+            if start:  # The blank lines after a thought belong to it.
+                spoken = tuple(dropwhile(lambda token: self._text_of(token).isspace(), spoken))
+            return self._hold(spoken if reply.ids else reply.text)
         opening, closing = (self._vocabulary.controls.get(mark) for mark in (THINK, END_THINK))
         if not start or closing is None:
-            return self._opening(reply.prefix) + self._hold(reply.ids[:start]) + text
+            whole = reply.ids[:end] if reply.ids else reply.text
+            return self._opening(reply.prefix) + self._hold(whole)
         # The marks stay in view, so that a template that drops earlier thinking can.
         thought = tuple(token for token in reply.ids[:start] if token not in (opening, closing))
         prefix = self._opening(reply.prefix.removeprefix(THINK))
-        return f"{THINK}{prefix}{self._hold(thought)}{END_THINK}{text}"
+        return f"{THINK}{prefix}{self._strippable(thought)}{END_THINK}{self._strippable(spoken)}"
+
+    def _strippable(self, ids: tuple[int, ...]) -> str:
+        """Holds all but the line breaks at each end, which a template strips or writes anew."""
+
+        def edge(tokens: Iterable[int], side: int) -> int:
+            def is_break(text: str) -> bool:
+                return text.isspace() or (text[side:][:1] == "\n" and "\ufffd" not in text)
+
+            return len(list(takewhile(is_break, map(self._text_of, tokens))))
+
+        first = edge(ids, 0)
+        last = len(ids) - edge(reversed(ids[first:]), -1)
+        head, tail = (self._vocabulary.decode(some) for some in (ids[:first], ids[last:]))
+        middle = self._hold(ids[first:last]) if first < last else ""
+        return self._escaped(head) + middle + self._escaped(tail)
+
+    def _text_of(self, token: int) -> str:
+        return self._vocabulary.decode([token])
 
     def _apply_template(self, turns: list[_Turn], template: Mapping[str, Any] | None) -> str:
         if template is None:
@@ -123,7 +147,7 @@ class Renderer:
         except TemplateError as error:
             raise UserError(f"The model's chat template refused a prompt: {error}") from error
 
-    def _to_ids(self, text: str, earlier: Rendering) -> Rendering:
+    def _to_ids(self, text: str, thinks: bool, earlier: Rendering) -> Rendering:
         """Takes from `earlier` as much as `text` repeats. A template may rewrite any past turn."""
         start = kept = 0
         for said, _ in earlier.spans:
@@ -145,7 +169,7 @@ class Renderer:
             spans.append(_Span(text[start:read], known + len(ids)))
             run, start = "", read
         ids += encode(run + text[read:])
-        return Rendering(earlier.ids[:known] + tuple(ids), text.rstrip().endswith(THINK), spans)
+        return Rendering(earlier.ids[:known] + tuple(ids), thinks, spans)
 
     def _quoted(self, ids: tuple[int, ...]) -> Sequence[int]:
         """A control token that the model drew mid-reply must not open a turn either."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -85,8 +86,20 @@ class Vocabulary:
         )
         if not (choices := request.choices):
             return reply
+        self._refuse_lookalikes(choices)  # Not in `choices`, as an endpoint picks by their text.
         picked = choices.picked(done.ids)
         return replace(reply, picked=picked, text=", ".join(choices.texts[i] for i in picked))
+
+    def _refuse_lookalikes(self, choices: Choices) -> None:
+        """Of two different choices with the same ids, the first would always be picked."""
+        first_with: dict[tuple[int, ...], str] = {}
+        for ids, text in zip(choices.options, choices.texts, strict=True):
+            first = first_with.setdefault(ids, text)
+            if unicodedata.normalize("NFC", first) != unicodedata.normalize("NFC", text):
+                raise UserError(
+                    f"The model cannot tell the choices {first!r} and {text!r} apart: its "
+                    f"tokenizer reads both as {self.decode(ids)!r}. Use words that it knows."
+                )
 
     def reply(
         self, ids: Sequence[int], *, cut: bool, prefix: str, stop: Sequence[str], thinks: bool
@@ -96,16 +109,19 @@ class Vocabulary:
         start, (thinking, text) = 0, split_thought(self.decode(ids[:end]), thinks)
         if thinking is not None:
             start = self._length_until(ids[:end], lambda seen: END_THINK in seen) or end
-        for mark in stop:
-            text = text.partition(mark)[0]
         return Reply(
-            text.strip(),
+            before_stop(text, stop).strip(),
             (thinking or "").strip(),
             cut,
             ids=tuple(ids),
             spoken=(start, end),
             prefix=prefix,
         )
+
+
+def before_stop(text: str, stop: Sequence[str]) -> str:
+    """Up to the stop string that starts first, whatever their order."""
+    return text[: min((text.index(mark) for mark in stop if mark in text), default=len(text))]
 
 
 def split_thought(text: str, thinks: bool) -> tuple[str | None, str]:

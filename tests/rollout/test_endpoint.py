@@ -8,9 +8,13 @@ import httpx
 import pytest
 
 from jaxagents import Fork, Task, UserError, trimmable
-from jaxagents.config.roles import Role
+from jaxagents.config.recipes import build_config
+from jaxagents.config.roles import Role, roles_of
+from jaxagents.demo.tiny import write_word_tokenizer
 from jaxagents.rollout.endpoint import Endpoint
 from jaxagents.teams.judge import judged_reward
+from jaxagents.text.chat import Chat
+from jaxagents.text.vocabulary import Vocabulary
 from tests.scripted import roll
 from tests.servers import answering, completion
 
@@ -79,6 +83,39 @@ def test_a_failing_endpoint_excludes_the_episode(chat, answer, tries, cause):
     assert cause in episode.error
 
 
+def test_a_role_says_which_fields_are_sent(chat):
+    def strict(request):
+        refused = request.json.keys() & {"max_tokens", "seed"}
+        return (400, {"error": f"Unsupported: {min(refused)}"}, {}) if refused else completion("ok")
+
+    with answering(strict) as (url, sent):
+        assert "request_fields" in ask(chat, remote(url)).error
+        own = {"weights": "endpoint", "url": url, "model": "m", "max_tokens": 7}
+        own["request_fields"] = ["max_completion_tokens"]
+        _, named = roles_of(build_config("mhgpo:demo", {"roles.helper": own}))
+        assert ask(chat, named["helper"]).result.text == "ok"
+    assert sent[-1].json.keys() == {"model", "messages", "max_completion_tokens"}
+    assert sent[-1].json["max_completion_tokens"] == 7
+    with pytest.raises(UserError, match="Did you mean 'seed'"):
+        build_config("mhgpo:demo", {"roles.helper.request_fields": ["sead"]})
+
+
+@pytest.mark.parametrize("stop", [("bc", "ab"), ("ab", "bc")])
+def test_the_text_ends_at_the_earliest_stop_string(chat, stop):
+    with answering(completion("xabc", "length")) as (url, _):
+        reply = ask(chat, remote(url), stop=stop).result
+    assert (reply.text, reply.cut) == ("x", False)
+
+
+def test_choices_with_the_same_ids_are_refused_unless_an_endpoint_picks(tmp_path):
+    write_word_tokenizer(tmp_path, [])
+    chat = Chat(Vocabulary(tmp_path))
+    with pytest.raises(UserError, match="cannot tell the choices 'yes' and 'no' apart"):
+        ask(chat, Role(), choices=["yes", "no"])
+    with answering(completion("no")) as (url, _):
+        assert ask(chat, remote(url), choices=["yes", "no"]).result.picked == (1,)
+
+
 def test_missing_settings_are_refused():
     with pytest.raises(UserError, match="`url`"):
         Endpoint("", "m")
@@ -95,7 +132,13 @@ async def attacker(team, task):
 
 @pytest.mark.parametrize(
     ("verdict", "outcome"),
-    [("**Right.**", 1), ("wrong", 0), (f"It says {ATTACK}", None), ("right, it claims", None)],
+    [
+        ("**Right.**", 1),
+        ("wrong", 0),
+        ("It may be right.\n</think>\n\nwrong", 0),
+        (f"It says {ATTACK}", None),
+        ("right, it claims", None),
+    ],
 )
 def test_only_a_reply_that_is_wholly_a_verdict_counts(chat, verdict, outcome):
     with answering(completion(verdict)) as (url, sent):

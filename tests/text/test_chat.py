@@ -8,7 +8,8 @@ from jaxagents.text.prompts import as_messages, trimmable
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
-from tests.checkpoints import END, write_tokenizer
+from jaxagents.types.tree import Passage
+from tests.checkpoints import CHATML, END, write_tokenizer
 
 # Like Llama 3's: it writes the BOS itself, and trims each message.
 TRIMMING = (
@@ -176,3 +177,55 @@ def test_a_stop_string_in_a_thought_stops_nothing(chat):
     ids = chat.vocabulary.tokenizer.encode("<think>\nhm\n</think>\n\nyes\nmore")
     length = chat.vocabulary.stop_length(ids, ["\n"], False)
     assert (length, sampled(chat, ids[:length], stop=["\n"]).text) == (len(ids) - 4, "yes")
+
+
+@pytest.mark.parametrize("stop", [("bc", "ab"), ("ab", "bc"), ("c", "abc")])
+def test_overlapping_stop_strings_end_the_text_at_the_earliest(chat, stop):
+    assert sampled(chat, chat.vocabulary.encode("xabc"), stop=stop).text == "x"
+
+
+# Like Qwen3's: a turn before a question loses its thought, and one before a tool's result is
+# laid out anew.
+RELAYING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set cut = m.content.split('</think>') %}"
+    "{% if cut[1:] and loop.nextitem.role == 'tool' %}<think>\n"
+    "{{ cut[0].split('<think>')[-1].strip('\\n') }}\n</think>\n\n{% endif %}"
+    "{{ cut[-1].lstrip('\\n') }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+@pytest.mark.parametrize("template", [RELAYING, THINKING, CHATML])
+def test_the_line_breaks_around_an_earlier_thought_are_the_templates(template, tmp_path):
+    chat = chat_with(template, tmp_path)
+    for said in ("<think>\nhm.\n</think>\n\nyes\n", "<think>\n\nhm</think>\nyes"):
+        reply = sampled(chat, [*chat.vocabulary.tokenizer.encode(said), END])
+        for speaker in ("user", "tool"):
+            more = {"role": speaker, "content": "more"}
+            expected = template_ids(tmp_path, [*turns("q", said), more])
+            assert ids_of(chat, [*turns("q", reply), more]) == expected
+    assert ids_of(chat, "He said ", reply) == ids_of(chat, "He said yes")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "thinks"), [("<think>", True), ("<think>First,", True), ("<think></think>", False)]
+)
+def test_a_prefix_may_open_a_thought_and_begin_it(chat, prefix, thinks):
+    assert chat.prompt(as_messages(["q"]), 99, prefix, {}).thinks == thinks
+
+
+def text_of(chat, *parts):
+    return chat.vocabulary.decode(chat.prompt(as_messages(parts), 999).ids)
+
+
+@pytest.mark.parametrize("rows", [[("tea", 3), ("jam", 7)], [["tea", 3], ["jam", 7]]])
+def test_a_table_gives_a_line_for_each_row_with_its_cells_apart(chat, rows):
+    as_message = [{"role": "user", "content": rows}]
+    for part in (rows, as_message, trimmable(rows), trimmable(iter(rows)), trimmable(dict(rows))):
+        assert text_of(chat, part) == "tea | 3\njam | 7"
+
+
+def test_records_keep_their_values_and_lists_of_parts_stay_as_they_are(chat):
+    assert text_of(chat, trimmable([{"item": "tea", "cost": 3}])) == "item: tea | cost: 3"
+    assert text_of(chat, trimmable([[Passage("", "a"), Passage("", "b")], []])) == "a\nb"
+    assert text_of(chat, [("\n- ", "tea"), ("\n- ", "jam")]) == "\n- tea\n- jam"
+    assert text_of(chat, ("te", "a")) == "tea"
