@@ -1,6 +1,7 @@
 """Runs each notebook's cells, with the tiny model in place of any download."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -33,9 +34,20 @@ def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for cell in json.loads(notebook.read_text())["cells"]:
-        if cell["cell_type"] == "code" and not cell["source"][0].startswith("%pip"):
+        if cell["cell_type"] == "code" and not cell["source"][-1].startswith("%pip"):
             exec("".join(cell["source"]), names)
     assert {(team.step, team._repr_html_()[:7]) for team in trained} == {(1, "<iframe")}
     if notebook.stem == "3_credit_assignment":
         trained_roles = [name for name in names["metrics"] if name.endswith("trained_tokens")]
         assert (trained_roles, names["trainer"].step) == (["roles/rewriter/trained_tokens"], 1)
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(("driver", "extra"), [("/bin/nvidia-smi", "[cuda12]"), (None, "")])
+def test_a_notebook_installs_the_gpu_extra_on_a_gpu(notebook, driver, extra, monkeypatch):
+    monkeypatch.setattr(shutil, "which", {"nvidia-smi": driver}.get)
+    cells = (cell["source"] for cell in json.loads(notebook.read_text())["cells"])
+    [(*code, magic)] = (source for source in cells if source[-1].startswith("%pip"))
+    names = {}
+    exec("".join(code), names)
+    assert magic.format(**names).endswith(f'"./jaxagents{extra}"')

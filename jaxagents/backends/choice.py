@@ -1,5 +1,8 @@
 """The backend of this process's devices."""
 
+import os
+import shutil
+import subprocess
 from functools import cache
 
 import jax
@@ -8,17 +11,31 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxagents.backends.backend import Backend
 from jaxagents.backends.cpu.backend import Cpu, Rehearsal
 from jaxagents.support.caches import cache_folder
+from jaxagents.support.progress import say
 
 
 def local_backend(name: str = "auto") -> Backend:
     """`name` is the config's `backend`. An accelerator has only one path."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
+        _warn_of_an_idle_gpu()
         return Rehearsal() if name == "accelerator" else Cpu()
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     before_ampere = device.platform == "gpu" and major.isdigit() and int(major) < 8
     memory = (device.memory_stats() or {}).get("bytes_limit", 0)
     return Backend(device.platform, memory, has_bfloat16=not before_ampere)
+
+
+@cache
+def _warn_of_an_idle_gpu() -> None:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.config.values["jax_platforms"] == "cpu" or hidden or not shutil.which("nvidia-smi"):
+        return
+    if subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU"):
+        say(
+            "Warning: this machine has an NVIDIA GPU, but JAX runs on the CPU. Install the extra "
+            "`cuda12` or `cuda13` and restart Python, or set JAX_PLATFORMS=cpu to choose the CPU."
+        )
 
 
 @cache
