@@ -68,8 +68,6 @@ class Writer:
 class Unrepeating:
     """A retriever that never gives a passage twice."""
 
-    always_answers = True
-
     def __init__(self, passages: list[Passage]) -> None:
         self._passages = passages
 

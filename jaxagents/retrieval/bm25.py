@@ -57,8 +57,6 @@ class Postings:
 
 
 class Bm25Retriever:
-    always_answers = True
-
     def __init__(self, passages: Sequence[Passage], postings: Postings) -> None:
         self._passages = passages
         self._postings = postings

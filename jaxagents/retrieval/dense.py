@@ -20,8 +20,6 @@ class VectorSearch(Protocol):
 
 
 class DenseRetriever:
-    always_answers = True
-
     def __init__(
         self, passages: Sequence[Passage], encoder: "TextEncoder", vectors: VectorSearch
     ) -> None:

@@ -46,7 +46,8 @@ def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
         except Exception as error:
             say(f"A search failed: {error!r}")
             raise HTTPException(500, f"The search failed: {error}") from error
-        return _json({"result": [[_hit(p, with_scores) for p in hits] for hits in found]})
+        result = [[_hit(passage, with_scores) for passage in hits] for hits in found]
+        return _json({"result": result, "concurrent": True})  # Else our client takes turns.
 
     routes = [Route(path, retrieve, methods=["POST"]) for path in ("/retrieve", "/retrieve/")]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})

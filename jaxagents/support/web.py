@@ -14,7 +14,6 @@ from jaxagents.types.errors import UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _CONNECT_SECONDS = 5.0
-_NO_ANSWER = tenacity.retry_if_exception_type(httpx.TransportError)
 _BUSY = {408, 429, 502, 503, 504, 529}
 # A 500 is as likely the request's doing as the server's, and then waiting does not help.
 _TRIES_AFTER_500 = 3
@@ -76,7 +75,10 @@ def _pause(tried: tenacity.RetryCallState) -> float:
 
 
 class Service:
-    """A JSON API. It tries for `deadline` seconds in all, and up to `timeout` for each try."""
+    """A JSON API. It tries for `deadline` seconds in all, and up to `timeout` for each try.
+
+    With `waits_out`, a try gets its whole `timeout`, and none follows one that may still run.
+    """
 
     def __init__(
         self,
@@ -87,6 +89,7 @@ class Service:
         timeout: float,
         max_megabytes: int = 8,
         headers: Mapping[str, str] | None = None,
+        waits_out: bool = False,
     ) -> None:
         try:
             self.url = httpx.URL(url)
@@ -97,6 +100,7 @@ class Service:
         # Errors end up in logs, which should not hold a password or a key.
         self.label = f"{name} at {self.url.copy_with(userinfo=b'', query=None)}"
         self._deadline, self._timeout, self._megabytes = deadline, timeout, max_megabytes
+        self._waits_out = waits_out
         self._secrets = dict(headers or {})
         self._headers = {"Accept": "application/json", **self._secrets}
         # A cluster's proxy would look for a loopback address on its own machine.
@@ -113,13 +117,14 @@ class Service:
         return BadReply(f"{self.label} sent JSON of another shape ({error!r}): {self._shown(body)}")
 
     def _call(self, method: str, url: httpx.URL, **request: Any) -> Any:
+        started = time.monotonic()
         try:
             status, _, body = self._with_retries(method, url, request)
         except httpx.TransportError as error:
             reason = self._shown(repr(error))
             # The cause is left out, as it may show a key.
             raise ServerUnreachable(
-                f"{self.label} gave no answer in {self._deadline:g} s: {reason}"
+                f"{self.label} gave no answer in {time.monotonic() - started:.0f} s: {reason}"
             ) from None
         except httpx.DecodingError as error:
             raise BadReply(f"{self.label} sent a reply that is damaged: {error}") from error
@@ -137,8 +142,16 @@ class Service:
         end, failures = time.monotonic() + self._deadline, itertools.count(1)
 
         def once() -> Answer:
-            seconds = min(self._timeout, end - time.monotonic())
-            return fetch(self._http, method, url, seconds, self._megabytes << 20, **request)
+            left = self._timeout if self._waits_out else end - time.monotonic()
+            seconds = min(self._timeout, left)
+            answer = fetch(self._http, method, url, seconds, self._megabytes << 20, **request)
+            if self._waits_out and answer.status == 504:
+                raise httpx.ReadTimeout("HTTP 504: a gateway gave up waiting")
+            return answer
+
+        def may_reconnect(error: BaseException) -> bool:
+            may_still_run = self._waits_out and isinstance(error, httpx.ReadTimeout)
+            return isinstance(error, httpx.TransportError) and not may_still_run
 
         def may_pass(answer: Answer) -> bool:
             if answer.status == 500:
@@ -146,7 +159,7 @@ class Service:
             return answer.status in _BUSY
 
         return tenacity.Retrying(
-            retry=_NO_ANSWER | tenacity.retry_if_result(may_pass),
+            retry=tenacity.retry_if_exception(may_reconnect) | tenacity.retry_if_result(may_pass),
             wait=_pause,
             stop=tenacity.stop_before_delay(self._deadline - _FIRST_PAUSE),
             retry_error_callback=lambda tried: tried.outcome and tried.outcome.result(),

@@ -78,19 +78,27 @@ def test_a_failing_query_fails_only_its_episode_and_is_not_remembered(retriever)
     assert asyncio.run(search(["fail"], 1)) == [echo("recovered")]
 
 
-@pytest.mark.parametrize("count", [8, 64])
-def test_if_one_search_never_answers_the_others_finish(retriever, count):
-    search = BatchedSearch(retriever, patience=0.02)
-    queries = [f"q{n}" for n in range(count - 1)]
+@pytest.mark.parametrize(
+    ("one_at_a_time", "batches"),
+    [(True, [["hang"], ["a", "b"]]), (False, [["hang"], ["a"], ["b"]])],
+)
+def test_a_query_under_way_is_not_sent_again_and_others_may_wait_for_it(
+    retriever, one_at_a_time, batches
+):
+    retriever.one_at_a_time = one_at_a_time
+    search, queries = BatchedSearch(retriever), ["hang", "a", "hang", "b"]
 
     async def run():
-        hung = asyncio.create_task(search(["hang"], 1))
-        others = asyncio.gather(*(search([query], 1) for query in queries))
-        return await asyncio.wait_for(others, 60), hung.done()
+        episodes = []
+        for query in queries:
+            episodes.append(asyncio.create_task(search([query], 1)))
+            for _ in range(50):  # Enough turns for a batch to leave.
+                await asyncio.sleep(0)
+        retriever.release.set()
+        return await asyncio.gather(*episodes)
 
-    assert asyncio.run(run()) == ([[echo(query)] for query in queries], False)
-    assert count in map(len, retriever.batches)
-    assert asyncio.run(search(["later"], 1)) == [echo("later")]
+    assert asyncio.run(run()) == [[echo(query)] for query in queries]
+    assert sorted(retriever.batches) == sorted(batches)
 
 
 def test_one_episode_giving_up_leaves_a_shared_query_to_the_other(retriever):
@@ -105,13 +113,6 @@ def test_one_episode_giving_up_leaves_a_shared_query_to_the_other(retriever):
         return await second
 
     assert asyncio.run(run()) == [echo("hang")]
-
-
-def test_a_slow_local_retriever_is_not_asked_again(retriever):
-    retriever.always_answers = True
-    threading.Timer(0.1, retriever.release.set).start()
-    together(BatchedSearch(retriever, patience=0), [(["hang", "other"], 1)])
-    assert retriever.batches == [["hang", "other"]]
 
 
 def test_a_retriever_that_drops_a_query_is_an_error(retriever):

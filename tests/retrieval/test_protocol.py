@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +20,7 @@ from jaxagents.support import web
 from jaxagents.support.web import BadReply, ServerFailed, ServerUnreachable
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
+from tests.servers import answering
 
 PASSAGES = [Passage('"Heroes"\nII', "A song.\nBy Bowie.", "0"), Passage("", "A song.", "1")]
 NO_HITS = (200, b'{"result": [[]]}')
@@ -122,15 +124,15 @@ def test_failures_are_told_apart(scripted, reply, error, cause, tries):
 
 
 def test_passing_trouble_is_retried(scripted):
-    url, _ = scripted("hang up", (503, b""), "silence", (500, b""), NO_HITS)
-    assert RemoteRetriever(url, timeout=0.3).search(["q"], 3) == [[]]
+    url, _ = scripted("hang up", (503, b""), (500, b""), NO_HITS)
+    assert RemoteRetriever(url).search(["q"], 3) == [[]]
 
 
 @pytest.mark.parametrize("reply", ["silence", "trickle", "hang up"])
 def test_the_deadline_ends_a_search(scripted, reply):
     url, _ = scripted(reply)
     with pytest.raises(ServerUnreachable, match="no answer"):
-        RemoteRetriever(url, deadline=0.2).search(["q"], 3)
+        RemoteRetriever(url, deadline=0.2, timeout=0.2).search(["q"], 3)
 
 
 def test_an_error_does_not_show_the_password():
@@ -197,25 +199,61 @@ def test_a_port_in_use_is_named():
             listen("127.0.0.1", port)
 
 
-def test_queries_that_hang_or_break_the_server_fail_alone(serve):
-    over = threading.Event()
+def search_together(remote, queries):
+    async def run():
+        search = BatchedSearch(remote)
+        return await asyncio.gather(*(search([q], 1) for q in queries), return_exceptions=True)
 
+    return asyncio.run(run())
+
+
+def test_a_query_that_breaks_the_server_fails_alone(serve):
     class Fragile:
         def search(self, queries, k):
-            if "hang" in queries:
-                over.wait()
             if "break" in queries:
                 raise RuntimeError("broken")
             return [[Passage(query, "")] for query in queries]
 
-    remote = RemoteRetriever(serve(Fragile()), deadline=2)
-    search = BatchedSearch(remote, patience=0.05)
-
-    async def run():
-        episodes = (search([query], 1) for query in ["hang", "break", *"abcdef"])
-        return await asyncio.gather(*episodes, return_exceptions=True)
-
-    hung, broken, *others = asyncio.run(run())
-    over.set()
-    assert (type(hung), type(broken)) == (ServerUnreachable, ServerFailed)
+    broken, *others = search_together(RemoteRetriever(serve(Fragile())), ["break", *"abcdef"])
+    assert isinstance(broken, ServerFailed)
     assert others == [[[Passage(query, "")]] for query in "abcdef"]
+
+
+@pytest.mark.parametrize("reply", ["silence", (504, b"")])
+def test_a_request_that_may_still_be_running_is_not_sent_again(scripted, reply):
+    url, requests = scripted(reply)
+    outcomes = search_together(RemoteRetriever(url, deadline=3, timeout=0.5), "abcdefg")
+    assert {type(outcome) for outcome in outcomes} == {ServerUnreachable}
+    assert [request["queries"] for _, request in requests] == [list("abcdefg")]
+
+
+def test_requests_to_another_kind_of_server_never_overlap():
+    index, overlap = threading.Lock(), threading.Event()
+
+    def unguarded(request):
+        if index.acquire(blocking=False):
+            overlap.wait(0.05)
+            index.release()
+        else:
+            overlap.set()
+        return {"result": [[]]}
+
+    with answering(unguarded) as (url, sent), ThreadPoolExecutor(7) as pool:
+        remote = RemoteRetriever(url)
+        list(pool.map(lambda query: remote.search([query], 1), "abcdefg"))
+    assert (len(sent), overlap.is_set()) == (7, False)
+
+
+def test_our_own_server_takes_requests_together(serve):
+    both = threading.Barrier(2, timeout=30)
+
+    class Meeting:
+        def search(self, queries, k):
+            if queries != ["first"]:
+                both.wait()
+            return [[]]
+
+    remote = RemoteRetriever(serve(Meeting()))
+    remote.search(["first"], 1)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda query: remote.search([query], 1), "ab")) == [[[]], [[]]]
