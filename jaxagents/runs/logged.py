@@ -1,6 +1,7 @@
 """A run as its logs tell it."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,12 @@ from jaxagents.types.errors import UserError
 def way_of(line: Mapping[str, Any]) -> tuple:
     """Two lines of `evals.jsonl` compare only if this is equal."""
     return line["dataset"], line["tasks"], line["samples"], line["metric"]
+
+
+def known(lines: Iterable[Mapping[str, Any]], name: str) -> list[float]:
+    """A metric's values, from the lines that have one."""
+    values = (line.get(name) for line in lines)
+    return [value for value in values if value is not None and math.isfinite(value)]
 
 
 @dataclass
@@ -33,20 +40,39 @@ class LoggedRun:
     def evals(self) -> list[dict[str, Any]]:
         return read_lines(self.path / "evals.jsonl")
 
+    @cached_property
+    def scores(self) -> dict[tuple, list[dict[str, Any]]]:
+        """The lines of `evals` that compare with each other, in the order of their steps."""
+        alike: dict[tuple, dict[int, dict[str, Any]]] = {}
+        for line in self.evals:
+            if line.get("score") is not None:
+                alike.setdefault(way_of(line), {})[line["step"]] = line
+        return {way: [lines[step] for step in sorted(lines)] for way, lines in alike.items()}
+
+    @cached_property
+    def edits(self) -> list[int]:
+        """The steps before which the team's or the reward's code was edited."""
+        return [line["step"] for line in self.metrics if line.get("code_changed")]
+
     def files(self, kind: str) -> dict[int, Path]:
         """The files of `episodes`, `evals` or `eval_episodes`, by step."""
         found = (self.path / kind).glob("*.jsonl")
         return dict(sorted((int(file.stem), file) for file in found if file.stem.isdecimal()))
 
     def evaluation(self, last: bool) -> dict[tuple, float]:
-        """The first or the last scores, by how each was taken."""
-        step = self.evals and self.evals[-1 if last else 0]["step"]
-        return {way_of(line): line["score"] for line in self.evals if line["step"] == step}
+        """The last scores by how each was taken, or those of step 0 that were taken alike."""
+        end = max((lines[-1]["step"] for lines in self.scores.values()), default=0)
+        latest = {way: lines for way, lines in self.scores.items() if lines[-1]["step"] == end}
+        if last:
+            return {way: lines[-1]["score"] for way, lines in latest.items()}
+        if any(lines[0]["step"] for lines in latest.values()):
+            return {}
+        return {way: lines[0]["score"] for way, lines in latest.items()}
 
     def total(self, metric: str) -> float:
         """Summed over the steps, and over those of the run that trained its teacher."""
         stage_one = read_json(self.path / "teacher.json")
-        return sum(line.get(metric, 0) for line in (stage_one, *self.metrics))
+        return sum(known((stage_one, *self.metrics), metric))
 
     @property
     def peak_gb(self) -> float | None:

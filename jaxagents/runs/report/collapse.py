@@ -1,7 +1,11 @@
 """Signs in a run's metrics that training has gone wrong."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
+
+from jaxagents.runs.logged import known
 
 # For each of a role's metrics: when its early and late means are alarming, and what that means.
 _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
@@ -17,34 +21,32 @@ _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
 }
 
 
-def warnings_of(metrics: Sequence[Mapping[str, float]]) -> list[str]:
+def warnings_of(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     """Compares the first and the last tenth of the steps."""
     if len(metrics) < 6:
         return []
     span = max(3, len(metrics) // 10)
 
-    def mean(name: str, lines: Sequence[Mapping[str, float]]) -> float:
-        values = [line[name] for line in lines if name in line]
+    def mean(name: str, lines: Sequence[Mapping[str, Any]]) -> float:
+        values = known(lines, name)
         return fmean(values) if values else float("nan")
 
     found = []
-    for name in sorted(metrics[0].keys() & metrics[-1].keys()):
+    for name in sorted({name for line in metrics[:span] for name in line}):
         owner, _, kind = name.rpartition("/")
-        trained = any(
-            f"{owner}/reward" in line or f"{owner}/trained_tokens" in line
-            for line in metrics[:span]
-        )
+        trained = any(known(metrics[:span], f"{owner}/{n}") for n in ("reward", "trained_tokens"))
         if owner.startswith("roles/") and kind in _SIGNS and trained:
             early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
-            if _SIGNS[kind][0](early, late):
+            if not math.isnan(early + late) and _SIGNS[kind][0](early, late):
                 found.append(
                     f"{owner.removeprefix('roles/')}: {kind.replace('_', ' ')} went from "
                     f"{early:.2f} to {late:.2f}, so {_SIGNS[kind][1]}."
                 )
     rewards = [mean("reward", metrics[n : n + span]) for n in range(0, len(metrics), span)]
-    best, late = max(rewards), mean("reward", metrics[-span:])
+    best = max(filter(math.isfinite, rewards), default=0)
+    late = mean("reward", metrics[-span:])
     if late < best - abs(best) / 2 and best > 0:
         found.append(f"The reward fell from {best:.2f} to {late:.2f}.")
-    if count := sum(line.get("non_finite_updates", 0) for line in metrics):
+    if count := sum(known(metrics, "non_finite_updates")):
         found.append(f"{count} gradients were not finite, and were not applied.")
     return found

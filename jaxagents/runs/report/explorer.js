@@ -1,148 +1,98 @@
-// A rollout tree: calls that episodes share stand once, and branches stand side by side.
-const asText = (value) =>
-  typeof value === "string" ? value
-    : Array.isArray(value) ? value.map(asText).join("\n")
-    : value && "text" in Object(value) ? [value.title, value.text].filter(Boolean).join(": ")
-    : JSON.stringify(value);
+// The saved trees: those of a training step, and held-out questions before and after.
+const OUTCOMES = {
+  all: ["any", () => true],
+  failed: ["failed", (episode) => episode.status === "failed"],
+  excluded: ["excluded", (episode) => episode.status === "excluded"],
+  rewarded: ["finished, above 0", (episode) => episode.status === "done" && episode.outcome > 0],
+  unrewarded: ["finished, 0 or below", (episode) => episode.status === "done" && !(episode.outcome > 0)],
+};
+const goldOf = (tree) => tree.task.answers.join(" | ");
+const episodesOf = (trees, outcome) => trees.flatMap((tree) => tree.episodes).filter(OUTCOMES[outcome][1]);
 
-function byPlace(a, b) {
-  const at = a.place.findIndex((part, n) => part !== b.place[n]);
-  return at < 0 ? 0 : a.place[at] - (b.place[at] ?? -1);
-}
-
-function eventsOf(tree, episode) {
-  const calls = episode.calls.map((index, n) =>
-    ({ key: `call ${index}`, place: tree.calls[index].place, call: tree.calls[index], local: episode.local[n] }));
-  const tools = episode.tools.map((index) =>
-    ({ key: `tool ${index}`, place: tree.tools[index].place, tool: tree.tools[index] }));
-  return [...calls, ...tools].sort(byPlace);
-}
-
-// Word-level tokens carry no spaces of their own, which shows when they are joined.
-function shadedReply(call, scale) {
-  if (call.advantage == null || !call.tokens?.length) return call.reply;
-  const gap = call.tokens.length > 1 && !call.tokens.join("").includes(call.reply.split(", ")[0]) ? " " : "";
-  return call.tokens.map((token, n) => {
-    const value = Array.isArray(call.advantage) ? call.advantage[n] : call.advantage;
-    const ink = value > 0 ? "42,157,90" : "220,70,60", strength = Math.min(Math.abs(value) / scale, 1);
-    const title = `advantage ${signed(value)}, log-prob ${short(call.log_probs[n])}`;
-    return [el("span", { title, style: `background:rgba(${ink},${0.4 * strength})` }, token), gap];
+// The cards of one step's trees. A group can reach across them.
+function treeCards(trees, outcome) {
+  const groups = new Map();
+  for (const { group } of trees.flatMap((tree) => tree.calls)) {
+    if (group == null) continue;
+    if (!groups.has(group)) groups.set(group, { number: groups.size + 1, size: 0, mark: () => mark(group) });
+    groups.get(group).size++;
+  }
+  let marked = null;
+  const cards = trees.filter((tree) => episodesOf([tree], outcome).length).map((tree) => {
+    const episodes = episodesOf([tree], outcome), hidden = tree.episodes.length - episodes.length;
+    const node = el("details", { class: "tree", toggle: () => node.open && open() }, el("summary", {},
+      el("b", {}, tree.task.question.slice(0, 300)), " ",
+      el("span", { class: "faint" }, dotted(goldOf(tree) && `gold: ${goldOf(tree).slice(0, 120)}`,
+        `outcomes: ${tree.episodes.map(outcomeOf).join(", ")}`, hidden && `${hidden} hidden by the filter`))));
+    function open() {
+      node.open = true;
+      if (node.children.length < 2) node.append(drawTree(tree, episodes, groups));
+    }
+    return { tree, node, open };
   });
-}
 
-// A prompt keeps the start of another call's. `keep` counts code points, which strings here do not.
-function promptOf(tree, call) {
-  const pieces = [];
-  for (let link = call, wanted = Infinity; link; link = tree.calls[link.prompt.base]) {
-    const { keep, add } = link.prompt;
-    if (wanted > keep) pieces.unshift([...add].slice(0, wanted - keep).join(""));
-    wanted = Math.min(wanted, keep);
-  }
-  return pieces.join("");
-}
-
-function promptNode(tree, call) {
-  const text = el("pre", {}), node = el("details", {}, el("summary", { class: "faint" }, "prompt"), text);
-  node.addEventListener("toggle", () => (text.textContent = promptOf(tree, call)), { once: true });
-  return node;
-}
-
-function callNode(tree, { call, local }, scales) {
-  const values = [call.advantage ?? []].flat(), perToken = Array.isArray(call.advantage);
-  const advantage = values.length ? values.reduce((a, b) => a + b) / values.length : null;
-  const notes = [
-    call.reward != null && `reward ${short(call.reward)}`,
-    ...Object.entries(local ?? {}).filter(([, v]) => v).map(([name, v]) => `${name} ${signed(v)}`),
-    call.group != null && `group ${call.group}`,
-    call.cut && "cut off",
-    call.weights !== "policy" && call.weights,
-  ];
-  return el("div", { class: "node call", style: `border-left-color:${colourOf(call.role)}` },
-    el("header", {}, el("b", {}, call.role), advantage != null &&
-      el("b", { class: advantage > 0 ? "up" : advantage < 0 ? "down" : "faint" },
-        `${perToken ? "mean " : ""}${signed(advantage)}`)),
-    el("pre", { class: "reply" }, shadedReply(call, scales.get(call.role) || 1)),
-    el("div", { class: "faint" }, notes.filter(Boolean).join(" \u00b7 ")),
-    promptNode(tree, call));
-}
-
-function toolNode({ tool }) {
-  const [args, named] = tool.arguments;
-  const given = [...args, ...Object.values(named)].map((value) => JSON.stringify(value)).join(", ");
-  return el("details", { class: "node tool" },
-    el("summary", { class: tool.error ? "down" : "" }, `${tool.name}(${given.slice(0, 80)})`),
-    given.length > 80 && el("pre", { class: "faint" }, given), el("pre", {}, tool.error || asText(tool.result)));
-}
-
-function endNode(episode) {
-  const parts = Object.entries(episode.parts).map(([name, value]) => `${name} ${short(value)}`);
-  return el("div", { class: "node end" },
-    el("header", {}, el("b", {}, episode.status === "done" ? "outcome" : episode.status),
-      el("b", {}, episode.status === "excluded" ? "" : short(episode.outcome))),
-    el("pre", {}, episode.error || episode.result), el("div", { class: "faint" }, parts.join(" \u00b7 ")));
-}
-
-function drawTree(tree) {
-  const scales = new Map();
-  for (const call of tree.calls) {
-    const sizes = [call.advantage ?? 0].flat().map(Math.abs);
-    scales.set(call.role, sizes.reduce((a, b) => Math.max(a, b), scales.get(call.role) ?? 0));
-  }
-  function path(walks, depth) {
-    const nodes = [];
-    for (; ; depth++) {
-      const ways = new Map();
-      walks.forEach((walk, n) => {
-        const key = walk.events[depth]?.key ?? n;
-        ways.set(key, [...(ways.get(key) ?? []), walk]);
-      });
-      const event = walks[0].events[depth];
-      if (ways.size > 1) {
-        nodes.push(el("div", { class: "branches" }, [...ways.values()].map((some) => path(some, depth))));
-      } else {
-        nodes.push(!event ? endNode(walks[0].episode) : event.call ? callNode(tree, event, scales) : toolNode(event));
+  function mark(group) {
+    marked = marked === group ? null : group;
+    for (const { tree, node, open } of cards) {
+      if (marked != null && tree.calls.some((call) => call.group === marked)) open();
+      for (const button of node.querySelectorAll("button.group")) {
+        button.setAttribute("aria-pressed", Number(button.value) === groups.get(marked)?.number);
       }
-      if (ways.size > 1 || !event) return el("div", { class: "path" }, nodes);
     }
   }
-  return path(tree.episodes.map((episode) => ({ episode, events: eventsOf(tree, episode) })), 0);
+
+  cards[0]?.open();
+  return cards.length ? cards.map((card) => card.node) : aside("No saved episode of this step has that outcome.");
 }
 
-function treeCard(tree, open) {
-  const outcomes = tree.episodes.map((e) => (e.status === "excluded" ? "lost" : short(e.outcome)));
-  const card = el("details", { class: "tree" }, el("summary", {}, el("b", {}, tree.task.question.slice(0, 300)),
-    el("span", { class: "faint" }, `  gold: ${tree.task.answers.join(" | ").slice(0, 120)} \u00b7 outcomes: ${outcomes.join(", ")}`)));
-  const draw = () => card.children.length < 2 && card.append(drawTree(tree));
-  card.addEventListener("toggle", draw);
-  if (open) (card.open = true), draw();
-  return card;
-}
-
-function picker(id, label, options, selected, show) {
-  const select = el("select", { id }, options.map((text) => el("option", {}, text))), body = el("div", {});
-  select.selectedIndex = selected;
-  select.addEventListener("change", () => body.replaceChildren(...show(select.selectedIndex)));
-  body.append(...show(selected));
-  return [el("label", {}, label, select), body];
-}
-
-function explorer(trees) {
-  const steps = Object.keys(trees);
+function explorer(trees, totals) {
+  const steps = Object.keys(trees).map((step) => {
+    const failed = episodesOf(trees[step], "failed").length;
+    return [step, failed ? `${step} (${failed} failed)` : step];
+  });
+  const saved = (step) => {
+    const { episodes, failed } = totals[step] ?? {};
+    return episodes != null && aside(
+      `${episodesOf(trees[step], "all").length} of this step's ${counted(episodes, "episode")} were saved`,
+      failed > 0 && `, with ${episodesOf(trees[step], "failed").length} of the ${failed} that failed`, ".");
+  };
   return steps.length > 0 && [
-    el("h2", {}, "Who got the credit"),
-    el("p", { class: "faint" }, "Tokens are shaded by advantage. For a role that learns from a teacher, that is the teacher's opinion of each token."),
-    picker("step", "Step", steps, steps.length >> 1, (n) => trees[steps[n]].map((tree, k) => treeCard(tree, k === 0))),
+    heading("Who got the credit"),
+    aside("Tokens are shaded by advantage: green is made more likely, and red less. Under a teacher, that is its ",
+      "opinion of each token. A group's calls are compared with each other: press its button to mark them."),
+    picked([
+      { id: "step", label: "Step", options: steps, usual: steps[steps.length >> 1][0] },
+      { id: "outcome", label: "Outcome", options: Object.entries(OUTCOMES).map(([key, [text]]) => [key, text]) },
+    ], (step, outcome) => [saved(step), treeCards(trees[step], outcome)]),
   ];
 }
 
-function beforeAndAfter(trees) {
+function changeOf([before], [after], alike) {
+  if (alike && before.status !== "excluded" && after.status !== "excluded" && before.outcome !== after.outcome) {
+    return after.outcome > before.outcome ? "changed: better" : "changed: worse";
+  }
+  return before.result === after.result && before.status === after.status ? "same answer" : "changed: another answer";
+}
+
+function beforeAndAfter({ trees, questions, alike }) {
   const [first, last] = Object.keys(trees);
   const same = (tree) => trees[first].find((other) => JSON.stringify(other.task) === JSON.stringify(tree.task));
-  const pairs = last ? trees[last].filter(same) : [];
-  const side = (step, tree) => el("div", { class: "card" }, el("h3", {}, `Step ${step}`), drawTree(tree));
+  const pairs = (last ? trees[last].filter(same) : []).map((after) =>
+    ({ before: same(after), after, change: changeOf(same(after).episodes, after.episodes, alike) }));
+  const side = (step, tree) => el("div", { class: "card" }, el("h3", {}, `Step ${step}`), drawTree(tree, tree.episodes));
+  const options = pairs.map(({ after, change }, n) => [String(n + 1), `[${change}] ${after.task.question.slice(0, 120)}`]);
+  const usual = String(Math.max(0, pairs.findIndex(({ change }) => change.startsWith("changed"))) + 1);
   return pairs.length > 0 && [
-    el("h2", {}, "One held-out question, before and after"),
-    picker("question", "Question", pairs.map((tree) => tree.task.question.slice(0, 120)), 0, (n) =>
-      [el("div", { class: "grid wide" }, side(first, same(pairs[n])), side(last, pairs[n]))]),
+    heading("Before and after"),
+    aside(`These are ${pairs.length} of ${counted(questions, "evaluation question")}: the first of each set, sampled once.`,
+      !alike && " The two steps were scored in different ways, so their outcomes do not compare."),
+    picked([{ id: "question", label: "Question", options, usual }], (number) => {
+      const { before, after, change } = pairs[number - 1];
+      return [
+        el("div", { class: "card question" }, el("pre", {}, after.task.question),
+          el("div", { class: "faint" }, dotted(goldOf(after) && `gold: ${goldOf(after)}`, change))),
+        grid("wide", side(first, before), side(last, after)),
+      ];
+    }),
   ];
 }

@@ -1,8 +1,5 @@
 const data = JSON.parse(document.getElementById("data").textContent);
-const grid = (kind, ...cards) => el("div", { class: `grid ${kind}` }, cards);
-const heading = (text) => el("h2", {}, text);
-const plusMinus = (value, error) =>
-  value == null ? "" : `${value.toFixed(3)} \u00b1 ${(1.96 * error).toFixed(3)}`;
+const plusMinus = (value, half) => (value == null ? "" : `${value.toFixed(3)} \u00b1 ${half?.toFixed(3) ?? "?"}`);
 
 function curves(pattern) {
   return Object.entries(data.curves).flatMap(([name, points]) => {
@@ -10,59 +7,82 @@ function curves(pattern) {
     return found ? [[found[1], points]] : [];
   });
 }
+const metricChart = (title, pattern) => chart(title, curves(pattern), data.edits);
 
 const ROLE_CURVES = {
-  reward: "Reward", entropy: "Entropy", kl: "KL to the reference", reply_tokens: "Reply tokens",
-  valid: "Valid replies", flat_groups: "Flat groups",
+  reward: "Reward", entropy: "Entropy, nats a token", kl: "KL to the reference, nats a token",
+  reply_tokens: "Tokens in a reply", valid: "Share of valid replies", flat_groups: "Share of flat groups",
 };
 
+function roles() {
+  const kinds = Object.entries(ROLE_CURVES).map(([kind, title]) =>
+    [title, curves(new RegExp(`^roles/(.+)(?<!/reward)/${kind}$`))]);
+  const names = [...new Set(kinds.flatMap(([, lines]) => lines.map(([name]) => name)))];
+  return names.length > 0 && [
+    heading("Roles"),
+    picked([{ id: "role", label: "Role", options: [["", "all"], ...names.map((name) => [name, name])] }], (role) =>
+      grid("wide", kinds.map(([title, lines]) =>
+        chart(title, lines.filter(([name]) => !role || name === role), data.edits, colourOf)))),
+  ];
+}
+
+function scores() {
+  const at = ([step, value, half]) => `${plusMinus(value, half)} at step ${step}`;
+  const rows = data.scores.map(({ name, metric, n, leftOut, points, gain }) => [
+    name, metric, leftOut ? `${n}, and ${leftOut} left out as training questions` : n,
+    at(points[0]), at(points.at(-1)), gain ? plusMinus(...gain) : "none",
+  ]);
+  return rows.length > 0 && [
+    table("scores", [["Data", "Metric", "Questions scored", "First", "Latest", "Gain since step 0"], ...rows]),
+    aside("\u00b1 is the 95% interval over questions. A gain is paired by question, and needs a step 0 that was scored the same way."),
+  ];
+}
+
+const settings = (what, ...more) => [heading("Settings"), aside(what), table("settings", data.settings), more];
+
 function runPage() {
-  const sets = [...new Set(data.evals.map((line) => line.dataset))];
-  const linesOf = (name) => data.evals.filter((line) => line.dataset === name);
-  const scores = sets.map((name) => {
-    const [first, last] = [linesOf(name)[0], linesOf(name).at(-1)];
-    return [name, last.metric, last.n, plusMinus(first.score, first.score_se),
-      `${plusMinus(last.score, last.score_se)} at step ${last.step}`, plusMinus(last.gain, last.gain_se)];
-  });
   return [
     heading("Score"),
     grid("wide",
-      chart("Held-out score, with 95% intervals",
-        sets.map((name) => [name, linesOf(name).map((l) => [l.step, l.score, 1.96 * l.score_se])])),
-      chart("Training reward", curves(/^(reward)$/)),
-      chart("Parts of the reward", curves(/^reward\/(.+)/))),
-    sets.length > 0 && el("p", {}, table([["Data", "Metric", "Tasks", "At the start", "Latest", "Paired gain"], ...scores])),
-    explorer(data.trees),
-    heading("Roles"),
-    grid("wide", Object.entries(ROLE_CURVES).map(([kind, title]) =>
-      chart(title, curves(new RegExp(`^roles/(.+)(?<!/reward)/${kind}$`)), colourOf))),
-    beforeAndAfter(data.evalTrees),
+      chart("Evaluation score", data.scores.map(({ name, points }) => [name, points]), data.edits),
+      metricChart("Training reward", /^(reward)$/),
+      metricChart("Parts of the reward", /^reward\/(.+)/)),
+    scores(),
+    explorer(data.trees, data.totals),
+    roles(),
+    beforeAndAfter(data.ends),
     heading("The step"),
     grid("",
-      chart("Seconds in each phase", curves(/^time\/(?!step)(.+)/)),
-      chart("Tokens", curves(/^tokens\/(prompt|prefilled|decoded|trained|padding)$/)),
-      chart("Gradient norm", curves(/^(grad_norm|critic\/grad_norm)$/)),
-      chart("Episodes lost", curves(/^(failed|excluded)$/)),
-      chart("Returns that the critic explains", curves(/^critic\/(explained)$/))),
-    el("p", {}, el("details", {}, el("summary", {}, "Config"), el("pre", {}, JSON.stringify(data.config, null, 2)))),
+      metricChart("Seconds in each phase", /^time\/(?!step)(.+)/),
+      metricChart("Tokens", /^tokens\/(prompt|prefilled|decoded|trained|padding)$/),
+      metricChart("Gradient norm", /^(grad_norm|critic\/grad_norm)$/),
+      metricChart("Episodes that failed or were excluded", /^(failed|excluded)$/),
+      metricChart("Returns that the critic explains", /^critic\/(explained)$/)),
+    settings("What differs from the defaults.",
+      el("details", {}, el("summary", {}, "The whole config"), el("pre", {}, JSON.stringify(data.config, null, 2)))),
   ];
 }
 
 function comparisonPage() {
-  const of = (kind) => Object.entries(data.arms).map(([name, arm]) => [name, arm[kind]]);
+  const armChart = (title, kind) =>
+    chart(title, Object.entries(data.arms).map(([name, arm]) => [name, arm[kind]]), data.edits, colourOf);
   return [
     heading("Comparison"),
-    el("p", { class: "faint" }, "Means over seeds, with Student's 95% intervals. Differences are paired by seed."),
-    table(data.table),
-    el("p", {}),
-    grid("wide", chart("Held-out score", of("score"), colourOf), chart("Training reward", of("reward"), colourOf)),
+    table("comparison", data.table),
+    aside("Means over seeds. \u00b1 is Student's 95% interval. Differences are paired by seed, and left out where two scores were taken in different ways."),
+    grid("wide", armChart("Evaluation score", "score"), armChart("Training reward", "reward")),
+    settings("What differs between the arms."),
   ];
 }
 
+const sections = el("div", {}, data.table ? comparisonPage() : runPage());
 fill(document.querySelector("main"), {}, [
   el("h1", {}, data.title),
-  data.config && el("div", { class: "faint" },
-    `${data.config.model.name} \u00b7 ${data.steps} steps \u00b7 ${short(data.tokens)} tokens \u00b7 ${short(data.seconds / 60)} minutes`),
+  data.config && el("div", { class: "faint" }, dotted(data.config.model.name, counted(data.steps, "step"),
+    `${short(data.tokens)} tokens`, `${short(data.seconds / 60)} minutes`)),
+  // Links would overwrite what the address holds.
+  el("nav", {}, [...sections.querySelectorAll("h2")].map((h2) =>
+    el("button", { click: () => h2.scrollIntoView() }, h2.textContent))),
   data.warnings.map((text) => el("div", { class: "warning" }, text)),
-  data.table ? comparisonPage() : runPage(),
+  sections,
 ]);

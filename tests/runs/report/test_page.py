@@ -4,38 +4,18 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import jaxagents
 from jaxagents.cli import main
 from jaxagents.runs.comparison import compare, pool_seeds
 from jaxagents.runs.logged import find_runs
-from jaxagents.runs.migration import FORMAT
 from jaxagents.runs.report.collapse import warnings_of
 from jaxagents.runs.report.page import render
 from jaxagents.support.files import read_lines, write_lines
+from tests.runs.report.logs import score, write_run
 
 ATTACK = "</script><img src=x onerror=\"document.title='owned'\"><!--"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("the report's tests need chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser):
-    """A page that must log no error and ask for nothing but its own file."""
-    page, trouble = browser.new_page(), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
-    page.on("request", lambda sent: sent.url.endswith(".html") or trouble.append(sent.url))
-    yield page
-    page.close()
-    assert trouble == []
 
 
 def test_a_reader_picks_a_step_and_opens_a_tree_in_which_text_stays_text(
@@ -62,36 +42,24 @@ def test_a_reader_picks_a_step_and_opens_a_tree_in_which_text_stays_text(
     expect(tree.locator(".node.call details pre").first).to_have_text("🙂a🙃" + ATTACK)
     assert tree.locator(".node.call").count() == len(trees[1]["calls"])
     assert tree.locator(".node.end").count() == len(trees[1]["episodes"])
-    assert (page.locator("img").count(), page.title()) == (0, "jaxagents report")
+    assert (page.locator("img").count(), page.title()) == (0, "run - jaxagents")
     assert page.locator("#question option").count() == 4
 
 
 def test_a_trained_team_shows_its_report_in_a_notebook(finished_run, page, tmp_path):
     (tmp_path / "cell.html").write_text(jaxagents.load(finished_run)._repr_html_())
     page.goto((tmp_path / "cell.html").as_uri())
-    assert page.frame_locator("iframe").locator("h1").inner_text() == "run"
-
-
-def fake_run(folder, seed, rule, scores, steps=2):
-    folder.mkdir(parents=True)
-    config = {"seed": seed, "rule": rule, "model": {"name": "m"}}
-    (folder / "config.json").write_text(json.dumps({"format": FORMAT, "config": config}))
-    line = {"dataset": "d", "metric": "em", "tasks": 9, "samples": 1, "n": 9, "score_se": 0.1}
-    write_lines(
-        folder / "evals.jsonl",
-        [line | {"step": n * steps, "score": s} for n, s in enumerate(scores)],
-    )
-    metrics = (
-        {"step": n + 1, "reward": n / steps, "loss": float("nan"), "tokens": 5}
-        for n in range(steps)
-    )
-    write_lines(folder / "metrics.jsonl", metrics)
+    frame = page.frame_locator("iframe")
+    assert frame.locator("h1").inner_text() == "run"
+    frame.locator("#role").select_option("answerer")
+    expect(frame.locator(".legend button", has_text="rewriter")).to_have_count(0)
 
 
 def test_seeds_are_pooled_and_differences_are_paired(tmp_path, page):
     for seed, (a, b) in enumerate([(0.1, 0.2), (0.5, 0.7), (0.9, 1.2)]):
-        fake_run(tmp_path / f"a/seed-{seed}", seed, "a", [0, a])
-        fake_run(tmp_path / f"b/seed-{seed}", seed, "b", [0, b])
+        for arm, end in (("a", a), ("b", b)):
+            config = {"seed": seed, "branching.rule": arm}
+            write_run(tmp_path / f"{arm}/seed-{seed}", 2, [score(0, 0), score(2, end)], config)
     first, second = compare(pool_seeds(find_runs([tmp_path])))
     assert (first["arm"], first["seeds"], first["tokens"], first["versus_first"]) == (
         "a",
@@ -106,14 +74,62 @@ def test_seeds_are_pooled_and_differences_are_paired(tmp_path, page):
     )
     assert main(["report", str(tmp_path)]) == 0
     page.goto((tmp_path / "report.html").as_uri())
-    assert "+0.200 ± 0.248" in page.locator("table").inner_text()
+    assert "+0.200 ± 0.248" in page.locator("#comparison").inner_text()
+    assert page.title() == "a vs b - jaxagents"
+    assert page.locator("#settings td").all_inner_texts() == ["branching.rule", "a", "b"]
+    chart = page.locator(".chart").first
+    chart.locator(".plot").focus()
+    assert "At step 2 · mean of 3 seeds" in chart.inner_text()
+    assert chart.locator("button").all_inner_texts() == ["a 0.5 ± 0.994", "b 0.7 ± 1.24"]
+
+
+def test_a_comparison_uses_only_scores_that_were_taken_alike(tmp_path, page, show):
+    rescored = [score(0, 0.1), score(0, 0.6, way="new"), score(2, 0.7, way="new", seen=True)]
+    write_run(tmp_path / "a", 2, rescored, code_changed=lambda n: n - 1, tokens=lambda n: None)
+    write_run(tmp_path / "b", 2, [score(0, 0.1), score(2, 0.9, way="other")], {"steps": 2})
+    a, b = compare(pool_seeds(find_runs([tmp_path])))
+    assert (a["start"], a["gain"], a["tokens"]) == (0.6, pytest.approx(0.1), 0)
+    assert (b["start"], b["gain"], b["versus_first"]) == (None, None, None)
+    show()
+    edited, seen = page.locator(".warning").all_inner_texts()
+    assert edited == "a, seed 0: The team's or the reward's code was edited before step 2."
+    assert "wholly of training questions" in seen
+    page.locator(".plot").first.press("Home")
+    assert page.locator(".chart").first.locator("button b").all_inner_texts() == [
+        "0.6",
+        "no value",
+    ]
+
+
+def test_a_gain_is_shown_only_against_a_step_0_that_was_scored_alike(tmp_path, page, show):
+    gain = {"gain": 0.2, "gain_se": 0.1}
+    later = score(4, 0.8, way="new", left_out=3, seen=True, **gain)
+    write_run(tmp_path / "run", 4, [score(0, 0.1), score(2, 0.3, **gain), later])
+    show()
+    old, new = (
+        row.locator("td").all_inner_texts() for row in page.locator("#scores tbody tr").all()
+    )
+    assert (old[0], old[-1]) == ("d (scoring 1 of 2)", "0.200 ± 0.196")
+    assert (new[0], new[-1]) == ("d (training questions, scoring 2 of 2)", "none")
+    assert "3 left out" in new[2]
+    assert page.locator(".chart").first.locator("polyline").count() == 2
+
+
+def test_the_settings_and_the_tab_tell_runs_apart(tmp_path, page, show):
+    write_run(tmp_path / "<i>arm/seed-1", 0, config={"seed": 1, "team_options.style": ATTACK})
+    show()
+    assert page.title() == "<i>arm/seed-1 - jaxagents"
+    cells = page.locator("#settings td").all_inner_texts()
+    assert cells == ["seed", "1", "0", "team_options.style", ATTACK, ""]
+    page.get_by_role("button", name="Settings").click()
+    expect(page.locator("#settings")).to_be_in_viewport()
 
 
 def test_a_long_runs_report_stays_small(tmp_path):
-    fake_run(tmp_path / "run", 0, "a", [0, 1], steps=10_000)
+    write_run(tmp_path / "run", 10_000, reward=lambda n: n / 10_000, loss=lambda n: float("nan"))
     embedded = re.search('id="data">(.*?)</script>', render([tmp_path / "run"]))[1]
     curve = json.loads(html.unescape(embedded), parse_constant=pytest.fail)["curves"]["reward"]
-    assert (len(curve), curve[-1]) == (250, [10_000, pytest.approx(0.998, abs=1e-3)])
+    assert (len(curve), curve[-1][:2]) == (250, [10_000, pytest.approx(0.998, abs=1e-3)])
 
 
 def test_collapse_is_named_and_a_healthy_run_is_left_alone():
@@ -124,3 +140,13 @@ def test_collapse_is_named_and_a_healthy_run_is_left_alone():
     assert warnings_of(run(0.99)) == []
     (warning,) = warnings_of(run(0.9))
     assert warning.startswith("a: entropy went from 0.82 to 0.01")
+
+
+def test_steps_with_no_value_neither_raise_a_warning_nor_hide_one():
+    def line(entropy, reward):
+        role = {"roles/a/reward": 0, "roles/a/entropy": entropy, "roles/a/reply_tokens": None}
+        return role | {"reward": reward, "non_finite_updates": None}
+
+    lines = [line(None, None), *[line(1, None)] * 2, *[line(1, 1)] * 3, *[line(0.01, 0.1)] * 3]
+    entropy, reward = warnings_of(lines)
+    assert ("entropy went from 1.00" in entropy, "reward fell from 1.00" in reward) == (True, True)

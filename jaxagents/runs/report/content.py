@@ -1,0 +1,148 @@
+"""What the page shows of one run, or of several."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxagents.config.defaults import defaults
+from jaxagents.config.overrides import flatten
+from jaxagents.runs.comparison import Arms, as_table, compare
+from jaxagents.runs.formats import read_trees
+from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.report.collapse import warnings_of
+from jaxagents.runs.report.curves import (
+    POINTS,
+    Point,
+    metric_curve,
+    pooled_reward,
+    pooled_score,
+    spread,
+)
+
+_SAVED_STEPS = 16
+_TREE_BYTES = 12 << 20
+_Z_95 = 1.96
+
+
+def of_run(run: LoggedRun) -> dict[str, Any]:
+    metrics, path, trees = run.metrics, run.path.resolve(), _trees(run.files("episodes"))
+    names = dict.fromkeys(name for line in metrics for name in line if name != "step")
+    # Every arm of a comparison has a `seed-0`.
+    is_seed = re.fullmatch(r"seed[-_]?\d+", path.name)
+    return {
+        "title": f"{path.parent.name}/{path.name}" if is_seed else path.name,
+        "config": run.config,
+        "settings": _against_defaults(run.config),
+        "steps": len(metrics),
+        "seconds": run.total("time/step"),
+        "tokens": run.total("tokens"),
+        "warnings": _notices(run),
+        "edits": run.edits,
+        "curves": {name: metric_curve(metrics, name, len(metrics)) for name in names},
+        "scores": _scores(run),
+        "trees": trees,
+        "totals": {
+            line["step"]: {key: line.get(key) for key in ("episodes", "failed")}
+            for line in metrics
+            if line["step"] in trees
+        },
+        "ends": _ends(run),
+    }
+
+
+def of_arms(arms: Arms) -> dict[str, Any]:
+    named = [(name, run) for name, same in arms.items() for run in same]
+    return {
+        "title": " vs ".join(arms),
+        "table": as_table(compare(arms)),
+        "settings": _between_arms(arms),
+        "warnings": [
+            f"{name}, seed {run.config['seed']}: {text}"
+            for name, run in named
+            for text in _notices(run)
+        ],
+        "edits": sorted({step for _, run in named for step in run.edits}),
+        "arms": {
+            name: {"score": pooled_score(same), "reward": pooled_reward(same)}
+            for name, same in arms.items()
+        },
+    }
+
+
+def _notices(run: LoggedRun) -> list[str]:
+    found = warnings_of(run.metrics)
+    if run.edits:
+        steps = ", ".join(map(str, run.edits))
+        found.append(f"The team's or the reward's code was edited before step {steps}.")
+    for name in dict.fromkeys(line["dataset"] for line in run.evals if line.get("seen")):
+        found.append(f"{name} is made wholly of training questions, so its score is not held out.")
+    return found
+
+
+def _scores(run: LoggedRun) -> list[dict[str, Any]]:
+    """A line for each set and each way that it was scored, as no line may join two ways."""
+    found, names = [], [lines[-1]["dataset"] for lines in run.scores.values()]
+    for index, lines in enumerate(run.scores.values()):
+        first, last, name = lines[0], lines[-1], names[index]
+        notes = ["training questions"] if last.get("seen") else []
+        if names.count(name) > 1:
+            notes.append(f"scoring {names[: index + 1].count(name)} of {names.count(name)}")
+        has_gain = first["step"] == 0 and last.get("gain") is not None
+        found.append(
+            {
+                "name": f"{name} ({', '.join(notes)})" if notes else name,
+                "metric": last["metric"],
+                "n": last["n"],
+                "leftOut": last.get("left_out"),
+                "points": [
+                    Point(line["step"], line["score"], _Z_95 * line["score_se"])
+                    for line in spread(lines, POINTS)
+                ],
+                "gain": (last["gain"], _Z_95 * last["gain_se"]) if has_gain else None,
+            }
+        )
+    return found
+
+
+def _ends(run: LoggedRun) -> dict[str, Any]:
+    """The first and the latest evaluation's trees."""
+    files = run.files("eval_episodes")
+    steps, last = spread(list(files), 2), max(files, default=0)
+    scored = [{line["step"]: line for line in lines} for lines in run.scores.values()]
+    latest = [lines for lines in scored if last in lines]
+    return {
+        "trees": _trees({step: files[step] for step in steps}),
+        "questions": sum(lines[last]["n"] for lines in latest),
+        "alike": all(step in lines for lines in latest for step in steps),
+    }
+
+
+def _trees(files: dict[int, Path]) -> dict[int, list[dict]]:
+    """Fewer steps are shown if their trees are large."""
+    largest = max((file.stat().st_size for file in files.values()), default=0)
+    count = int(np.clip(_TREE_BYTES // (largest + 1), 2, _SAVED_STEPS))
+    return {step: read_trees(files[step]) for step in spread(list(files), count)}
+
+
+def _against_defaults(config: Mapping[str, Any]) -> list[list[str]]:
+    return _differing(["Value", "Default"], [config, defaults()])
+
+
+def _between_arms(arms: Arms) -> list[list[str]]:
+    return _differing(list(arms), [same[0].config | {"seed": 0} for same in arms.values()])
+
+
+def _differing(names: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Headings, then each key that the configs do not agree on, with its value in each."""
+
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    flat = [dict(flatten(config)) for config in configs]
+    keys = dict.fromkeys(key for one in flat for key in one)
+    rows = ([key, *(text(one.get(key, "")) for one in flat)] for key in keys)
+    return [["Key", *names], *(row for row in rows if len(set(row[1:])) > 1)]

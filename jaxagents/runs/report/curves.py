@@ -1,0 +1,72 @@
+"""A run's logs as the points of charts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxagents.runs.comparison import interval
+from jaxagents.runs.logged import LoggedRun, known
+
+POINTS = 250
+
+
+class Point(NamedTuple):
+    step: int
+    value: float | None
+    half: float | None = None
+    mean_of: str = ""
+
+
+def spread(items: Sequence[Any], count: int) -> list[Any]:
+    """At most `count` items, evenly spaced, with the first and the last."""
+    indices = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[index] for index in indices]
+
+
+def metric_curve(metrics: Sequence[Mapping[str, Any]], name: str, longest: int) -> list[Point]:
+    """Neighbouring steps are averaged, so that a run of `longest` has at most `POINTS`."""
+    span, points = math.ceil(longest / POINTS) or 1, []
+    for start in range(0, len(metrics), span):
+        lines = metrics[start : start + span]
+        first, last, values = lines[0]["step"], lines[-1]["step"], known(lines, name)
+        mean = float(f"{fmean(values):.4g}") if values else None
+        points.append(Point(last, mean, None, f"mean of steps {first} to {last}" * (first < last)))
+    return points
+
+
+def pooled_reward(runs: Sequence[LoggedRun]) -> list[Point]:
+    longest = max(len(run.metrics) for run in runs)
+    return _pooled([metric_curve(run.metrics, "reward", longest) for run in runs])
+
+
+def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
+    """The mean of the sets, at each step that was scored as the last one was."""
+    curves = []
+    for run in runs:
+        ways = run.evaluation(last=True)
+        sets = [{line["step"]: line["score"] for line in run.scores[way]} for way in ways]
+        steps = sorted(set.intersection(*map(set, sets))) if sets else []
+        note = f"mean of {len(sets)} sets" * (len(sets) > 1)
+        curves.append([Point(at, fmean(one[at] for one in sets), None, note) for at in steps])
+    return spread(_pooled(curves), POINTS)
+
+
+def _pooled(curves: Sequence[Sequence[Point]]) -> list[Point]:
+    """The mean and interval at each step that every seed has, and at their ends."""
+
+    def pool(points: Sequence[Point], note: str) -> Point:
+        values = [point.value for point in points if point.value is not None]
+        notes = (f"mean of {len(values)} seeds" * (len(values) > 1), note)
+        step = round(fmean(point.step for point in points))
+        return Point(step, *interval(values), ", ".join(filter(None, notes)))
+
+    by_step = [{point.step: point for point in curve} for curve in curves]
+    steps = sorted(set.intersection(*map(set, by_step)))
+    points = [pool([one[step] for one in by_step], by_step[0][step].mean_of) for step in steps]
+    if steps and len(set(map(max, by_step))) > 1:  # A budget of tokens ends each at its own step.
+        ends = pool([curve[-1] for curve in curves], "each at its last step")
+        points += [ends] * (ends.step > steps[-1])
+    return points
