@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxagents.data import documents
+from jaxagents.data import documents, office
 from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.hub import hub_files
 from jaxagents.data.layouts import QUESTION, questions_in
@@ -50,11 +50,7 @@ def corpus_files(source: str) -> list[Path]:
     root = Path(source).expanduser().absolute()
     if not root.is_dir():
         return [root] if root.is_file() else []
-    return _beir_corpus(root) or sorted(
-        path
-        for path in root.rglob("*")
-        if path.suffix.lower() in documents.SUFFIXES and path.is_file()
-    )
+    return _beir_corpus(root) or list(filter(documents.is_document, documents.folder_files(root)))
 
 
 def pool_passages(tasks: Iterable[Task]) -> list[Passage]:
@@ -88,6 +84,8 @@ def _beir_corpus(folder: Path) -> list[Path]:
 def _is_prose(path: Path) -> bool:
     if path.suffix.lower() not in documents.SUFFIXES:
         return False
+    if path.suffix.lower() in office.SUFFIXES:
+        return True
     # Spreadsheets save tab-separated tables as .txt, and scripts save JSON Lines so.
     with open_data(path, str(path)) as stream:
         head = next(text_chunks(stream, str(path)), "").lstrip()[:1000]

@@ -1,10 +1,12 @@
-"""Cuts text and Markdown files into passages."""
+"""Finds a folder's documents, and cuts them into passages."""
 
 import logging
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jaxagents.data import office
 from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.record import MAX_RECORD_CHARS, TOO_LARGE
 from jaxagents.types.errors import UserError
@@ -14,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 PASSAGE_WORDS = 100
 MARKDOWN = (".md", ".markdown", ".mdx")
-SUFFIXES = (*MARKDOWN, ".txt", ".text", ".rst")
+SUFFIXES = (*MARKDOWN, ".txt", ".text", ".rst", *office.SUFFIXES)
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u3000-\u30ff\u3400-\u9fff"
@@ -24,37 +26,62 @@ _HEADING = re.compile(r" {0,3}#{1,6}[ \t]+(\S.*)")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(\w[\w-]*:.*\n(?:.+\n)*?)---[ \t]*(?:\n|$)")
 
 
+def folder_files(folder: Path) -> list[Path]:
+    """All under `folder` that is not hidden, in order. A folder with two names is read once."""
+    files, seen, waiting = [], set(), deque([folder])
+    while waiting:
+        current = waiting.popleft()
+        if (real := current.resolve()) in seen:
+            continue
+        seen.add(real)
+        for path in sorted(current.iterdir()):
+            if path.name.startswith((".", "~$")):  # Word marks a file that is open with the latter.
+                continue
+            if not path.is_dir():
+                files.append(path)
+            elif path.is_symlink():
+                waiting.append(path)  # Last, so that a folder goes by its own name.
+            else:
+                waiting.appendleft(path)
+    return sorted(files)
+
+
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
 def folder_passages(folder: Path) -> Iterator[Passage]:
-    """The passages of every text file under `folder`, in the order of their paths."""
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
-    )
-    others = [path for path in files if path.suffix.lower() not in SUFFIXES]
+    """The passages of every document under `folder`, in the order of their paths."""
+    files = folder_files(folder)
+    for broken in (path for path in files if not path.exists()):
+        raise UserError(f"{broken} is a link to {broken.readlink()}, which does not exist.")
+    others = [path for path in files if not is_document(path)]
     if len(others) == len(files):
         raise UserError(f"{folder} holds no {', '.join(SUFFIXES)} file. Name the corpus file.")
     if others:
-        _log.warning("Skipped %d files that are not text, such as %s.", len(others), others[0])
-    for path in files:
-        if path.suffix.lower() in SUFFIXES:
-            yield from file_passages(path, path.relative_to(folder).as_posix())
+        _log.warning("Skipped %d files that are not documents, such as %s.", len(others), others[0])
+    for path in filter(is_document, files):
+        yield from file_passages(path, path.relative_to(folder).as_posix())
 
 
 def file_passages(path: Path, label: str) -> Iterator[Passage]:
     """Passages of whole sentences, none across a heading. Their ids are `label#1`, `label#2`..."""
+    is_office = path.suffix.lower() in office.SUFFIXES
+    number = 0
+    for title, section in office.sections(path) if is_office else _text_sections(path):
+        for piece in _cut(section):
+            number += 1
+            yield Passage(title, piece, id=f"{label}#{number}")
+
+
+def _text_sections(path: Path) -> Iterable[tuple[str, str]]:
     text = ""
     with open_data(path, str(path)) as stream:
         for chunk in text_chunks(stream, str(path)):
             text += chunk
             if len(text) > MAX_RECORD_CHARS:
                 raise UserError(f"{path} {TOO_LARGE}. Split it into several files.")
-    is_markdown = path.suffix.lower() in MARKDOWN
-    number = 0
-    for title, section in _sections(text, path.stem) if is_markdown else [(path.stem, text)]:
-        for piece in _cut(section):
-            number += 1
-            yield Passage(title, piece, id=f"{label}#{number}")
+    return _sections(text, path.stem) if path.suffix.lower() in MARKDOWN else [(path.stem, text)]
 
 
 def _sections(text: str, document: str) -> Iterator[tuple[str, str]]:
