@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxagents.support.files import local_path
 
 _SOURCE_HELP = "an index folder, a server's URL, or a corpus, which is indexed into the cache"
-_ENCODER_HELP = "a BERT encoder for dense search, such as intfloat/e5-small-v2"
+_ENCODER_HELP = "a BERT encoder for dense search: intfloat/e5-small-v2, e5:DIR, plain:DIR..."
 
 
 def register(commands: argparse._SubParsersAction) -> None:

@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +18,19 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tokenizers import Tokenizer
 
-from jaxagents.support.hub import model_folder, read_json
+from jaxagents.models.encoder_settings import MAX_TOKENS, Settings, read_settings, split_kind
+from jaxagents.support.hub import model_folder
 from jaxagents.types.errors import UserError
 
-_MAX_TOKENS = 512
 # The texts that a device takes at once, by their padded length. Each entry is a compiled program,
 # so an accelerator has three: for queries, for passages of about 100 words, and for all others.
-_ACCELERATOR_BATCHES = {64: 16, 192: 32, _MAX_TOKENS: 8}
+_ACCELERATOR_BATCHES = {64: 16, 192: 32, MAX_TOKENS: 8}
 # On a CPU, small batches stay in the cache and waste little.
 _CPU_BATCHES = {
-    kind: {n: max(1, tokens // n) for n in (16, 32, 64, 96, 128, 160, 192, 256, 384, _MAX_TOKENS)}
+    kind: {n: max(1, tokens // n) for n in (16, 32, 64, 96, 128, 160, 192, 256, 384, MAX_TOKENS)}
     for kind, tokens in (("query", 256), ("passage", 1024))
 }
 _CHARACTERS_PER_TOKEN = 32
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All but the weights and the vocabulary that decides a text's vector."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    max_position_embeddings: int
-    type_vocab_size: int
-    layer_norm_eps: float
-    max_tokens: int
-    pooling: str
-    normalize: bool
-    query_prefix: str
-    passage_prefix: str
 
 
 class Layer(nn.Module):
@@ -115,10 +94,12 @@ class TextEncoder:
     """Embeds texts on this host's devices, which each take a share of every batch."""
 
     def __init__(self, name: str) -> None:
-        folder = model_folder(name)
+        model = split_kind(name)[1]
+        folder = model_folder(model)
         # An index remembers the name, and may be opened from another directory.
-        self.name = str(folder.absolute()) if Path(name).expanduser().is_dir() else name
-        self.settings = _read_settings(folder, self.name)
+        is_local = Path(model).expanduser().is_dir()
+        self.name = name.removesuffix(model) + str(folder.absolute()) if is_local else name
+        self.settings = read_settings(folder, name)
         self.width = self.settings.hidden_size
         self._tokenizer = _read_tokenizer(folder, self.settings)
         params = _read_params(folder, self.settings)
@@ -176,47 +157,6 @@ def weight_count(config: dict[str, Any]) -> int:
     layer = 4 * width * width + 2 * width * wide + 9 * width + wide
     tables = (rows + config.get("type_vocab_size", 2) + 2) * width
     return tables + config["num_hidden_layers"] * layer
-
-
-def _read_settings(folder: Path, name: str) -> Settings:
-    """Follows the sentence-transformers files. With none, as for Contriever, it is a plain mean."""
-    config = {"type_vocab_size": 2, "layer_norm_eps": 1e-12, **read_json(folder / "config.json")}
-    config = {"hidden_act": "gelu", "position_embedding_type": "absolute", **config}
-    supported = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
-    for key, value in supported.items():
-        if config.get(key) != value:
-            raise UserError(
-                f"Encoder {name!r} has {key} {config.get(key)!r}; only {value!r} works."
-            )
-    sizes = [field.name for field in dataclasses.fields(Settings)][:8]
-    if missing := [key for key in sizes if key not in config]:
-        raise UserError(f"The config.json of encoder {name!r} lacks {', '.join(missing)}.")
-
-    listed: Any = read_json(folder / "modules.json")
-    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    if extra := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise UserError(f"Encoder {name!r} has a {min(extra)} module, which is not supported.")
-    pooling = read_json(folder / modules.get("Pooling", "1_Pooling") / "config.json")
-    flags = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
-    mode = "+".join(flag.split("_")[2] for flag in flags if "sqrt" not in flag)
-    mode = str(pooling.get("pooling_mode") or (mode if flags else "mean"))
-    if mode not in ("mean", "cls"):
-        raise UserError(f"Encoder {name!r} pools by {flags or mode}; only mean and cls work.")
-
-    # E5's files do not mention the prefixes that it was trained with; only its name tells.
-    repository = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
-    is_e5 = "e5" in re.split(r"[^a-z0-9]+", f"{Path(name).name} {repository}".lower())
-    prompts = read_json(folder / "config_sentence_transformers.json").get("prompts") or {}
-    passage_prompt = prompts.get("passage") or prompts.get("document")
-    longest = read_json(folder / "sentence_bert_config.json").get("max_seq_length") or _MAX_TOKENS
-    return Settings(
-        **{key: config[key] for key in sizes},
-        max_tokens=min(longest, config["max_position_embeddings"]),
-        pooling=mode,
-        normalize=is_e5 or "Normalize" in modules,
-        query_prefix=prompts.get("query") or ("query: " if is_e5 else ""),
-        passage_prefix=passage_prompt or ("passage: " if is_e5 else ""),
-    )
 
 
 def _read_tokenizer(folder: Path, settings: Settings) -> Tokenizer:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxagents.retrieval.base import check_request
-from jaxagents.retrieval.files import damaged, map_array, write_array, writing
+from jaxagents.retrieval.files import Damaged, map_array, write_array, writing
 from jaxagents.retrieval.store import hits_at
 from jaxagents.types.tree import Passage
 
@@ -50,9 +50,11 @@ class Postings:
     @classmethod
     def load(cls, folder: Path) -> "Postings":
         starts, rows, weights = (map_array(folder / f"bm25_{name}.npy") for name in _ARRAYS)
+        if not (folder / _TERMS).is_file():
+            raise Damaged(folder / _TERMS, "it is missing")
         terms = (folder / _TERMS).read_text(encoding="utf-8", errors="replace").split()
         if len(terms) != len(starts) - 1:
-            raise damaged(folder / _TERMS, f"{len(terms)} terms, not {len(starts) - 1}")
+            raise Damaged(folder / _TERMS, f"{len(terms)} terms, not {len(starts) - 1}")
         return cls({term: number for number, term in enumerate(terms)}, starts, rows, weights)
 
 

@@ -5,6 +5,7 @@ fails.
 """
 
 import itertools
+import zipfile
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,7 +59,7 @@ def write_postings(passages: Sequence[Passage], folder: Path, scratch: Path) -> 
         for start in range(0, len(passages), CHUNK_PASSAGES):
             stop = min(start + CHUNK_PASSAGES, len(passages))
             paths.append(scratch / f"terms_{start}_{stop}.npz")
-            if not paths[-1].exists():
+            if not zipfile.is_zipfile(paths[-1]):  # It is missing, or cut short.
                 _split(passages[start:stop]).save(paths[-1])
             advance(by=stop - start)
     with counting("Weighing terms", _PASSES_OF_BM25S * len(passages)) as advance:

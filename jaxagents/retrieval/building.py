@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxagents.retrieval import faiss_search, vectors
+from jaxagents.retrieval.bm25 import Postings
 from jaxagents.retrieval.bm25_building import write_postings
-from jaxagents.retrieval.files import UNFINISHED, locked
+from jaxagents.retrieval.files import UNFINISHED, Damaged, locked, naming_failure
 from jaxagents.retrieval.hosts import ALONE, Hosts
-from jaxagents.retrieval.manifest import Manifest, is_index
+from jaxagents.retrieval.manifest import MANIFEST, Manifest, is_index
 from jaxagents.retrieval.store import PassageStore, corpus_digest, write_store
 from jaxagents.retrieval.vectors import VectorFile
+from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 
@@ -75,6 +77,36 @@ def finish_index(folder: Path, encoder: "TextEncoder | None", hosts: Hosts) -> N
         if not _embed_together(folder, encoder, hosts):
             # Another job has the folder. It may finish, or die and leave the rest to this one.
             hosts.patiently(partial(_wait_for, folder))
+
+
+def empty_if_damaged(folder: Path) -> None:
+    """For a folder of the cache, which holds nothing that cannot be built again."""
+    if not _damage(folder):
+        return
+    with locked(folder / _LOCK, f"building {folder}"):
+        if damage := _damage(folder):  # Another process may have built it again meanwhile.
+            say(f"The cache's {damage.path} is damaged, so its index is built again.")
+            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+            for path in _contents(folder):
+                path.unlink()
+
+
+def _damage(folder: Path) -> Damaged | None:
+    if not is_index(folder):
+        return Damaged(folder / MANIFEST, "it is cut short") if _contents(folder) else None
+    try:
+        manifest = Manifest.load(folder)
+        if manifest.corpus_digest:
+            PassageStore(folder)
+        if manifest.complete:
+            (VectorFile.finished if manifest.encoder else Postings.load)(folder)
+    except Damaged as damage:
+        return damage
+    return None
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [p for p in folder.glob("*") if p.name != _LOCK and p.suffix != UNFINISHED]
 
 
 def _embed_together(folder: Path, encoder: "TextEncoder", hosts: Hosts) -> bool:
@@ -147,9 +179,9 @@ def _claimed(folder: Path, wait: bool = True) -> Iterator[bool]:
     """Holds the folder against other builds. Yields False if one has it and `wait` is off."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. An index needs a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    others = [p for p in folder.iterdir() if p.name != _LOCK and p.suffix != UNFINISHED]
-    if others and not is_index(folder):
+    with naming_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if _contents(folder) and not is_index(folder):
         raise UserError(f"{folder} holds other files. Choose a new or empty folder for the index.")
     with locked(folder / _LOCK, f"building {folder}", wait) as held:
         if held and is_index(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxagents.data import corpus
-from jaxagents.retrieval.building import start_index
+from jaxagents.retrieval.building import empty_if_damaged, start_index
 from jaxagents.retrieval.files import locked
 from jaxagents.retrieval.manifest import FORMAT, Manifest, is_index
 from jaxagents.retrieval.notes import Note
@@ -67,4 +67,5 @@ def _folder(digest: str, encoder: "TextEncoder | None") -> Path:
 
 
 def _has_text(folder: Path) -> bool:
+    empty_if_damaged(folder)
     return is_index(folder) and bool(Manifest.load(folder).corpus_digest)

@@ -76,7 +76,17 @@ def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
             "The vectors are kept: run the command again with another --faiss, or none."
         ) from error
     with writing(folder / INDEX) as file:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+        failures: list[OSError] = []
+
+        def write(data: bytes) -> None:
+            try:
+                file.write(data)
+            except OSError as error:  # FAISS would drop its cause.
+                failures.append(error)
+
+        faiss.write_index(index, faiss.PyCallbackIOWriter(write))
+        if failures:
+            raise failures[0]
 
 
 def read_index(path: Path, width: int) -> Any:

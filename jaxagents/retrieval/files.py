@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from types import SimpleNamespace
+from typing import Any, BinaryIO, cast
 
 import filelock
 import numpy as np
@@ -16,16 +17,37 @@ from jaxagents.types.errors import UserError
 UNFINISHED = ".unfinished"
 
 
+class Damaged(UserError):
+    """A file of an index is missing, or is not as it was written."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged ({cause}). Delete {path.parent} and build it again.")
+        self.path = path
+
+
+@contextmanager
+def naming_failure(path: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Make room there or allow the write, "
+            "and run the same command to go on."
+        ) from error
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that gets its name only once it is whole and on disk."""
     draft = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with naming_failure(path):
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -34,12 +56,13 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 def locked(path: Path, doing: str, wait: bool = True) -> Iterator[bool]:
     """Yields whether this process holds the lock. It always does if it may wait."""
     lock = filelock.FileLock(path)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        if wait:
-            say(f"Waiting for another process that is {doing}")
-            lock.acquire()
+    with naming_failure(path):
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            if wait:
+                say(f"Waiting for another process that is {doing}")
+                lock.acquire()
     try:
         yield lock.is_locked
     finally:
@@ -53,7 +76,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_array(path: Path, array: np.ndarray) -> None:
     with writing(path) as file:
-        np.save(file, array, allow_pickle=False)
+        # Given the file itself, NumPy writes past Python and loses the cause of a failure.
+        np.save(cast(BinaryIO, SimpleNamespace(write=file.write)), array, allow_pickle=False)
 
 
 def map_array(path: Path) -> np.ndarray:
@@ -61,8 +85,4 @@ def map_array(path: Path) -> np.ndarray:
         # A plain view, since slicing an np.memmap costs more than a small search does.
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError, FileNotFoundError) as error:
-        raise damaged(path, str(error)) from error
-
-
-def damaged(path: Path, cause: str) -> UserError:
-    return UserError(f"{path} is damaged ({cause}). Delete {path.parent} and build it again.")
+        raise Damaged(path, str(error)) from error

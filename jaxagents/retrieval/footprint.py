@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxagents.models.encoder import weight_count
+from jaxagents.models.encoder_settings import split_kind
 from jaxagents.retrieval.exact_search import bytes_on_a_device, fits_on_devices
 from jaxagents.retrieval.manifest import Manifest, is_index
 from jaxagents.retrieval.notes import PUBLISHED_PASSAGES, Note
@@ -36,7 +37,7 @@ def device_footprint(
         passages = Note(source).passages() or passages or PUBLISHED_PASSAGES.get(source)
     if not encoder:
         return 0
-    if passages is None or not (sizes := _encoder_sizes(encoder)):
+    if passages is None or not (sizes := _encoder_sizes(split_kind(encoder)[1])):
         return None
     width, weights = sizes
     on_devices = not device_bytes or fits_on_devices(passages, width, devices * device_bytes)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxagents.retrieval.files import damaged, write_json
+from jaxagents.retrieval.files import Damaged, write_json
 from jaxagents.types.errors import UserError
 
 FORMAT = 1
@@ -55,7 +55,7 @@ class Manifest:
             if version == FORMAT:
                 return cls(**fields)
         except (ValueError, TypeError, KeyError) as error:
-            raise damaged(folder / MANIFEST, str(error)) from error
+            raise Damaged(folder / MANIFEST, str(error)) from error
         raise UserError(
             f"The index {folder} has format {version}, and this version of jaxagents reads "
             f"format {FORMAT}. Build it again in a new folder."

@@ -1,10 +1,11 @@
 """Turns whatever names a corpus into something to search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxagents.models.encoder_settings import KINDS, UnknownKind
 from jaxagents.retrieval import cached, dense, faiss_search
 from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings
@@ -95,13 +96,23 @@ def _encoder_of(folder: Path, encoder: str) -> "TextEncoder | None":
         raise UserError(f"The index {folder} is unfinished. Run jaxagents index again to go on.")
     if encoder and not manifest.encoder:
         raise UserError(f"The index {folder} was built with BM25, not the encoder {encoder!r}.")
-    model = load_encoder(encoder or manifest.encoder)
-    if model and model.digest != manifest.encoder_digest:
-        raise UserError(
-            f"The index {folder} was built with another encoder: {model.name!r} differs in "
-            f"weights, vocabulary or settings from {manifest.encoder!r} as it was then."
-        )
-    return model
+    if not (name := encoder or manifest.encoder):
+        return None
+    for model in _readings(name):
+        if model and model.digest == manifest.encoder_digest:
+            return model
+    raise UserError(
+        f"The index {folder} was built with another encoder: {name!r} differs in "
+        f"weights, vocabulary or settings from {manifest.encoder!r} as it was then."
+    )
+
+
+def _readings(name: str) -> Iterator["TextEncoder | None"]:
+    """Each encoder that `name` may stand for. An index's digest tells which one built it."""
+    try:
+        yield load_encoder(name)
+    except UnknownKind:
+        yield from (load_encoder(f"{kind}:{name}") for kind in KINDS)
 
 
 def _finish_and_load(

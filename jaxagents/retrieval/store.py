@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.retrieval.files import damaged, map_array, write_array, writing
+from jaxagents.retrieval.files import Damaged, map_array, write_array, writing
 from jaxagents.support.progress import counting
 from jaxagents.types.tree import Passage
 
@@ -24,7 +24,7 @@ class PassageStore(Sequence[Passage]):
         self._path = folder / _TEXT
         self._offsets = map_array(folder / _OFFSETS)
         if not self._path.is_file() or self._path.stat().st_size != self._offsets[-1]:
-            raise damaged(self._path, "it is missing or its size has changed")
+            raise Damaged(self._path, "it is missing or its size has changed")
         with self._path.open("rb") as file:
             self._text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -46,7 +46,7 @@ class PassageStore(Sequence[Passage]):
         try:
             passage_id, title, text = json.loads(line)
         except (ValueError, TypeError) as error:
-            raise damaged(self._path, str(error)) from error
+            raise Damaged(self._path, str(error)) from error
         return Passage(title, text, passage_id)
 
 

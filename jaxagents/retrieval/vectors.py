@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxagents.retrieval import dense
-from jaxagents.retrieval.files import map_array, write_json
+from jaxagents.retrieval.files import Damaged, map_array, naming_failure, write_json
 from jaxagents.retrieval.hosts import Hosts
 from jaxagents.support.progress import counting
 from jaxagents.types.errors import UserError
@@ -43,18 +43,26 @@ class VectorFile:
     @classmethod
     def to_fill(cls, folder: Path, scratch: Path, count: int, width: int) -> "VectorFile":
         path, mark = folder / _VECTORS, scratch / "embedded.json"
-        done = json.loads(mark.read_bytes()) if mark.exists() and path.exists() else 0
+        try:
+            map_array(
+                path
+            )  # Opened for writing, one that was cut short would be padded with zeros.
+            done = json.loads(mark.read_bytes())
+        except (Damaged, FileNotFoundError, ValueError):
+            done = 0
         # Writing to a map on a full disk would kill the process, perhaps hours from now.
         needed, free = 4 * (count - done) * width, shutil.disk_usage(folder).free
         if needed > free:
             raise UserError(
                 f"The vectors need {needed / 1e9:.1f} GB more, and the disk of {folder} has "
-                f"{free / 1e9:.1f} GB free."
+                f"{free / 1e9:.1f} GB free. Make room there, and run the same command to go on."
             )
         if not done:
             mark.unlink(missing_ok=True)  # It may have outlived its file.
         mode = "r+" if done else "w+"
-        return cls(np.lib.format.open_memmap(path, mode, np.float32, (count, width)), done, mark)
+        with naming_failure(path):
+            rows = np.lib.format.open_memmap(path, mode, np.float32, (count, width))
+        return cls(rows, done, mark)
 
     def extend(self, start: int, shard: np.ndarray) -> None:
         """Keeps the rows that are new to this file."""
@@ -62,7 +70,8 @@ class VectorFile:
         if stop > self.done:
             assert self.mark and isinstance(self.rows, np.memmap) and start <= self.done
             self.rows[self.done : stop] = shard[self.done - start :]
-            self.rows.flush()
+            with naming_failure(Path(str(self.rows.filename))):
+                self.rows.flush()
             write_json(self.mark, stop)
             self.done = stop
 

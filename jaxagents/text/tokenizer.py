@@ -7,6 +7,7 @@ gigabyte. The plain class that is built from its result does not.
 import hashlib
 import json
 import os
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer
 
 from jaxagents.support.caches import cache_folder
 from jaxagents.support.files import building
+from jaxagents.types.errors import UserError
 
 DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"),
@@ -30,21 +32,38 @@ def load_tokenizer(folder: Path) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     kept = cache_folder("tokenizers") / _fingerprint(folder)
-    if not kept.exists():
-        with building(kept) as draft:
-            _resolve(folder, draft)
-    options = json.loads((kept / "options.json").read_bytes())
-    backend = Tokenizer.from_file(str(kept / "tokenizer.json"))
+    try:
+        backend, options = _read(kept)
+    except Exception:  # It is missing or damaged. The tokenizers package raises nothing narrower.
+        shutil.rmtree(kept, ignore_errors=True)
+        backend, options = _resolve(folder)
+        _keep(kept, backend, options)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
-def _resolve(folder: Path, into: Path) -> None:
+def _read(kept: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    options = json.loads((kept / "options.json").read_bytes())
+    return Tokenizer.from_file(str(kept / "tokenizer.json")), options
+
+
+def _resolve(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
     from transformers import AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokenizer.backend_tokenizer.save(str(into / "tokenizer.json"), pretty=False)
     options = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
-    (into / "options.json").write_text(json.dumps(options))
+    return tokenizer.backend_tokenizer, options
+
+
+def _keep(kept: Path, backend: Tokenizer, options: dict[str, Any]) -> None:
+    try:
+        with building(kept) as draft:
+            (draft / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+            (draft / "options.json").write_text(json.dumps(options))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {kept}: {error.strerror}. Make room there, or set JAXAGENTS_CACHE to "
+            "another folder."
+        ) from error
 
 
 def _fingerprint(folder: Path) -> str:

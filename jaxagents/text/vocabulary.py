@@ -25,6 +25,8 @@ class Vocabulary:
         try:
             self.tokenizer = load_tokenizer(folder)
             spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
         # Qwen does not mark `<think>` or `<tool_response>` as special, yet they steer the model.

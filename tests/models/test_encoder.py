@@ -49,7 +49,6 @@ def edit_tensors(folder, edit):
 
 def test_contriever_is_a_plain_mean_without_prefixes(folder):
     expected = reference_vectors(folder, TEXTS, normalize=False)
-    edit_config(folder, architectures=["Contriever"])
     encoder = TextEncoder(str(folder))
     assert_close(encoder.embed_queries(TEXTS), expected)
     assert_close(encoder.embed_passages(TEXTS), expected)
@@ -60,8 +59,10 @@ def test_pretrained_e5_matches_transformers():
         folder = model_folder("intfloat/e5-small-v2")
     except UserError as error:
         pytest.skip(str(error))
-    # By its snapshot's folder, whose own name is only a commit hash.
-    encoder = TextEncoder(str(folder))
+    encoder = TextEncoder("intfloat/e5-small-v2")
+    assert TextEncoder(f"e5:{folder}").digest == encoder.digest
+    with pytest.raises(UserError, match="Give its kind"):
+        TextEncoder(str(folder))
     texts = ["Who designed the Eiffel Tower?", "Beyoncé was born in Houston."]
     prefixed = [f"{kind}: {text}" for kind in ("query", "passage") for text in texts]
     ours = np.concatenate([encoder.embed_queries(texts), encoder.embed_passages(texts)])
@@ -69,6 +70,7 @@ def test_pretrained_e5_matches_transformers():
 
 
 def test_sentence_transformers_files_set_pooling_norm_and_prompts(folder):
+    edit_config(folder, architectures=["BertModel"])
     write_modules(folder, "pooling_mode_cls_token", "Normalize")
     (folder / "config_sentence_transformers.json").write_text('{"prompts": {"query": "find: "}}')
     expected = reference_vectors(folder, ["find: a cat"], normalize=True, pooling="cls")
@@ -106,7 +108,18 @@ def test_a_lone_surrogate_is_dropped(folder):
 def test_digest_follows_the_settings_and_not_the_place(original, folder):
     digest = TextEncoder(original).digest
     assert TextEncoder(str(folder)).digest == digest
-    assert TextEncoder(str(folder.rename(folder.with_name("e5-tiny")))).digest != digest
+    assert TextEncoder(f"e5:{folder}").digest != digest
+    assert TextEncoder(str(folder.rename(folder.with_name("e5-tiny")))).digest == digest
+
+
+@pytest.mark.parametrize("name", ["my_encoder", "e5-small"])
+def test_a_folder_whose_files_do_not_tell_its_kind_needs_one(folder, name):
+    edit_config(folder, architectures=["BertModel"])
+    folder = folder.rename(folder.with_name(name))
+    with pytest.raises(UserError, match=f"e5:{folder} .* plain:{folder}"):
+        TextEncoder(str(folder))
+    expected = reference_vectors(folder, ["query: a cat"], normalize=True)
+    assert_close(TextEncoder(f"e5:{folder}").embed_queries(["a cat"]), expected)
 
 
 BIAS = "encoder.layer.1.output.dense.bias"

@@ -10,7 +10,7 @@ VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ":", *LETTERS]
 VOCABULARY += [f"##{letter}" for letter in LETTERS]
 
 
-def write_bert(folder, seed=0, width=32, positions=40):
+def write_bert(folder, seed=0, width=32, positions=40, architecture="Contriever"):
     torch.manual_seed(seed)
     config = transformers.BertConfig(
         vocab_size=len(VOCABULARY),
@@ -27,6 +27,8 @@ def write_bert(folder, seed=0, width=32, positions=40):
             parameter.normal_(1.0 if "LayerNorm.weight" in name else 0.0, 0.15)
         model.embeddings.word_embeddings.weight.mul_(8)
     model.save_pretrained(folder)
+    model.config.architectures = [architecture]
+    model.config.save_pretrained(folder)
     vocabulary = {token: number for number, token in enumerate(VOCABULARY)}
     transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     return str(folder)

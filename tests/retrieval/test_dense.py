@@ -2,6 +2,7 @@ import random
 import string
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import faiss
@@ -25,24 +26,24 @@ QUERIES = WORDS[201:]
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    return TextEncoder(write_bert(tmp_path_factory.mktemp("models") / "e5-tiny"))
+    return TextEncoder("e5:" + write_bert(tmp_path_factory.mktemp("models")))
 
 
 @pytest.fixture(scope="module")
 def other_encoder(tmp_path_factory):
-    return TextEncoder(write_bert(tmp_path_factory.mktemp("models") / "e5-tiny", seed=1))
+    return TextEncoder("e5:" + write_bert(tmp_path_factory.mktemp("models"), seed=1))
 
 
 @pytest.fixture(scope="module")
 def vectors(encoder):
     texts = [f"passage: {passage.title} {passage.text}" for passage in PASSAGES]
-    return reference_vectors(encoder.name, texts, normalize=True)
+    return reference_vectors(encoder.name.removeprefix("e5:"), texts, normalize=True)
 
 
 @pytest.fixture(scope="module")
 def products(encoder, vectors):
     texts = [f"query: {query}" for query in QUERIES]
-    return reference_vectors(encoder.name, texts, normalize=True) @ vectors.T
+    return reference_vectors(encoder.name.removeprefix("e5:"), texts, normalize=True) @ vectors.T
 
 
 def assert_ranks_like(retriever, products, score_of=lambda product: product):
@@ -196,3 +197,12 @@ def test_a_published_index_that_does_not_match_is_refused(
         with pytest.raises(UserError, match=cause):
             build_index(passages, tmp_path / "index", encoder=model, faiss_file=path)
     assert build_index(PASSAGES, tmp_path / "index", encoder=encoder, faiss_file=good).complete
+
+
+def test_an_index_that_stored_no_kind_opens_with_the_one_that_built_it(products, tmp_path):
+    folder = write_bert(tmp_path / "model", architecture="BertModel")
+    manifest = build_index(PASSAGES, tmp_path / "index", encoder=TextEncoder(f"e5:{folder}"))
+    replace(manifest, encoder=folder).save(tmp_path / "index")
+    assert_ranks_like(open_retriever(str(tmp_path / "index")), products)
+    with pytest.raises(UserError, match="another encoder"):
+        open_retriever(str(tmp_path / "index"), encoder=f"plain:{folder}")

@@ -19,7 +19,7 @@ GB = 2**30
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    return write_bert(tmp_path_factory.mktemp("encoder"), positions=512)
+    return "plain:" + write_bert(tmp_path_factory.mktemp("encoder"), positions=512)
 
 
 def config(corpus, encoder=""):

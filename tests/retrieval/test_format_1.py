@@ -29,7 +29,7 @@ def test_what_a_cache_holds_is_not_embedded_again(state, left, monkeypatch):
     monkeypatch.setenv("JAXAGENTS_CACHE", state)
     embed, seen = dense.embed, []
     monkeypatch.setattr(dense, "embed", lambda some, e: seen.extend(some) or embed(some, e))
-    assert_ranks_as_transformers(open_retriever("corpus.jsonl", encoder="encoder"))
+    assert_ranks_as_transformers(open_retriever("corpus.jsonl", encoder="plain:encoder"))
     assert [int(passage.id) for passage in seen] == left
 
 

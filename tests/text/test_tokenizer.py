@@ -8,6 +8,7 @@ from jaxagents.text.tokenizer import load_tokenizer
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
 from tests.checkpoints import write_tokenizer
+from tests.limits import files_of_at_most
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +53,19 @@ def test_a_broken_tokenizer_is_named_and_not_kept(tmp_path):
     with pytest.raises(UserError, match="Cannot load the tokenizer in"):
         Vocabulary(folder)
     assert not list((tmp_path / "cache/tokenizers").iterdir())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "options.json"])
+def test_a_kept_file_that_was_cut_short_is_rebuilt(tmp_path, name):
+    folder = write_tokenizer(tmp_path / "model")
+    ids = Vocabulary(folder).encode("abc")
+    [kept] = tmp_path.glob(f"cache/tokenizers/*/{name}")
+    whole = kept.read_bytes()
+    kept.write_bytes(whole[:20])
+    assert (Vocabulary(folder).encode("abc"), kept.read_bytes()) == (ids, whole)
+
+
+def test_a_failed_write_blames_the_cache_and_not_the_model(tmp_path):
+    folder, line = write_tokenizer(tmp_path / "model"), "^Cannot write .*cache.*too large.*CACHE"
+    with pytest.raises(UserError, match=line), files_of_at_most(1000):
+        Vocabulary(folder)
