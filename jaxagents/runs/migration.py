@@ -5,6 +5,7 @@ after its rewriting, and one that cannot be written to is read without it.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +37,18 @@ def updated_stored(stored: dict[str, Any]) -> dict[str, Any]:
     Format 1 did not record the recipe, and None says that it is unknown.
     """
     config = _filled(defaults(), _with_moves(stored["config"]))
+    if stored["format"] == 1:
+        config["data"]["encoder"] = _with_kind(config["data"]["encoder"])
     return {"recipe": None, **stored, "format": FORMAT, "config": config}
+
+
+def _with_kind(encoder: str) -> str:
+    """Format 1 took a local encoder for E5 by the name of its folder, or of its hub snapshot."""
+    if not (encoder and (folder := Path(encoder).expanduser()).is_dir()):
+        return encoder
+    repository = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
+    words = re.split("[^a-z0-9]+", f"{folder.absolute().name} {repository}".lower())
+    return f"{'e5' if 'e5' in words else 'plain'}:{encoder}"
 
 
 def _filled(usual: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Any]:

@@ -128,3 +128,12 @@ def test_all_that_the_recipes_of_that_commit_name_is_still_found(stored):
             TeamSpec(config).check_reward()
         if config.warm_start.source:
             resolve("warm_start.source", config.warm_start.source)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("e5-small", "e5:"), ("mine", "plain:"), ("hub", "")])
+def test_a_local_encoder_keeps_the_kind_that_its_name_gave_it(name, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("e5-small", "mine"):
+        Path(folder).mkdir()
+    updated = migration.updated_stored({"format": 1, "config": {"data": {"encoder": name}}})
+    assert updated["config"]["data"]["encoder"] == kind + name
