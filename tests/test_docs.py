@@ -6,6 +6,7 @@ import pytest
 import jaxagents
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
+from jaxagents.demo.tiny import write_tiny_model
 from tests.quick import lines
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -45,14 +46,19 @@ def test_the_docs_name_every_config_key_and_public_name():
     ],
 )
 def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    write_tiny_model(model, ["for", "against", "no", "yes"])  # It must know the examples' choices.
     config = TINY | {
+        "model.name": model,
         "data.train": "world:train",
         "tools": [examples["convert"]],
         "roles.judge.weights": "frozen" if "polite" in functions.values() else "policy",
         "warm_start.steps": int("warm_start.source" in functions),
     }
-    jaxagents.train(config, tmp_path, {key: examples[name] for key, name in functions.items()})
-    (metrics,) = lines(tmp_path / "metrics.jsonl")
+    jaxagents.train(
+        config, tmp_path / "run", {key: examples[name] for key, name in functions.items()}
+    )
+    (metrics,) = lines(tmp_path / "run/metrics.jsonl")
     assert (metrics["calls"], metrics["updates"], metrics["failed"]) == (calls, 1, 0)
 
 
