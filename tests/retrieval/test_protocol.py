@@ -227,7 +227,8 @@ def test_a_request_that_may_still_be_running_is_not_sent_again(scripted, reply):
     assert [request["queries"] for _, request in requests] == [list("abcdefg")]
 
 
-def test_requests_to_another_kind_of_server_never_overlap():
+@pytest.mark.parametrize("clients", [1, 7])
+def test_requests_to_another_kind_of_server_never_overlap(serve, clients):
     index, overlap = threading.Lock(), threading.Event()
 
     def unguarded(request):
@@ -239,8 +240,9 @@ def test_requests_to_another_kind_of_server_never_overlap():
         return {"result": [[]]}
 
     with answering(unguarded) as (url, sent), ThreadPoolExecutor(7) as pool:
-        remote = RemoteRetriever(url)
-        list(pool.map(lambda query: remote.search([query], 1), "abcdefg"))
+        front = url if clients == 1 else serve(open_retriever(url))  # Hosts share our server.
+        remotes = [RemoteRetriever(front) for _ in range(clients)]
+        list(pool.map(lambda n: remotes[n % clients].search([f"q{n}"], 1), range(7)))
     assert (len(sent), overlap.is_set()) == (7, False)
 
 

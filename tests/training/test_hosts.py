@@ -89,7 +89,9 @@ def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed
 def test_two_hosts_take_the_step_that_one_takes(tmp_path):
     with launch("mhgpo:demo", tmp_path / "two", 1) as launcher:
         assert launcher.wait(timeout=300) == 0, (tmp_path / "log").read_text()
-    jaxagents.train("mhgpo:demo", tmp_path / "one", RECIPES["mhgpo:demo"] | ONE_DEVICE | {"steps": 1})
+    jaxagents.train(
+        "mhgpo:demo", tmp_path / "one", RECIPES["mhgpo:demo"] | ONE_DEVICE | {"steps": 1}
+    )
     assert_same_updates(tmp_path / "two", tmp_path / "one")
 
 

@@ -116,7 +116,10 @@ def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
     "method",
     [
         {"credit.rule": "critic"},
-        pytest.param({"credit.rule": "central", "lora.rank": 2, "roles.first.weights": "adapter"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"credit.rule": "central", "lora.rank": 2, "roles.first.weights": "adapter"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, tmp_path):

@@ -39,10 +39,10 @@ function plot(lines, edits) {
     svg("text", { x: (LEFT + RIGHT) / 2, y: 153, "text-anchor": "middle" }, "step"),
     edits.filter((step) => step <= last).map((step) => upright(step, "edit")),
     lines.map(({ points, ink }) => {
-      // A line that lies on others is dashed, so that they show through.
-      const shape = path(points.filter(hasValue), 0).join(" ");
-      const beneath = shapes.filter((other) => other === shape).length;
-      shapes.push(shape);
+      // A line that mostly lies on others is dashed, so that they show through.
+      const shape = path(points.filter(hasValue), 0);
+      const beneath = shapes.filter((other) => shape.filter((at) => other.has(at)).length > shape.length / 2).length;
+      shapes.push(new Set(shape));
       return stretches(points).map((some) => [
         svg("polygon", { points: [...path(some, 1), ...path(some, -1).reverse()].join(" "), fill: ink, opacity: 0.15 }),
         svg("polyline", { points: path(some, 0).join(" "), stroke: ink, "stroke-dasharray": `${6 / (beneath || 1)} ${6 * beneath}` }),
