@@ -43,7 +43,7 @@ class RunFolder:
         self.questions = self.path / "questions.json"
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
-        self._own: dict[str, Any] = {"id": uuid.uuid4().hex, "dropped": {}, "recipe": ""}
+        self._own: dict[str, Any] = {"id": uuid.uuid4().hex, "superseded": {}, "recipe": ""}
         """What `config.json` says of the run besides its config and inputs."""
 
     def episodes(self, step: int) -> Path:
@@ -107,7 +107,7 @@ class RunFolder:
         if not self.has_trained():
             return config
         stored = self.stored()
-        self._own = {key: stored[key] or self._own[key] for key in ("id", "dropped")}
+        self._own = {key: stored[key] or self._own[key] for key in ("id", "superseded")}
         self._own["recipe"] = stored["recipe"]
         if name and migration.began_with(stored, name, stored_config.as_stored(config)):
             today, config = config, stored_config.resumed_config(stored, overrides, name, config)
@@ -115,7 +115,7 @@ class RunFolder:
             if not trusted:
                 given = dict(flatten(config.to_dict())).keys() - kept.keys()
                 self.refuse_untrusted(config, given, training=True)
-        return stored_config.without_dropped(config, stored["dropped"])
+        return stored_config.without_superseded(config, stored)
 
     def refuse_untrusted(self, config: ConfigDict, given: Collection[str], training: bool) -> None:
         as_stored = stored_config.as_stored(config)

@@ -37,21 +37,24 @@ def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of a `config.json`. A key that the run lacks gets its default.
 
     Format 1 recorded neither the recipe nor an id, and of its inputs only the tasks as they were
-    read. `dropped` has the settings that it ignored, which its first command may still give.
+    read. `superseded` has the values that it ignored or that are now written otherwise, as its
+    first command may still give them.
     """
     config = _filled(defaults(), _with_moves(stored["config"]))
     if stored["format"] > 1:
         return stored | {"config": config}
     flat = dict(flatten(config))
-    dropped = {key: flat[key] for key in _ignored(config, folder)}
-    # That was the default, and it is wrong in bfloat16.
-    dropped |= {"loss.importance_cap": 0.0} if flat["loss.importance_cap"] == 0 else {}
+    superseded = {key: flat.pop(key) for key in dict.fromkeys(_ignored(config, folder))}
+    if flat["loss.importance_cap"] == 0:  # That was the default, and it is wrong in bfloat16.
+        superseded["loss.importance_cap"] = flat.pop("loss.importance_cap")
+    if (encoder := _with_kind(flat["data.encoder"])) != flat["data.encoder"]:
+        superseded["data.encoder"], flat["data.encoder"] = flat["data.encoder"], encoder
     return {
         "format": FORMAT,
         "id": None,
         "recipe": None,
-        "config": with_defaults({key: flat[key] for key in flat if key not in dropped}),
-        "dropped": dropped,
+        "config": with_defaults(flat),
+        "superseded": superseded,
         "inputs": {"tasks": stored.get("data_digest", "")},
     }
 
@@ -74,6 +77,15 @@ def _ignored(config: Mapping[str, Any], folder: Path) -> list[str]:
         *unused_by_roles(config, roles_with("trained_tokens")),
         *(key for key, _ in flatten(typos, "roles.")),
     ]
+
+
+def _with_kind(encoder: str) -> str:
+    """Format 1 took a local encoder for E5 by the name of its folder, or of its hub snapshot."""
+    if not (encoder and (folder := Path(encoder).expanduser()).is_dir()):
+        return encoder
+    repository = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
+    words = re.split("[^a-z0-9]+", f"{folder.absolute().name} {repository}".lower())
+    return f"{'e5' if 'e5' in words else 'plain'}:{encoder}"
 
 
 def _filled(usual: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Any]:

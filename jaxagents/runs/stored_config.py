@@ -89,23 +89,22 @@ def _essence(key: str, config: Mapping[str, Any]) -> Any:
     return PurePath(value).name if value and holds_function(key) else value
 
 
-def without_dropped(config: ConfigDict, dropped: Mapping[str, Any]) -> ConfigDict:
-    """A run's first command may give settings that the run ignored, and must go on ignoring."""
-    given, dropped = dict(flatten(as_stored(config))), without_secrets(dropped)
-    again = [
-        key for key in dropped if key in given and _essence(key, given) == _essence(key, dropped)
-    ]
+def without_superseded(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:
+    """A run's first command may give values that its migration has replaced or dropped."""
+    given, old = dict(flatten(as_stored(config))), without_secrets(stored["superseded"])
+    again = [key for key in old if key in given and _essence(key, given) == _essence(key, old)]
     if not again:
         return config
-    say(f"The run goes on without {', '.join(again)}.")
+    say(f"The run goes on with what it has stored for {', '.join(again)}.")
+    own = {key: value for key, value in flatten(config.to_dict()) if key not in again}
     return build_config(
-        {key: value for key, value in flatten(config.to_dict()) if key not in again}
+        own | {key: value for key, value in flatten(stored["config"]) if key in again}
     )
 
 
 def may_change(key: str) -> bool:
     listed = key in _MAY_CHANGE or key.partition(".")[0] in _MAY_CHANGE
-    return listed or bool(re.fullmatch(r"role(s\..+)?\.(url|key_variable)", key))
+    return listed or bool(re.fullmatch(r"role(s\..+)?\.(url|key_variable|request_fields)", key))
 
 
 def resumed_config(
