@@ -8,6 +8,7 @@ from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
 from jaxagents.demo.tiny import write_tiny_model
 from tests.quick import lines
+from tests.training.test_training import doors_config
 
 DOCS = Path(__file__).parents[1] / "docs"
 TINY = {
@@ -23,7 +24,7 @@ TINY = {
 
 @pytest.fixture
 def examples():
-    names, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md"))
+    names, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md", "adding_a_method.md"))
     for code in re.findall(r"```python\n(.*?)```", pages, re.S):
         exec(code, names)
     return names
@@ -41,7 +42,7 @@ def test_the_docs_name_every_config_key_and_public_name():
     [
         ({"team": "research", "reward": "reward", "warm_start.source": "demonstrations"}, 8),
         ({"team": "debate"}, 20),
-        ({"team": "count_up", "branching.rule": "fork_at_turn_3"}, 6),
+        ({"team": "count_up", "branching.rule": "fork_at_a_turn"}, 6),
         ({"team": "use_a_tool", "reward": "polite", "credit.rule": "last_call_only"}, 8),
     ],
 )
@@ -60,6 +61,24 @@ def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_pa
     )
     (metrics,) = lines(tmp_path / "run/metrics.jsonl")
     assert (metrics["calls"], metrics["updates"], metrics["failed"]) == (calls, 1, 0)
+
+
+def test_the_examples_of_adding_a_method_train(examples):
+    trainer = jaxagents.Trainer.from_recipe(doors_config())
+    assert examples["train_by_hand"](trainer)["grad_norm"] > 0
+    trainer = jaxagents.Trainer.from_recipe(doors_config(), {"credit.rule": examples["added_value"]})
+    metrics = trainer.take_step().metrics
+    assert min(metrics["grad_norm"], metrics["critic/grad_norm"]) > 0
+
+
+def test_every_link_between_the_pages_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {"", *(re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings)}
+
+    for page in (*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")):
+        for file, anchor in re.findall(r"\]\(([\w/]+\.md|)#?([\w-]*)\)", page.read_text()):
+            assert anchor in anchors(page.parent / (file or page.name)), (page.name, file, anchor)
 
 
 def test_the_example_with_a_users_files_trains_and_exports(examples, tmp_path, monkeypatch):

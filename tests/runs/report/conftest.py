@@ -8,8 +8,8 @@ from jaxagents.runs.report.page import write_report
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("the report's tests need chromium")
+    chromium = shutil.which("chromium")
+    assert chromium, "The report's tests need Chromium: run make test-tools."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
