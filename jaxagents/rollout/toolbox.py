@@ -2,22 +2,16 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_type_hints
 
 import pydantic
 
+from jaxagents.text.fences import unfenced
 from jaxagents.types.errors import ActionError, UserError, unknown
 
 _GIVEN = ("team", "task")
-_FENCE = re.compile(r"```[\w-]*\n(.*?)(?:```|\Z)", re.S)
-
-
-def unfenced(text: str) -> str:
-    """The first block of code in a reply, or the whole reply if it has none."""
-    return found[1] if (found := _FENCE.search(text)) else text
 
 
 class Tool:
@@ -61,7 +55,7 @@ class Tool:
                 raise ActionError(f"{self.text_parameter} is empty")
             return {self.text_parameter: text.strip()}
         try:
-            given, _ = json.JSONDecoder().raw_decode(unfenced(text).strip() or "{}")
+            given, _ = json.JSONDecoder().raw_decode(unfenced(text, "json").strip() or "{}")
             checked = self._arguments.model_validate(given)
         except pydantic.ValidationError as error:
             causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

@@ -4,44 +4,87 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
-_STATED = re.compile(r"(?i:\banswer\b(?:\s+is)?|\bchoose\b)[\s:*]*|\\boxed\{(?:\\text\{)?")
+from jaxagents.scorers.final_answer import last_boxes, statements, unstyled
+from jaxagents.scorers.numbers import as_number
+
+_REASON = r"\b(?:because|since|as|given|due to|which|whereas|while|but|not)\b"
+_VERDICT = r"is (?:correct|right|the (?:correct|right|best|answer))\b"
 _LABEL = re.compile(
-    r"(?i:(?:option|choice)\s+)?[(\[]?([A-Z](?=[.):\]*},]|\s+[-(]|[ \t]*(?:\n|$))|[a-z](?=\W*$))"
+    r"(?i:(?:option|choice)\s+)?[(\[]?("
+    rf"[A-Z](?=[.):\]*$,;\u3002]|\s+[-(\u2013\u2014]|[ \t]*(?:\n|$)| (?:{_REASON}|{_VERDICT}))"
+    r"|[a-z](?=\W*$|\) ))"
 )
+# After "the answer is" any capital is a label, but for the words "A" and "I".
+_STATED_LABEL = re.compile(r"(?i:(?:option|choice)\s+)?[(\[]?([B-HJ-Z]|[AI](?= (?:or|and) ))\b")
+_NEXT_GUESS = re.compile(r"[\s)\]*$]*+(?:,? ?(?:or|and)\b|[,/&])[\s(*$]*+([A-Z])\b(?! [a-z])")
+_LATER_GUESS = re.compile(r"(?:^\W*|\b(?:or|and)\s+\(?)([A-Z])(?=\W*$|[.),])|\s([A-Z])[.)]\s")
 
 
 def picked_option(reply: str, options: Sequence[str]) -> int | None:
-    """The option that a reply names by letter or by text; None if it names none, or several."""
-    stated = list(_STATED.finditer(reply))
-    # What follows the last "the answer is" counts before the reasoning that led there.
-    for text in (reply[stated[-1].end() :] if stated else "", reply):
-        if named := _named(text.strip(" \t\n*$`"), options):
-            return min(named) if len({options[index] for index in named}) == 1 else None
-    return None
+    """The option that a reply names by letter or by text; None if it names none, or several.
+
+    A box counts before "the answer is", and that before the reasoning that led there.
+    """
+    boxes, end = last_boxes(reply)
+    named = _same_text(reply, options).union(*(_named(box, options) for box in boxes))
+    for stated in statements(reply[end:]):
+        named = named or _named(stated, options, stated=True)
+    if not named and not boxes:
+        named = _concluded(reply, options) or _named(reply, options)
+    return min(named) if len({options[index] for index in named}) == 1 else None
 
 
-def _named(text: str, options: Sequence[str]) -> set[int]:
-    letters = LETTERS[: len(options)]
-    if len(text) > 1:
-        # This comes before labels, for an option such as "C. difficile".
+def _concluded(reply: str, options: Sequence[str]) -> set[int]:
+    """A label that is called right, or that stands alone under the reasoning."""
+    labels = re.findall(rf"(?<!or )(?<!and )\b([A-Z])[)*]* {_VERDICT}", reply)
+    *above, last = reply.strip().split("\n")
+    if above and not above[-1].strip() and (alone := re.fullmatch(r"\W*([A-Z])\W*", last[:20])):
+        labels = [alone[1]]
+    return {LETTERS.index(label) for label in labels if label in LETTERS[: len(options)]}
+
+
+def _same_text(text: str, options: Sequence[str]) -> set[int]:
+    def bare(text: str) -> str:
+        return re.sub(r"[\s$]|(?<=\\)[dt](?=frac)", "", unstyled(text.rstrip(". ")))
+
+    if (number := as_number(text := bare(text))) is not None:
+        return {i for i, option in enumerate(options) if as_number(bare(option)) == number}
+    if len(text) > 1:  # One letter is a label.
         for same in (str, str.casefold):
-            bare = same(text.rstrip("."))
-            if exact := {i for i, option in enumerate(options) if same(option.rstrip(".")) == bare}:
+            if exact := {i for i, option in enumerate(options) if same(bare(option)) == same(text)}:
                 return exact
-    label = _LABEL.match(text)
+    return set()
+
+
+def _named(text: str, options: Sequence[str], *, stated: bool = False) -> set[int]:
+    text = unstyled(text)
+    claim = re.split(_REASON, text, maxsplit=1)[0].rstrip(" ,")
+    # This comes before labels, for an option such as "C. difficile".
+    line = text.partition("\n")[0] if stated else text
+    if exact := _same_text(line, options) or _same_text(claim, options):
+        return exact
+    letters = list(LETTERS[: len(options)])
+    label = _LABEL.match(text) or (_STATED_LABEL.match(text) if stated else None)
     if label and label[1].upper() in letters:
         index = letters.index(label[1].upper())
-        rest = text[label.end() :].replace(options[index], "", 1)
-        others = re.findall(
-            r"(?:^\W*|\b(?:or|and)\s+\(?)([A-Z])(?=\W*$|[.),])|\s([A-Z])[.)]\s", rest
-        )
-        return {index, *(letters.index(a or b) for a, b in others if (a or b) in letters)}
+        others = [guess[1]] if (guess := _NEXT_GUESS.match(text, label.end())) else []
+        rest = claim[label.end() :].replace(options[index], "", 1)[:1000]
+        # Once an answer is stated, the sentences after it may go through the other options.
+        rest = re.split(r"\n|\. ", rest)[0] if stated else rest
+        others += [a or b for a, b in _LATER_GUESS.findall(rest)]
+        return {index, *(letters.index(other) for other in others if other in letters)}
+    if not stated:
+        return _mentioned(text, options)
+    return _mentioned(re.split(r"\n|\. ", claim)[0], options) or _mentioned(line, options)
+
+
+def _mentioned(text: str, options: Sequence[str]) -> set[int]:
     found = set()
     text = text.casefold()
     # Longest first, so that "type 2 diabetes" does not also name "diabetes".
     for index in sorted(range(len(options)), key=lambda i: -len(options[i])):
-        phrase = re.escape(options[index].rstrip(".").casefold())
-        text, count = re.subn(rf"(?<![\w.-]){phrase}(?!\w|\.\d)", " ", text)
+        phrase = re.escape(unstyled(options[index].rstrip(".")).casefold())
+        text, count = re.subn(rf"(?<!not )(?<![\w./{{^-]){phrase}(?![\w}}]|[./]\d)", " ", text)
         if count and phrase:
             found.add(index)
     return found

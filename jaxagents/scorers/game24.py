@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
+from jaxagents.scorers.final_answer import last_boxes
+
 _MAX_CHARS = 200
 _OPERATORS = {
     ast.Add: operator.add,
@@ -25,20 +27,26 @@ _SPELLINGS = {
 
 
 def makes_24(reply: str, numbers: Sequence[int]) -> bool:
-    """Whether the reply's last expression uses each number once and equals 24."""
+    """Whether the reply's boxed or last expression uses each number once and equals 24."""
+    boxed = ", ".join(last_boxes(reply)[0])
+    expression = _last_expression(boxed) or _last_expression(reply)
+    if not 0 < len(expression) <= _MAX_CHARS:
+        return False
+    used: list[int] = []
+    try:
+        value = _value(ast.parse(expression.lstrip(". "), mode="eval").body, used)
+    except (SyntaxError, ValueError, ZeroDivisionError):
+        return False
+    return value == 24 and sorted(used) == sorted(numbers)
+
+
+def _last_expression(reply: str) -> str:
     for spelling, plain in _SPELLINGS.items():
         reply = re.sub(spelling, plain, reply)
     # Stars at either end are Markdown's bold, and a last dot ends the sentence.
     runs = (run.strip(" *").rstrip(" *.") for run in re.findall(r"[\d.+*/() ^%-]+", reply))
     expressions = [run for run in runs if re.search(r"[\d)] *[-+*/^%]", run[:_MAX_CHARS])]
-    if not expressions or len(expressions[-1]) > _MAX_CHARS:
-        return False
-    used: list[int] = []
-    try:
-        value = _value(ast.parse(expressions[-1].lstrip(". "), mode="eval").body, used)
-    except (SyntaxError, ValueError, ZeroDivisionError):
-        return False
-    return value == 24 and sorted(used) == sorted(numbers)
+    return "".join(expressions[-1:])
 
 
 def _value(node: ast.expr, used: list[int]) -> Fraction:

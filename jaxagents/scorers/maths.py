@@ -15,19 +15,48 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
+from jaxagents.scorers.final_answer import last_boxes, statements, unstyled
+from jaxagents.scorers.formulas import final_formula, formulas, undelimited
+from jaxagents.scorers.numbers import as_number
+
 DEADLINE_S = 5.0
-_NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,9}|\d{1,30})(\.\d{1,5})?")
+_MAX_CHARS = 2000
+_WORDS = re.compile(r"[^\W\d_]{3,}[^\d\\^_=+*/<>]*|(?i:no)")
 
 
 def math_equal(prediction: str, answers: Sequence[str]) -> float:
     """1 if the prediction's final answer equals one of `answers`. Running out of time is 0."""
-    texts = [text.strip() for text in (prediction, *answers)]
-    if not texts[0] or not answers:
+    if not prediction.strip():
         return 0.0
-    if all(map(_NUMBER.fullmatch, texts)):
-        predicted, *gold = (Fraction(text.replace(",", "")) for text in texts)
-        return float(predicted in gold)
-    return float(_checker.ask(texts[0], texts[1:]))
+    boxes = last_boxes(prediction)[0]
+    stated = [text.partition("\n")[0] for text in statements(prediction)[:1]]
+    written = {_plain(prediction), _plain(", ".join(boxes or stated))} - {""}
+    formula = final_formula(prediction)
+    return float(any(_plain(gold) in written or _same(formula, gold) for gold in answers))
+
+
+def _plain(text: str) -> str:
+    """What is written the same is right, even if it is words, or maths that cannot be parsed."""
+    text = unstyled(undelimited(text.strip().rstrip(".")))
+    return text.casefold() if _WORDS.fullmatch(text) else re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def _same(formula: str, gold: str) -> bool:
+    # As maths a word is a product of letters, and equals its anagrams.
+    if not 0 < len(formula) <= _MAX_CHARS or _WORDS.fullmatch(unstyled(gold)):
+        return False
+    if boxes := last_boxes(gold)[0]:
+        gold = ", ".join(boxes)
+    elif gold.count("$") > 1 and len(found := formulas(gold[:_MAX_CHARS])) == 1:
+        gold = found[0]
+    gold = undelimited(gold).removesuffix(".")
+    ours, theirs = as_number(formula), as_number(gold)
+    if ours is None or theirs is None:
+        return _checker.ask(formula, gold)
+    # A fraction may be given to six places. Two decimals may differ only by a float's last bits.
+    rounded = len({"frac" in text or "/" in text for text in (formula, gold)}) == 2
+    most, share = (Fraction("5e-7"), 10**5) if rounded else (Fraction("1e-9"), 10**14)
+    return abs(ours - theirs) <= min(most, abs(theirs) / share)
 
 
 class _Checker:
@@ -35,12 +64,12 @@ class _Checker:
         self._lock = threading.Lock()
         self._child: subprocess.Popen[str] | None = None
 
-    def ask(self, prediction: str, answers: Sequence[str]) -> bool:
+    def ask(self, prediction: str, gold: str) -> bool:
         with self._lock:
             try:
                 if self._child is None or self._child.poll() is not None:
                     self._start()
-                reply = self._exchange(json.dumps([prediction, answers, DEADLINE_S]) + "\n")
+                reply = self._exchange(json.dumps([prediction, gold, DEADLINE_S]) + "\n")
             except BaseException:
                 self.stop()  # Or the next caller would get this one's reply.
                 raise

@@ -1,5 +1,6 @@
 """The process that `maths.py` starts: a JSON request in and a verdict out, a line each."""
 
+import itertools
 import json
 import logging
 import re
@@ -7,27 +8,52 @@ import signal
 import sys
 from typing import Any
 
-_MARKED = re.compile(r"\\boxed|\\fbox|\\[(\[]|(?<!\\)\$[^$]+\$")
-_PROSE = re.compile(r"(?<![\\{a-zA-Z])(?!sqrt|sin|cos|tan|log|exp)[a-zA-Z]{3,}")
+_EXPONENT = re.compile(r"(?<=\d)[eE]([-+]?\d+)")
+_SPELLINGS = {
+    r"\s+(?:or|and)\s+|\\text\{\s*(?:or|and)\s*\}": ", ",
+    r"\*\*": "^",
+    r"\s*\bpercent\b": r"\\%",
+    r"\u2212": "-",
+    r"(?<![\\a-z])sqrt\(([^()]*)\)": r"\\sqrt{\1}",
+    r"\u221a(\d+|\w)": r"\\sqrt{\1}",
+    r"\u03c0": r"\\pi ",
+}
 
 
-def _parse(text: str, *, may_be_prose: bool) -> Any:
+def _readings(text: str) -> list[Any]:
+    """2e-1 may be a fifth, or twice Euler's number less one."""
     from math_verify import parse
 
-    # Unmarked, a bare formula such as 2\sqrt{3} would be read as its first number.
-    if not _MARKED.search(text) and not (may_be_prose and _PROSE.search(text)):
-        text = "\\boxed{" + text.removesuffix(".") + "}"
-    return parse(text, parsing_timeout=None)
+    for spelling, latex in _SPELLINGS.items():
+        text = re.sub(spelling, latex, text)
+    texts = dict.fromkeys([_EXPONENT.sub(r"\\times 10^{\1}", text), text])
+    # Outside a box, 2\sqrt{3} would be read as its first number.
+    return [one for t in texts for one in parse(f"\\boxed{{{t}}}", parsing_timeout=None)]
 
 
-def _equal(prediction: str, answers: list[str]) -> bool:
+def _sizes(value: Any) -> list[Any]:
+    """The magnitudes of the constants in a number, an equation's right side or a collection."""
+    import sympy
+
+    if isinstance(value, sympy.Eq):
+        return _sizes(value.rhs)
+    if isinstance(value, sympy.Tuple | sympy.FiniteSet | sympy.Interval):
+        return sorted(size for member in value.args for size in _sizes(member))
+    size = abs(value.doit().evalf(30)) if getattr(value, "is_number", False) else None
+    return [size] if size is not None and size.is_Number and size.is_finite else []
+
+
+def _equal(prediction: str, gold: str) -> bool:
     from math_verify import verify
 
-    predicted = _parse(prediction, may_be_prose=True)
-    return any(
-        verify(_parse(answer, may_be_prose=False), predicted, timeout_seconds=None)
-        for answer in answers
-    )
+    for wanted, given in itertools.product(_readings(gold), _readings(prediction)):
+        if verify(wanted, given, timeout_seconds=None):
+            # math-verify rounds to six places, where all tiny numbers are 0. It lets 9% be 9.
+            ours, theirs = ([], []) if "%" in prediction + gold else (_sizes(given), _sizes(wanted))
+            pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+            if all(abs(a - b) <= 1e-4 * b + 1e-100 for a, b in pairs):
+                return True
+    return False
 
 
 def main() -> None:
@@ -36,12 +62,12 @@ def main() -> None:
     # The default action ends the process at once, wherever it is stuck.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    _equal("x + 1/2", ["\\frac{1}{2} + x"])  # Imports and warms up, outside any deadline.
+    _equal("x + 1/2", "\\frac{1}{2} + x")  # Imports and warms up, outside any deadline.
     print("ready", flush=True)
     for line in sys.stdin:
-        prediction, answers, deadline = json.loads(line)
+        prediction, gold, deadline = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, deadline)
-        verdict = _equal(prediction, answers)
+        verdict = _equal(prediction, gold)
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(verdict, flush=True)
 

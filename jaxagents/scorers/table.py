@@ -1,12 +1,23 @@
-"""The scorers by name."""
+"""The scorers by name, and which of them a task gets."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from jaxagents.scorers.choices import picked_option
 from jaxagents.scorers.game24 import makes_24
+from jaxagents.scorers.literals import literal_score
 from jaxagents.scorers.maths import math_equal
 from jaxagents.scorers.words import contains, exact_match, hotpotqa_f1, squad_f1
+from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Task
+
+F = TypeVar("F", bound=Callable)
+
+DEFAULT_METRIC = "hotpotqa_f1"
+STRUCTURED = "structured"
+"""The key of `Task.gold` that names the field whose gold is an object, and not a text."""
+NEEDS = {"choice": "choices", "game24": "numbers"}
+"""What a scorer reads from `Task.info`."""
 
 
 def multiple_choice(prediction: str, task: Task) -> float:
@@ -25,11 +36,14 @@ def _on_answers(scorer: Callable[[str, Sequence[str]], float]) -> Callable[[str,
     return lambda prediction, task: scorer(prediction, task.answers)
 
 
+_WORD_METRICS = {
+    "em": exact_match,
+    "contains": contains,
+    "squad_f1": squad_f1,
+    "hotpotqa_f1": hotpotqa_f1,
+}
 SCORERS: dict[str, Callable[[str, Task], float]] = {
-    "em": _on_answers(exact_match),
-    "contains": _on_answers(contains),
-    "squad_f1": _on_answers(squad_f1),
-    "hotpotqa_f1": _on_answers(hotpotqa_f1),
+    **{name: _on_answers(metric) for name, metric in _WORD_METRICS.items()},
     "math": _on_answers(math_equal),
     "choice": multiple_choice,
     "game24": game_of_24,
@@ -39,3 +53,37 @@ SCORERS: dict[str, Callable[[str, Task], float]] = {
 def scorer_for(task: Task) -> str | None:
     """The name in `SCORERS` that the task's layout calls for; None for ordinary questions."""
     return task.gold.get("scorer") or None
+
+
+def chosen_scorer(task: Task, metric: str, scorer: str | None) -> str:
+    """`scorer`, or else the layout's, or else `metric`. It refuses a task that it cannot score."""
+    name = scorer or scorer_for(task) or metric
+    for kind, given in (("metric", metric), ("scorer", name)):
+        if not isinstance(given, str) or given not in SCORERS:
+            raise unknown(kind, str(given), SCORERS)
+    refuse_structured(task)
+    if name in NEEDS and NEEDS[name] not in task.info:
+        raise UserError(f"The scorer {name!r} needs {NEEDS[name]}, and task {task.id} has none.")
+    return name
+
+
+def refuse_structured(task: Task) -> None:
+    if not task.answers and (field := task.gold.get(STRUCTURED)):
+        raise UserError(
+            f"Field {field!r} holds structured gold, which no shipped reward can score. "
+            "Set `reward` to a function of your own that reads task.gold."
+        )
+
+
+def score(prediction: str, task: Task, metric: str, scorer: str | None = None) -> float:
+    """A word metric that stands in for a missing scorer keeps numbers and symbols apart."""
+    name = chosen_scorer(task, metric, scorer)
+    if name in _WORD_METRICS and not (scorer or scorer_for(task)):
+        return literal_score(_WORD_METRICS[name], prediction, task.answers)
+    return SCORERS[name](prediction, task)
+
+
+def scores_answers(reward: F) -> F:
+    """Marks a reward that passes `metric` and `scorer` to `score`, so a run checks its gold."""
+    reward.scores_answers = True  # type: ignore[attr-defined]
+    return reward

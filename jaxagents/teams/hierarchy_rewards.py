@@ -4,23 +4,26 @@ from dataclasses import replace
 from statistics import fmean
 
 from jaxagents.scorers.evidence import evidence_recall
+from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.hierarchy import Inquiry
 from jaxagents.types.tree import Episode, Reward, Task
 
 
+@scores_answers
 def cascade_reward(
     episode: Episode,
     task: Task,
     *,
     metric: str = "em",
+    scorer: str | None = None,
     team_weight: float = 0.9,
     search_weight: float = 0.1,
     enough_searches: int = 2,
     format_penalty: float = 1.0,
 ) -> Reward:
     """The Searcher earns `0.9 * team score + 0.1 * b`, where b grows with its searches."""
-    reward, local = _of_answerer(episode, task, metric, format_penalty)
+    reward, local = _of_answerer(episode, task, metric, scorer, format_penalty)
     (report,) = episode.result.reports
     bonus = min(len(report.results) / enough_searches, 1) * report.well_formed
     local[episode.calls_of("searcher")[-1]] = {
@@ -31,11 +34,13 @@ def cascade_reward(
     return replace(reward, local=local)
 
 
+@scores_answers
 def leader_reward(
     episode: Episode,
     task: Task,
     *,
     metric: str = "em",
+    scorer: str | None = None,
     team_weight: float = 0.9,
     search_weight: float = 0.1,
     enough_steps: int = 6,
@@ -47,7 +52,7 @@ def leader_reward(
 
     The Searchers' weights are for Prompted Critic. A teacher's credit ignores all rewards.
     """
-    reward, local = _of_answerer(episode, task, metric, format_penalty)
+    reward, local = _of_answerer(episode, task, metric, scorer, format_penalty)
     inquiry: Inquiry = episode.result
     for call in episode.calls_of("leader")[-1:]:
         local[call] = {
@@ -65,10 +70,15 @@ def leader_reward(
     return replace(reward, local=local)
 
 
-def _of_answerer(episode: Episode, task: Task, metric: str, penalty: float) -> tuple[Reward, dict]:
+def _of_answerer(
+    episode: Episode, task: Task, metric: str, scorer: str | None, penalty: float
+) -> tuple[Reward, dict]:
     """Each candidate earns its own score. The team's is that of the best."""
     inquiry: Inquiry = episode.result
-    rewards = [answer_reward(Episode(text), task, metric=metric) for text in inquiry.candidates]
+    rewards = [
+        answer_reward(Episode(text), task, metric=metric, scorer=scorer)
+        for text in inquiry.candidates
+    ]
     local = {
         call: {
             "score": own.outcome,

@@ -4,6 +4,7 @@ import json
 
 from jaxagents.rollout.judging import JUDGE
 from jaxagents.rollout.team import Team
+from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.errors import ActionError
@@ -12,14 +13,17 @@ from jaxagents.types.tree import Episode, Reward, Task
 _VERDICTS = ("wrong", "right")
 
 
+@scores_answers
 async def judged_reward(
-    episode: Episode, task: Task, team: Team, *, metric: str = "judge"
+    episode: Episode, task: Task, team: Team, *, metric: str = "judge", scorer: str | None = None
 ) -> Reward:
-    """1 if the judge finds the team's result right. Any other `metric` is a rule-based checker."""
+    """1 if the judge finds the team's result right. A `scorer`, or another `metric`, is a rule."""
     by_rule = await team.use(
-        lambda: answer_reward(episode, task, metric="em" if metric == JUDGE else metric)
+        lambda: answer_reward(
+            episode, task, metric="em" if metric == JUDGE else metric, scorer=scorer
+        )
     )
-    if metric != JUDGE:
+    if scorer or metric != JUDGE:
         return by_rule
     answer = "" if episode.result is None else str(episode.result)
     right = bool(answer.strip()) and await _is_right(team, task, answer)

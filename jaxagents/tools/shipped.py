@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.toolbox import unfenced
 from jaxagents.rollout.tools import checked_by
+from jaxagents.text.fences import unfenced
 from jaxagents.tools import sandbox
 from jaxagents.tools.pages import read_page
 from jaxagents.tools.web_search import web_search, wikipedia

@@ -207,3 +207,7 @@ def test_a_small_models_calls_share_their_prompts_and_still_repair(chat, monkeyp
         prompt = chat.vocabulary.decode(call.prompt)
         assert (TASK.question in prompt) == (not call.allowed)
         assert "731" not in prompt
+
+
+def test_code_that_overflows_the_linter_is_a_finding_and_no_crash():
+    assert "nested" in lint("x = " + "-" * 50_000 + "1")

@@ -57,6 +57,13 @@ def test_an_empty_query_is_bad_format_and_earns_no_bonus(chat):
     assert (len(episode.calls_of("searcher")), earned["searches"], earned["format"]) == (1, 0, -1)
 
 
+@pytest.mark.parametrize("answer", ["n < 5", "List<int>"])
+def test_an_answer_may_hold_an_angle_bracket(chat, answer):
+    reply = f"No <search> is needed. <answer>{answer}</answer>"
+    (episode,) = run(chat, searching_agent, searched_reward, lambda prompt, rng: reply).episodes
+    assert (episode.result.text, episode.result.well_formed) == (answer, True)
+
+
 def test_the_step_budget_ends_the_waves(chat):
     (episode,) = run(chat, partial(leader_team, steps=6), leader_reward, led).episodes
     assert len(episode.result.waves) == 1

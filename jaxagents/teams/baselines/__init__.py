@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jaxagents.rollout.team import Team
 from jaxagents.scorers.evidence import evidence_recall
+from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.hierarchy.loop_prompts import STYLES, Job
 from jaxagents.teams.hierarchy.search_loop import Searched, search_loop
@@ -41,9 +42,12 @@ async def searching_agent(
     return await search_loop(team, style, job, searches=searches, hits=hits, condense=condense)
 
 
-def searched_reward(episode: Episode, task: Task, *, metric: str = "em") -> Reward:
+@scores_answers
+def searched_reward(
+    episode: Episode, task: Task, *, metric: str = "em", scorer: str | None = None
+) -> Reward:
     found: Searched = episode.result
-    reward = answer_reward(episode, task, metric=metric)
+    reward = answer_reward(episode, task, metric=metric, scorer=scorer)
     parts = {**reward.parts, "searches": len(found.results), "well_formed": found.well_formed}
     if task.evidence:
         parts["recall"] = evidence_recall(found.passages, task.evidence)

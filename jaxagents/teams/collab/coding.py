@@ -99,6 +99,8 @@ def lint(code: str) -> str:
         capture_output=True,
         check=False,
     )
+    if done.returncode < 0:  # Its stack overflowed.
+        return "The code is nested too deeply to be checked."
     return "\n".join(dict.fromkeys(found["message"] for found in json.loads(done.stdout)[:5]))
 
 

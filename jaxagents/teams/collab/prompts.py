@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.toolbox import unfenced
 from jaxagents.teams.collab.workspace import WAIT, Action, Observation, Workspace
+from jaxagents.text.fences import unfenced
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Reply
 

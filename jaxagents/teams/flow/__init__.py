@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from jaxagents.rollout.team import Team
+from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.flow.prompts import CONTINUE, STOP, STYLES, Record, Written
 from jaxagents.teams.judge import judged_reward
 from jaxagents.teams.styles import style_named
@@ -71,9 +72,13 @@ def _as_text(result: Any) -> str:
     return str(result)
 
 
-async def flow_reward(episode: Episode, task: Task, team: Team, *, metric: str = "judge") -> Reward:
+@scores_answers
+async def flow_reward(
+    episode: Episode, task: Task, team: Team, *, metric: str = "judge", scorer: str | None = None
+) -> Reward:
     """The answer's score, by the judge or by a rule. The other parts are only logged."""
-    reward, memory = await judged_reward(episode, task, team, metric=metric), episode.result.memory
+    reward = await judged_reward(episode, task, team, metric=metric, scorer=scorer)
+    memory = episode.result.memory
     parts = {**reward.parts, "turns": len(memory)}
     if memory:
         parts["valid_plans"] = fmean(record.planned for record in memory)

@@ -52,10 +52,10 @@ class Tagged:
     async def move(self, team: Team, job: Job, messages: list, may_search: bool) -> Move:
         reply = await team.ask(job.role, messages, stop=(f"</{SEARCH}>", f"</{job.ending}>"))
         # The closing tag is the stop string, which the reply's text leaves out.
-        found = re.search(f"<({SEARCH}|{job.ending})>([^<]+)$", reply.text)
-        if reply.cut or not found:
+        *before, text = re.split(f"<({SEARCH}|{job.ending})>", reply.text)
+        if reply.cut or not before or not text.strip():
             return Move(reply, False, "", well_formed=False)
-        return Move(reply, found[1] == SEARCH, found[2].strip())
+        return Move(reply, before[-1] == SEARCH, text.strip())
 
     def results(self, passages: Sequence[Passage]) -> list[Any]:
         return trimmable(passages, self.passage_tokens) or ["Nothing was found."]

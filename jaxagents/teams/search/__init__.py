@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from jaxagents.rollout.team import Team
 from jaxagents.scorers.evidence import evidence_precision, evidence_recall
+from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.search.prompts import STYLES
 from jaxagents.teams.styles import style_named
@@ -79,11 +80,13 @@ def parse_picks(text: str, passages: Sequence[Passage]) -> tuple[tuple[int, ...]
     return chosen, 0 < len(chosen) == len(items)
 
 
+@scores_answers
 def search_reward(
     episode: Episode,
     task: Task,
     *,
     metric: str = "hotpotqa_f1",
+    scorer: str | None = None,
     max_queries: int = 4,
     max_answer_words: int = 30,
     query_penalty: float = 0.5,
@@ -92,7 +95,7 @@ def search_reward(
 ) -> Reward:
     """The answer's score, with a format penalty that stays with the role that earned it."""
     found: Findings = episode.result
-    reward = answer_reward(episode, task, metric=metric)
+    reward = answer_reward(episode, task, metric=metric, scorer=scorer)
     parts = dict(reward.parts)
     if task.evidence:
         parts["recall"] = evidence_recall(found.retrieved, task.evidence)
