@@ -1,12 +1,17 @@
 """The commands that show how a data file is read and that score predictions."""
 
 import argparse
+import io
 import json
 import math
+import re
+import sys
 
 from jaxagents.types.errors import UserError
 
 _PREDICTION = ("prediction", "pred", "predicted_answer")
+# Controls, line separators and halves of surrogate pairs, which JSON leaves as they are.
+_UNPRINTABLE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -17,7 +22,8 @@ def register(commands: argparse._SubParsersAction) -> None:
         action="append",
         default=[],
         metavar="KEY=NAME",
-        help="the field that holds question, answers, id, passages, evidence, choices or info",
+        help="the field that holds question, body, answers, id, passages, evidence, choices or "
+        "info; or answer_form=label, text, index_from_0 or index_from_1",
     )
     data.add_argument("--full", action="store_true", help="also print passages, info and gold")
     data.set_defaults(run=_print_tasks)
@@ -34,7 +40,8 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _print_tasks(args: argparse.Namespace) -> None:
-    from jaxagents.data.reading import read_tasks
+    from jaxagents.data.reading import read_source
+    from jaxagents.scorers.table import DEFAULT_METRIC, scorer_for
 
     fields = {}
     for pair in args.field:
@@ -42,7 +49,15 @@ def _print_tasks(args: argparse.Namespace) -> None:
         if not equals:
             raise UserError(f"--field takes KEY=NAME, as in question=Frage, not {pair!r}.")
         fields[key] = name
-    for task in read_tasks(args.file, fields):
+    reading = read_source(args.file, fields)
+    scorers = (
+        scorer_for(task) or (DEFAULT_METRIC if task.answers else "none, so it is up to the reward")
+        for task in reading.tasks
+    )
+    print(reading.summary(scorers), file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale.
+    for task in reading.tasks:
         shown: dict[str, object] = {
             "id": task.id,
             "question": task.question,
@@ -52,7 +67,8 @@ def _print_tasks(args: argparse.Namespace) -> None:
             for key, passages in (("passages", task.passages), ("evidence", task.evidence)):
                 shown[key] = [{"title": p.title, "text": p.text} for p in passages]
             shown |= {"info": task.info, "gold": task.gold}
-        print(json.dumps(shown, default=repr))
+        line = json.dumps(shown, default=repr, ensure_ascii=False)
+        print(_UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
 def _print_scores(args: argparse.Namespace) -> None:
@@ -62,12 +78,14 @@ def _print_scores(args: argparse.Namespace) -> None:
 
     f1 = words.hotpotqa_f1 if args.metric == "hotpotqa" else words.squad_f1
     scores: dict[str, list[float]] = {"em": [], "f1": []}
+    # Beside a prediction, `correct` is a verdict on it.
+    golds = ("gold", *(name for name in ANSWERS if name != "correct"))
     for record in read_records(args.file, _PREDICTION, ANSWERS):
         # An empty prediction is a wrong answer, but a record without the field is a mistake.
         if not (field := record.first_present(_PREDICTION)):
             raise record.missing("prediction")
         prediction = record.text(field)
-        gold = record.first_present(("gold", *ANSWERS)) or "gold"
+        gold = record.first_present(golds) or "gold"
         if not (answers := read_answers(record, gold)):
             raise record.missing(gold)
         scores["em"].append(words.exact_match(prediction, answers))

@@ -2,37 +2,38 @@
 
 from typing import Any
 
-from jaxagents.data.record import Record, is_blank
+from jaxagents.data.record import Record, fold, is_blank
 
 ANSWERS = (
-    "golden_answers",
-    "answers",
-    "answer",
-    "possible_answers",
-    "answers_objects",
-    "gold_answers",
-    "gold_answer",
-    "final_answer",
-    "correct_answer",
-    "expected_answer",
-    "answer_key",
-    "reward_model.ground_truth",
-    "ground_truth",
-    "gold",
-    "target",
-    "label",
+    *("golden_answers", "answers", "answer", "possible_answers", "answers_objects"),
+    *("gold_answers", "gold_answer", "final_answer", "correct_answer", "expected_answer"),
+    *("answer_key", "reward_model.ground_truth", "ground_truth", "ground_truth_answer", "gold"),
+    *("target", "label", "correct", "reference_answer", "reference", "references", "solution"),
 )
-# What an answer object of SQuAD, TriviaQA, verl or DROP keeps its texts under.
-_INNER = ("text", "value", "aliases", "target", "answer", "spans", "number")
+_SEPARATOR = "<|answer_split|>"
+# What an answer object of SQuAD, TriviaQA, verl, TRL or DROP keeps its texts under.
+_INNER = ("text", "value", "content", "aliases", "target", "answer", "spans", "number")
+# Beside other keys, these are one part of a puzzle, as Countdown's target is.
+_ALONE = {"target", "answer", "number"}
 
 
-def read_answers(record: Record, field: str, *, verbatim: bool = False) -> tuple[str, ...]:
-    """The distinct answers in a field. `verbatim` keeps "[0, 1]" whole, as it may be maths."""
-    value = record.structure(field)
-    is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    if verbatim and not is_texts:
-        value = record.get(field)
-    return tuple(dict.fromkeys(_texts(record, field, value)))
+def read_answers(record: Record, field: str) -> tuple[str, ...]:
+    """The distinct answers in a field."""
+    return tuple(dict.fromkeys(_texts(record, field, record.structure(field))))
+
+
+def is_structured(value: Any) -> bool:
+    """Whether gold is an object for a reward to interpret, and not a wrapper of texts."""
+    if isinstance(value, list):
+        return any(map(is_structured, value))
+    if not isinstance(value, dict):
+        return False
+    keys = set(map(fold, value))
+    if keys & (set(_INNER) - _ALONE):
+        return False
+    # Parquet gives every row of a mixed set the keys of all.
+    filled = {fold(key): item for key, item in value.items() if not is_blank(item)}
+    return not filled.keys() <= _ALONE or is_structured(list(filled.values()))
 
 
 def _texts(record: Record, field: str, value: Any) -> list[str]:
@@ -43,7 +44,7 @@ def _texts(record: Record, field: str, value: Any) -> list[str]:
     if isinstance(value, list):
         return [text for item in value for text in _texts(record, field, item)]
     if not isinstance(value, dict):
-        return [record.as_text(field, value).strip()]
+        return list(filter(None, map(str.strip, record.as_text(field, value).split(_SEPARATOR))))
     inner = Record(f"{record.where}, in {field!r}", value)
     if not any(map(inner.has, _INNER)):
         raise inner.missing("text")

@@ -1,78 +1,110 @@
-"""Reads a record's multiple-choice options, and which of them is right."""
+"""Which option a gold answer means. A 2 may be a text or a place, so the whole file decides."""
 
-import dataclasses
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
-from typing import Any
+from typing import NamedTuple
 
+from jaxagents.data.options import Options
 from jaxagents.data.record import Record
-from jaxagents.types.tree import Task
+from jaxagents.scorers.final_answer import last_boxes, unstyled
+from jaxagents.types.errors import UserError
 
-CHOICES = ("choices", "options")
-ANSWER_INDEX = ("answer_idx", "answer_index")
-
-
-def with_choices(task: Task, record: Record, field: str, answer_field: str | None) -> Task:
-    """The task with its options in `info`, lettered from A, and the right one's text as answer."""
-    labels, options = _options(record, field)
-    question = task.question
-    listed = all(
-        re.search(rf"\b{letter}[.):]\s*{re.escape(option)}", question)
-        for letter, option in zip(LETTERS, options, strict=False)
-    )
-    if not listed:
-        question += "".join(f"\n{LETTERS[i]}. {option}" for i, option in enumerate(options))
-    task = dataclasses.replace(task, question=question, info={"choices": options})
-    if answer_field is None:
-        return task
-    answer = options[_right_option(record, answer_field, labels, options)]
-    return dataclasses.replace(task, answers=(answer,), gold={"scorer": "choice"})
+LABEL_FIELDS = ("correct_choice", "correct_option", "choice_answer", "answer_letter")
+INDEX_FIELDS = ("answer_idx", "answer_index", "correct_index", "cop")
+LABEL, TEXT, FROM_0, FROM_1 = FORMS = ("label", "text", "index_from_0", "index_from_1")
 
 
-def _options(record: Record, field: str) -> tuple[list[str], tuple[str, ...]]:
-    value, labels = record.structure(field), None
-    if isinstance(value, dict) and "text" in value:
-        value, labels = value["text"], value.get("label")
-    elif isinstance(value, dict):
-        value, labels = list(value.values()), list(value)
-    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        value, labels = [item.get("text") for item in value], [item.get("label") for item in value]
-    if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
-        raise record.error(field, f"must be a list of 2 to {len(LETTERS)} options")
-    options = [record.as_text(field, option).strip() for option in value]
-    marks = [re.match(rf"\(?{LETTERS[i]}[.):]\s*", option) for i, option in enumerate(options)]
-    if all(marks):
-        options = [mark.string[mark.end() :] for mark in marks if mark]
-    if not isinstance(labels, list) or len(labels) != len(options) or None in labels:
-        labels = list(LETTERS[: len(options)])
-    return [str(label).upper() for label in labels], tuple(options)
+class Pick(NamedTuple):
+    """A row's gold, and the option that it would be in each form."""
+
+    where: str
+    field: str
+    value: str
+    options: Options
+    meanings: dict[str, int]
 
 
-def _right_option(record: Record, field: str, labels: list[str], options: Sequence[str]) -> int:
-    meanings = _meanings(record, field, labels, options)
-    if len(meanings) != 1 and (index := record.first(ANSWER_INDEX)):
-        by_index = _meanings(record, index, labels, [])
-        meanings = meanings & by_index if meanings else by_index
-    if len({options[index] for index in meanings}) == 1:
-        return min(meanings)
-    shown = repr(record.get(field))[:60]
-    if meanings:
-        raise record.error(field, f"is ambiguous: {shown} is one option's label and another's text")
-    raise record.error(
-        field, f"is {shown}, which is not an option's text, letter or integer index from 0"
-    )
+def read_pick(record: Record, fields: Sequence[str], options: Options) -> Pick:
+    """From the first of `fields` that can name an option."""
+    picks = [_pick(record, field, options) for field in fields]
+    pick = next((pick for pick in picks if pick.meanings), picks[0])
+    # A second field, such as an index beside a text, tells which reading is meant.
+    for other in picks:
+        if other is not pick and other.field in INDEX_FIELDS:
+            index = other.meanings.get(LABEL, other.meanings.get(FROM_0))
+            if agreed := {form: i for form, i in pick.meanings.items() if i == index}:
+                return pick._replace(meanings=agreed)
+    return pick
 
 
-def _meanings(record: Record, field: str, labels: list[str], options: Sequence[str]) -> set[int]:
-    value: Any = record.get(field)
+def _pick(record: Record, field: str, options: Options) -> Pick:
+    value = record.get(field)
+    if isinstance(value, str) and re.fullmatch(r"""\[(['"]).*\1\]""", value):
+        value = record.structure(field)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if type(value) is int and 0 <= value < len(labels) and not labels[0].isdigit():
-        return {value}
-    text = record.as_text(field, value).strip()
-    meanings = {i for i, label in enumerate(labels) if text.strip("().").upper() == label}
-    for index, option in enumerate(options):
-        if re.fullmatch(rf"(\(?{LETTERS[index]}[.):]\s*)?{re.escape(option)}", text):
-            meanings.add(index)
-    return meanings
+    is_plain = not isinstance(value, list | dict | bool | None)
+    text = record.as_text(field, value).strip() if is_plain else str(value)
+    boxed = unstyled(", ".join(last_boxes(text)[0]) or text)
+    label = re.sub(r"^(?:OPTION|CHOICE) ?", "", boxed.upper()).strip("(). ")
+    meanings = {LABEL: options.labels.index(label)} if label in options.labels else {}
+    if field not in INDEX_FIELDS:
+        for same in (str.casefold, str):
+            for index, option in enumerate(options.texts):
+                mark = re.match(rf"\(?{LETTERS[index]}[.):]\s*", text)
+                if same(option) in (same(text), mark and same(text[mark.end() :])):
+                    meanings[TEXT] = index
+    # A number is no place if the options have numbers of their own, or have letters and that text.
+    named = options.labels[0].isdigit() or (
+        options.lettered and TEXT in meanings and isinstance(value, str)
+    )
+    place = re.fullmatch(r"(\d\d?)(?:\.0)?", label)
+    if place and options.fields and not named:
+        for form, index in ((FROM_0, int(place[1])), (FROM_1, int(place[1]) - 1)):
+            if 0 <= index < len(options.texts):
+                meanings[form] = index
+    return Pick(record.where, field, text, options, meanings)
+
+
+def likeliest_forms(picks: Iterable[Pick]) -> list[str]:
+    """The forms that make sense of the most rows."""
+    counts = Counter(form for pick in picks for form in pick.meanings)
+    return [form for form in FORMS if counts[form] == max(counts.values(), default=1)]
+
+
+def first_unsettled(picks: Iterable[Pick], forms: Sequence[str]) -> Pick | None:
+    """A row whose right option depends on which of `forms` the file has."""
+    only_places = list(forms) == [FROM_0, FROM_1]
+    for pick in picks:
+        meant = {pick.options.texts[i] for form, i in pick.meanings.items() if form in forms}
+        if len(meant) > 1 or (meant and only_places):
+            return pick
+    return None
+
+
+def unsettled_error(pick: Pick, forms: Sequence[str]) -> UserError:
+    readings = " or ".join(
+        f"{pick.options.texts[index][:30]!r} ({form})"
+        for form, index in pick.meanings.items()
+        if form in forms
+    )
+    return UserError(
+        f"{pick.where}: field {pick.field!r} is ambiguous: {pick.value[:60]!r} may mean "
+        f"{readings}, and no row settles it. State it with --field answer_form=FORM, or in a run "
+        f"with data.fields.answer_form. The forms are {', '.join(FORMS)}."
+    )
+
+
+def right_option(pick: Pick, forms: Sequence[str]) -> str:
+    """A row may give a label or a text among rows that do otherwise, but never another count."""
+    for allowed in (forms, (LABEL, TEXT)):
+        meant = {pick.options.texts[i] for form, i in pick.meanings.items() if form in allowed}
+        if len(meant) == 1:
+            return meant.pop()
+    raise UserError(
+        f"{pick.where}: field {pick.field!r} is {pick.value[:60]!r}, which names none of the "
+        f"options in {', '.join(map(repr, pick.options.fields))}. If these are no options, say so "
+        "with the field mapping choices=."
+    )

@@ -12,7 +12,7 @@ from jaxagents.data import documents, office
 from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.hub import hub_files
 from jaxagents.data.layouts import QUESTION, questions_in
-from jaxagents.data.paragraphs import PASSAGES, read_paragraphs, titled
+from jaxagents.data.paragraphs import PASSAGES, one_line, read_paragraphs, titled
 from jaxagents.data.record import Record
 from jaxagents.data.sources import read_records
 from jaxagents.types.errors import UserError
@@ -20,9 +20,19 @@ from jaxagents.types.tree import Passage, Task
 
 _log = logging.getLogger(__name__)
 
-_TEXT = ("text", "contents", "content", "passage", "paragraph_text", "body", "abstract")
+_TEXT = (
+    "text",
+    "contents",
+    "content",
+    "passage",
+    "paragraph_text",
+    "body",
+    "abstract",
+    "sentences",
+)
 _ID = ("id", "_id", "docid", "passage_id", "pid")
 _TITLE = ("title", "wikipedia_title")
+_MAX_FIELDS = 100
 _NESTED = (*QUESTION, "paragraphs", "qas")
 
 
@@ -96,10 +106,14 @@ def _is_prose(path: Path) -> bool:
 
 def _record_passages(source: str) -> Iterator[Passage]:
     records = read_records(source, [*_TEXT, *_NESTED], [*_ID, *_TITLE, *PASSAGES])
-    first = next(records, None)
-    if first is None:
+    head = list(itertools.islice(records, 2))
+    if not head:
         return
-    records = itertools.chain([first], records)
+    first, records = head[0], itertools.chain(head, records)
+    if len(head) == 1 and _is_keyed_by_title(first):
+        for position, (title, text) in enumerate(first.values.items()):
+            yield Passage(title.strip(), one_line(first, title, text), id=str(position))
+        return
     if first.first(_NESTED) and (first.first(PASSAGES) or not first.first(_TEXT)):
         questions = (question for record in records for question in questions_in(record))
         yield from _distinct(
@@ -118,6 +132,16 @@ def _record_passages(source: str) -> Iterator[Passage]:
         _log.warning("%s: a passage has no text; the corpus has %d of these.", where, empty)
 
 
+def _is_keyed_by_title(record: Record) -> bool:
+    """KAG's and HippoRAG's layout: one object, with a text or its sentences under each title."""
+    values = record.values.values()
+    lists = [v for v in values if isinstance(v, list) and all(isinstance(s, str) for s in v)]
+    if not values or len(lists) + sum(isinstance(v, str) for v in values) < len(values):
+        return False
+    # Among thousands of titles, one may well be "Text" or "Question".
+    return len(values) > _MAX_FIELDS or not record.present((*_TEXT, *_ID, *_TITLE, *_NESTED))
+
+
 def _passage(position: int, record: Record) -> Passage:
     field = record.first(_TEXT) or record.first_present(_TEXT)
     if field is None:
@@ -125,7 +149,8 @@ def _passage(position: int, record: Record) -> Passage:
     # An empty text is a passage, but a null or a row that stops short is a mistake.
     if record.raw(field) is None:
         raise record.error(field, "has no value")
-    title, text = record.text(record.first(_TITLE)).strip(), record.text(field)
+    title, value = record.text(record.first(_TITLE)).strip(), record.get(field)
+    text = one_line(record, field, value) if isinstance(value, list) else record.text(field)
     if field == "contents":
         first_line, rest = titled(text)
         if not title or first_line == title:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxagents.data.chats import CHATS, is_message
 from jaxagents.data.record import (
     MAX_DEPTH,
     MAX_RECORD_CHARS,
@@ -31,8 +32,7 @@ def json_records(chunks: Iterator[str], name: str, expected: Sequence[str]) -> I
     first = True
     while char := scanner.peek():
         if char == "[":
-            for _ in scanner.members("]"):
-                yield scanner.record()
+            yield from _array(scanner, chats=CHATS[0] in expected)
         elif first and char == "{" and not scanner.at_record(expected):
             start = scanner.where
             yield from _unwrap(scanner, expected)
@@ -41,6 +41,23 @@ def json_records(chunks: Iterator[str], name: str, expected: Sequence[str]) -> I
         else:
             yield scanner.record()
         first = False
+
+
+def _array(scanner: "_Scanner", *, chats: bool) -> Iterator[Record]:
+    """An array's records. With `chats`, an array of messages is itself one record."""
+    start = scanner.where
+    messages: list[Mapping[str, Any]] = []
+    for index, _ in enumerate(scanner.members("]")):
+        if chats and scanner.peek() == "[":
+            yield Record(scanner.where, {CHATS[0]: scanner.value()})
+            continue
+        record = scanner.record()
+        if messages or (chats and not index and is_message(record)):
+            messages.append(record.values)
+        else:
+            yield record
+    if messages:
+        yield Record(start, {CHATS[0]: messages})
 
 
 def _unwrap(scanner: "_Scanner", expected: Sequence[str]) -> Iterator[Record]:

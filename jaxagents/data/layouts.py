@@ -1,16 +1,17 @@
-"""Makes a task of a record, by recognising its layout."""
+"""The layouts of task files, as a table, and how a record is matched to one."""
 
-import dataclasses
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from jaxagents.data.answers import ANSWERS, read_answers
-from jaxagents.data.choices import ANSWER_INDEX, CHOICES, with_choices
-from jaxagents.data.paragraphs import EVIDENCE, PASSAGES, read_paragraphs
+from jaxagents.data.answers import ANSWERS
+from jaxagents.data.chats import CHATS
+from jaxagents.data.maths_gold import Look, look_of
+from jaxagents.data.options import CHOICES
+from jaxagents.data.other_tasks import read_abstract, read_humaneval, read_mbpp
+from jaxagents.data.paragraphs import EVIDENCE, PASSAGES
+from jaxagents.data.questions import read_question
 from jaxagents.data.record import Record, fold
-from jaxagents.types.errors import UserError
-from jaxagents.types.tree import Passage, Task
+from jaxagents.data.row import Names, Row
 
 QUESTION = (
     "question",
@@ -21,20 +22,59 @@ QUESTION = (
     "prompt",
     "input",
 )
-ID = ("id", "_id", "question_id", "task_id", "pid", "qid", "uid", "unique_id")
-USUAL_NAMES = {
-    "question": QUESTION,
+ID = ("id", "_id", "question_id", "task_id", "pid", "qid", "uid", "unique_id", "record_id")
+USUAL_NAMES: Names = {
+    "question": (*QUESTION, *CHATS),
+    "body": ("body",),
     "answers": ANSWERS,
     "id": ID,
     "passages": PASSAGES,
     "evidence": EVIDENCE,
-    "choices": CHOICES,
+    "choices": (*CHOICES, "question.choices"),
 }
-# What marks a task that has no question field: MBPP, an abstract, and SQuAD's nesting.
-OTHER_MARKS = ("test_list", "abstract", "paragraphs", "qas")
+# What marks a task that has no question field.
+OTHER_MARKS = ("instruction", "test_list", "abstract", "paragraphs", "qas")
+_ALSO_GOLD = ("tests", "messages")
+_READ_ANYWHERE = {"scorer", "answeraliases"}
 
-_FORMAT_INSTRUCTION = "When ready, output the final answer enclosed in <answer>"
-_WORKED_ANSWER = re.compile(r"(?:^|\s)####\s*(-?[\d.,/]+)\s*$")
+
+@dataclass(frozen=True)
+class Layout:
+    marks: tuple[str, ...]
+    """A record has all of these fields,"""
+    lacks: tuple[str, ...] = ()
+    """and none of these."""
+    names: Names = field(default_factory=dict)
+    """Where it departs from the usual names."""
+    read: Callable[[Record, Names], Row] = read_question
+    maths: bool = False
+    """Whether an answer that is a number or a formula is maths, whatever the other rows hold."""
+
+
+_READING: Names = {"body": ("body", "passage", "article", "story", "context")}
+# The first that fits is used.
+LAYOUTS = {
+    "HumanEval": Layout(("entry_point", "test"), read=read_humaneval),
+    "MBPP": Layout(("test_list",), read=read_mbpp),
+    "abstracts": Layout(("abstract",), lacks=USUAL_NAMES["question"], read=read_abstract),
+    # `query` is what the model is asked, and `question` is raw material.
+    "AgentFlow": Layout(("pid", "query"), names={"question": ("query",)}),
+    "OlympiadBench": Layout(
+        ("final_answer", "answer_type"), names={"body": ("context",), "passages": ()}, maths=True
+    ),
+    "TabMWP": Layout(("table", "ans_type"), names={"body": ("table",)}, maths=True),
+    "RACE, AGIEval, LogiQA": Layout(("options",), names=_READING),
+    "reading with choices": Layout(("choices",), names=_READING),
+    "SVAMP, ASDiv": Layout(("body",), maths=True),
+    "MATH": Layout(("problem",), maths=True),
+    "Alpaca": Layout(
+        ("instruction",),
+        lacks=tuple(name for name in USUAL_NAMES["question"] if name != "input"),
+        names={"question": ("instruction",), "body": ("input",), "answers": (*ANSWERS, "output")},
+    ),
+    "TRL": Layout(("prompt", "completion"), names={"answers": (*ANSWERS, "completion")}),
+    "question and answer": Layout(()),
+}
 
 
 def questions_in(record: Record) -> Iterator[Record]:
@@ -54,166 +94,56 @@ def questions_in(record: Record) -> Iterator[Record]:
             yield Record(f"{where}, question {number}", {**shared, **question})
 
 
-def to_task(record: Record, fields: Mapping[str, str]) -> Task:
-    """The task, whose id is empty if the record has none. `fields` overrides the usual names."""
-    names = {role: _field(record, role, fields.get(role)) for role in USUAL_NAMES}
+def read_row(record: Record, fields: Mapping[str, str]) -> Row:
+    """`fields` overrides the usual names. The task's id is empty if the record has none."""
+    mapped = _mapped_names(record, fields)
+    layout = next(
+        layout
+        for layout in LAYOUTS.values()
+        if record.present(layout.marks) == layout.marks
+        and not (layout.lacks and record.present((*layout.lacks, *mapped.get("question", ()))))
+    )
+    names = {**USUAL_NAMES, **layout.names, **mapped}
+    # A field that a mapping gives another role is not also a part of the question.
+    taken = {fold(name) for role in mapped.keys() - {"body"} for name in mapped[role]}
+    names["body"] = tuple(name for name in names["body"] if fold(name) not in taken)
+    row = layout.read(record, names)
+    if layout.maths and row.look is Look.TEXT and look_of(row.as_maths) is Look.PLAIN:
+        row.look = Look.PLAIN
+    if layout.maths and row.look is Look.PLAIN:
+        row.look = Look.MATHS
 
-    if record.get("entry_point") and record.get("test"):
-        task = _humaneval(record, names["question"])
-    elif record.get("test_list"):
-        task = _mbpp(record, names["question"] or "text")
-    elif record.get("abstract") and not names["question"]:
-        task = _abstract(record)
-    else:
-        task = _question(record, names, fields)
-
-    shown = [name.strip() for name in fields.get("info", "").split(",") if name.strip()]
-    for name in shown:
-        if not record.has(name):
-            raise record.missing(name)
+    name, shown = record.first(names["id"]), names.get("info", ())
+    row.used |= {"id": (name,) if name else (), "info": shown}
+    row.used = {role: tuple(map(record.spelling, some)) for role, some in row.used.items()}
+    read = {name for role, some in row.used.items() if role not in _ALSO_GOLD for name in some}
     # Any field that is not understood may give the answer away, so only the reward sees it.
-    used = {fold(name) for name in [*names.values(), *shown] if name}
-    rest = {key: value for key, value in record.values.items() if fold(key) not in used}
-    return dataclasses.replace(
-        task,
-        id=record.text(names["id"]).strip(),
-        info={**task.info, **{name: record.get(name) for name in shown}},
-        gold={**rest, **task.gold},
+    rest = {k: value for k, value in record.values.items() if k not in read or k == "solution"}
+    known = {fold(name.partition(".")[0]) for some in row.used.values() for name in some}
+    row.unused = tuple(
+        key for key in rest if key not in read and fold(key) not in known | _READ_ANYWHERE
     )
-
-
-def _field(record: Record, role: str, mapped: str | None) -> str | None:
-    if mapped and not record.has(mapped):
-        raise record.missing(mapped)
-    names = USUAL_NAMES[role] if mapped is None else [mapped] if mapped else []
-    return record.first_present(names) if role in ("question", "answers") else record.first(names)
-
-
-def _question(record: Record, names: Mapping[str, str | None], fields: Mapping[str, str]) -> Task:
-    field = names["question"]
-    numbers = _four_numbers(record, field)
-    # In AgentFlow's files `query` is what the model is asked; `question` is raw material.
-    if "question" not in fields and record.get("query") and (numbers or record.has("pid")):
-        field = "query"
-    if numbers and field != "query":
-        question = f"Use each of {numbers} once, with + - * / and brackets, to make 24."
-    else:
-        question = _question_text(record, field)
-    # The team's own prompt sets the format, and these words would end up in search queries.
-    question = question.partition(_FORMAT_INSTRUCTION)[0].strip() or question
-    passages, evidence = read_paragraphs(record, names["passages"], names["evidence"])
-    task = Task(question, passages=passages, evidence=evidence)
-
-    answer = names["answers"]
-    if numbers:
-        answers = read_answers(record, answer) if answer else ()
-        return Task(question, answers, info={"numbers": numbers}, gold={"scorer": "game24"})
-    if fields.get("answers") == "":
-        return with_choices(task, record, names["choices"], None) if names["choices"] else task
-    if names["choices"]:
-        given = record.first([answer or "answer", *ANSWER_INDEX])
-        if given is None:
-            raise _missing(record, answer or "answer")
-        return with_choices(task, record, names["choices"], given)
-    answers, is_maths = _answers(record, answer)
-    return dataclasses.replace(task, answers=answers, gold={"scorer": "math"} if is_maths else {})
-
-
-def _missing(record: Record, field: str) -> UserError:
-    example = "question=NAME" if field == "question" else "answers=NAME, or answers= for none"
-    return record.missing(field, f". A field mapping names another: {example}")
-
-
-def _question_text(record: Record, field: str | None) -> str:
-    if field is None or record.get(field) is None:
-        raise _missing(record, field or "question")
-    value = record.get(field)
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        asked = [message.get("content") for message in value if message.get("role") == "user"]
-        if len(asked) != 1:
-            raise record.error(field, f"must hold one user message, not {len(asked)}")
-        value = asked[0]
-    elif isinstance(value, dict) and "text" in value:
-        value = value["text"]
-    if not (text := record.as_text(field, value).strip()):
-        raise record.error(field, "is empty")
-    return text
-
-
-def _four_numbers(record: Record, field: str | None) -> tuple[int, ...]:
-    value = record.get(field) if field else None
-    if isinstance(value, str) and re.fullmatch(r"\s*\[[\d\s,]{7,30}\]\s*", value):
-        value = re.findall(r"\d+", value)
-    if not isinstance(value, list) or len(value) != 4:
-        return ()
-    texts = [str(number).strip().removesuffix(".0") for number in value]
-    return tuple(map(int, texts)) if all(re.fullmatch(r"\d{1,9}", t) for t in texts) else ()
-
-
-def _answers(record: Record, field: str | None) -> tuple[tuple[str, ...], bool]:
-    """The answers, and whether they are to be compared as maths."""
-    is_maths = (
-        record.has("problem")
-        or (field == "final_answer" and record.has("difficulty"))  # DeepMath
-        or str(record.get("ability")).lower() == "math"  # verl
-        or (record.has("pid") and type(record.get("answer")) in (int, float))  # AIME, AMC
-        or record.get("scorer") == "math"
+    scorer = record.text("scorer").strip()
+    row.where, row.task = (
+        record.where,
+        replace(
+            row.task,
+            id=record.text(name).strip(),
+            info={**row.task.info, **{name: record.get(name) for name in shown}},
+            gold={**rest, **row.task.gold, **({"scorer": scorer} if scorer else {})},
+        ),
     )
-    if field is None:
-        if is_maths and (boxed := _last_boxed(record.text("solution"))):
-            return (boxed,), True
-        raise _missing(record, "answer")
-    answers = read_answers(record, field, verbatim=is_maths)
-    if len(answers) == 1 and (worked := _WORKED_ANSWER.search(answers[0][-200:])):
-        return (re.sub(r"(?<=\d),(?=\d{3}\b)", "", worked[1]),), True
-    if not answers:
-        # SQuAD 2 marks a question that has no answer, which the empty reply matches.
-        if record.get("is_impossible") is True or record.get(f"{field}.text") == []:
-            return ("",), False
-        raise record.error(field, "is empty")
-    aliases = read_answers(record, "answer_aliases")
-    return tuple(dict.fromkeys(answers + aliases)), is_maths
+    return row
 
 
-def _last_boxed(solution: str) -> str:
-    _, found, rest = solution.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()].strip()
-    return ""
-
-
-def _humaneval(record: Record, field: str | None) -> Task:
-    if field is None or record.get(field) is None:
-        raise record.missing(field or "prompt")
-    name = record.text("entry_point").strip()
-    # As published, `test` defines `check` and never calls it, so any code would pass.
-    test = f"{record.text('test')}\n\ncheck({name})\n"
-    gold = {"tests": (test,), "solution": record.text(field) + record.text("canonical_solution")}
-    return Task(record.text(field), info={"entry_point": name, "tests": (), "setup": ""}, gold=gold)
-
-
-def _mbpp(record: Record, field: str) -> Task:
-    if record.get(field) is None:
-        raise record.missing(field)
-    tests = _lines_of_code(record, "test_list")
-    setup = [*_lines_of_code(record, "test_imports"), record.text("test_setup_code")]
-    # The text does not name the function, so one test has to be shown.
-    info: dict[str, Any] = {"tests": tests[:1], "setup": "\n".join(setup).strip()}
-    gold = {"tests": tests[1:], "solution": record.text("code")}
-    return Task(record.text(field).strip(), info=info, gold=gold)
-
-
-def _lines_of_code(record: Record, field: str) -> tuple[str, ...]:
-    lines = record.structure(field) or []
-    lines = lines if isinstance(lines, list) else [lines]
-    return tuple(record.as_text(field, line) for line in lines)
-
-
-def _abstract(record: Record) -> Task:
-    title, text = (" ".join(record.text(name).split()) for name in ("title", "abstract"))
-    if not title:
-        raise record.missing("title")
-    return Task(title, passages=(Passage(title, text),), info={"source": text})
+def _mapped_names(record: Record, fields: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    names = {}
+    for role, given in fields.items():
+        several = role in ("info", "choices") and not record.has(given)
+        names[role] = tuple(filter(None, map(str.strip, given.split(",") if several else [given])))
+        for name in names[role]:
+            if not record.has(name):
+                raise record.missing(name)
+    if len(names.get("choices", ())) > 1:
+        names["columns"] = names["choices"]
+    return names

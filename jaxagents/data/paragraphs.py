@@ -43,12 +43,18 @@ def read_paragraphs(
     return passages, tuple(dict.fromkeys(evidence))
 
 
+def is_one_text(value: Any) -> bool:
+    """Whether it is a text, and not a list or an object that was written into one."""
+    starts = ("[[", "[{", '["', "['", "{", "[]")
+    return isinstance(value, str) and not value.lstrip().startswith(starts)
+
+
 def _marked_passages(record: Record, field: str) -> list[tuple[Passage, bool]]:
     value = record.get(field)
-    if not isinstance(value, str) or value.lstrip().startswith(("[[", "[{", '["', "['", "{", "[]")):
+    if not is_one_text(value):
         value = record.structure(field)
     if isinstance(value, str):  # SQuAD: the one paragraph holds the answer.
-        return [(Passage(record.text("title").strip(), _join(record, field, value)), True)]
+        return [(Passage(record.text("title").strip(), one_line(record, field, value)), True)]
     return [_marked_passage(record, field, item) for item in _rows(record, field, value)]
 
 
@@ -68,9 +74,11 @@ def _rows(record: Record, field: str, value: Any) -> list[Any]:
 
 def _marked_passage(record: Record, field: str, item: Any) -> tuple[Passage, bool]:
     if isinstance(item, str):
-        return Passage("", _join(record, field, item)), False
+        return Passage("", one_line(record, field, item)), False
     if isinstance(item, list) and len(item) == 2:
-        return Passage(record.as_text(field, item[0]).strip(), _join(record, field, item[1])), False
+        return Passage(
+            record.as_text(field, item[0]).strip(), one_line(record, field, item[1])
+        ), False
     if not isinstance(item, dict):
         raise record.error(field, f"holds {repr(item)[:60]}, which is not a paragraph")
     inner = Record(f"{record.where}, in {field!r}", item)
@@ -84,10 +92,10 @@ def _marked_passage(record: Record, field: str, item: Any) -> tuple[Passage, boo
     supports = str(inner.get(flag)).strip().lower() if flag else "false"
     if supports not in ("true", "yes", "1", "1.0", "false", "no", "0", "0.0"):
         raise inner.error(str(flag), f"must be true or false, not {supports[:40]!r}")
-    return Passage(title, _join(record, field, text)), supports in ("true", "yes", "1", "1.0")
+    return Passage(title, one_line(record, field, text)), supports in ("true", "yes", "1", "1.0")
 
 
-def _join(record: Record, field: str, text: Any) -> str:
+def one_line(record: Record, field: str, text: Any) -> str:
     """One line of text, so that copies which differ only in spacing are one paragraph."""
     if isinstance(text, list):
         sentences = [record.as_text(field, sentence) for sentence in text]

@@ -1,26 +1,19 @@
 """One row of a data file, which knows where it came from."""
 
-import ast
 import functools
-import json
 import math
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxagents.data.printed import parse_printed
 from jaxagents.types.errors import UserError
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"is over the limit of {MAX_RECORD_CHARS:,} characters"
 TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} levels"
-
-_QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
-_QUOTED_LIST = re.compile(rf"\[(?:\s*+{_QUOTED}\s*+,?)++\s*\]")
-# Python's parser needs hundreds of bytes for each character of a literal.
-_MAX_LITERAL_CHARS = 1_000_000
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,6 +28,12 @@ def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
     for key in keys:
         spellings.setdefault(fold(key), []).append(key)
     return spellings
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(keys: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    """A file's records share their keys, so each list of usual names is gone through once."""
+    return tuple(name for name in names if names_any(keys, [name]))
 
 
 def names_any(keys: Iterable[str], names: Iterable[str]) -> bool:
@@ -81,8 +80,18 @@ class Record:
         if fold(name) in _spellings(tuple(self.values)):
             return True
         outer, _, last = name.rpartition(".")
-        parent = self.structure(outer) if outer else None
+        parent = self.get(outer) if outer else None
+        if isinstance(parent, str) and parent.lstrip().startswith("{"):
+            parent = self.structure(outer)
         return isinstance(parent, Mapping) and fold(last) in _spellings(tuple(parent))
+
+    def spelling(self, name: str) -> str:
+        """The name as the file has it."""
+        return (
+            name
+            if name in self.values
+            else _spellings(tuple(self.values)).get(fold(name), [name])[0]
+        )
 
     def get(self, name: str) -> Any:
         """The field's value; None if it is absent or blank."""
@@ -100,11 +109,16 @@ class Record:
 
     def first(self, names: Iterable[str]) -> str | None:
         """The first of `names` that has a value."""
-        return next((name for name in names if self.get(name) is not None), None)
+        return next((name for name in self.present(names) if self.get(name) is not None), None)
+
+    def present(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of `names` that are there, even if blank."""
+        named = _named(tuple(self.values), tuple(names))
+        return named and tuple(name for name in named if "." not in name or self.has(name))
 
     def first_present(self, names: Iterable[str]) -> str | None:
         """Like `first`, but a blank field is not passed over for one that means something else."""
-        return next(filter(self.has, names), None)
+        return next(iter(self.present(names)), None)
 
     def structure(self, name: str) -> Any:
         """Like `get`, but a list or an object that was written into a string is parsed."""
@@ -147,7 +161,7 @@ class Record:
         if text[:1] + text[-1:] not in ("[]", "{}"):
             return value
         try:
-            parsed = _parse_literal(text)
+            parsed = parse_printed(text)
         except (RecursionError, MemoryError):
             raise self.error(name, TOO_DEEP) from None
         except (ValueError, SyntaxError, TypeError):
@@ -160,18 +174,3 @@ class Record:
         if too_deep(parsed):
             raise self.error(name, TOO_DEEP)
         return parsed
-
-
-def _parse_literal(text: str) -> Any:
-    """JSON, or what Python and NumPy print for a list."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        if len(text) > _MAX_LITERAL_CHARS:
-            raise
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About the backslashes of LaTeX.
-        if _QUOTED_LIST.fullmatch(text):
-            # NumPy prints no commas, and Python would join ['a' 'b'] into one string.
-            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
-        return json.loads(json.dumps(ast.literal_eval(text)))

@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 
 _DELIMITERS = "\t,;|"
 _HEADER_LINES = 30
+_MIN_ROWS = 4  # Fewer lines than this, with a blank one under them, are a title block.
 _MAX_HEADER_CHARS = 100_000
 # The rule under a header and the fence around a table that was copied from Markdown.
 _DECORATION = re.compile(r"[\s|+:=-]{3,}|```\w*\s*")
@@ -98,13 +99,31 @@ def _find_header(top: list[str], name: str, known: Sequence[str]) -> tuple[int, 
             f"{name}, line {index + 1}: {line.strip()[:80]!r} is neither JSON nor the header of a "
             f"table with a field {known[0]!r}. Add a header, or name the fields with a mapping."
         )
-    index, delimiter, header = found
-    for number, line in enumerate(top[:index], 1):
-        if sum(map(bool, _split(line, delimiter))) >= sum(map(bool, header)):
-            _log.warning(
-                "%s, line %d: skipped %r, above the header.", name, number, line.strip()[:60]
-            )
+    _check_lines_above(top, *found, name, known)
     return found
+
+
+def _check_lines_above(
+    top: list[str], above: int, delimiter: str, header: list[str], name: str, known: Sequence[str]
+) -> None:
+    """A title may stand above the header. Rows that a sort has put there must not be lost."""
+    needed = max(sum(names_any([cell], known) for cell in header), min(len(header), 2))
+    lines = [_split(line, delimiter) for line in top[:above]]
+    rows = [
+        number
+        for number, cells in enumerate(lines, 1)
+        if sum(map(bool, cells)) >= needed and not cells[0].endswith(":")
+    ]
+    set_apart = bool(rows) and not all(map(any, lines[rows[-1] :]))
+    if rows and not (set_apart and len(rows) < _MIN_ROWS):
+        raise UserError(
+            f"{name}, line {rows[0]}: {top[rows[0] - 1].strip()[:60]!r} looks like a row, but the "
+            f"header is on line {above + 1}. Move the header to the top, or put a blank line "
+            "under a title."
+        )
+    for number in rows:
+        line = top[number - 1].strip()[:60]
+        _log.warning("%s, line %d: skipped %r, above the header.", name, number, line)
 
 
 def _rows(

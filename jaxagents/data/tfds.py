@@ -15,17 +15,33 @@ _log = logging.getLogger(__name__)
 _SOURCE = re.compile(r"tfds:(?P<name>[^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(?P<split>.+))?")
 
 
+def require_split(source: str) -> None:
+    """For an evaluation, which must never fall back on `train`."""
+    parsed = _SOURCE.fullmatch(source)
+    if parsed and not parsed["split"]:
+        with _reading(source):
+            splits = sorted(map(str, _prepared(parsed["name"]).info.splits))
+        if len(splits) > 1:
+            raise UserError(
+                f"{source} is evaluated on, so name its split after a colon: {', '.join(splits)}."
+            )
+
+
 def tfds_examples(source: str) -> Iterator[Any]:
     """The examples of `tfds:NAME[/CONFIG][:VERSION][:SPLIT]`, prepared first if need be."""
     parsed = _SOURCE.fullmatch(source)
     if not parsed:
         raise UserError(f"{source} must be tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
-    try:
-        # The library prints its progress, and stdout is kept for results.
-        with contextlib.redirect_stdout(sys.stderr):
-            builder = _prepared(parsed["name"])
+    with _reading(source):
+        builder = _prepared(parsed["name"])
         examples = builder.as_data_source(split=parsed["split"] or _default_split(source, builder))
         yield from examples
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # A builder can raise anything, from a download to an import.
         cause = " ".join(str(error).partition("Available datasets")[0].split())[:400]
         raise UserError(f"{source} could not be read: {cause}") from error
@@ -40,8 +56,10 @@ def _prepared(name: str) -> Any:
         # What is on disk needs neither the builder's code nor the network.
         builder = read_only_builder.builder_from_files(name, data_dir=folder)
     except tfds.core.DatasetNotFoundError:
-        builder = tfds.builder(name, data_dir=folder, file_format="array_record")
-        builder.download_and_prepare()
+        # The library prints its progress, and stdout is kept for results.
+        with contextlib.redirect_stdout(sys.stderr):
+            builder = tfds.builder(name, data_dir=folder, file_format="array_record")
+            builder.download_and_prepare()
     if builder.info.file_format not in tfds.core.FileFormat.with_random_access():
         raise UserError(
             f"{builder.data_dir} holds TFRecord files, which need TensorFlow. Prepare it with "

@@ -1,4 +1,5 @@
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -64,5 +65,19 @@ def test_a_pipe_is_read_without_loading_heavy_packages():
         "assert not heavy & set(sys.modules)"
     )
     command = [sys.executable, "-c", script]
-    out = subprocess.check_output(command, input="question,answer\nq,a\n", text=True)
-    assert json.loads(out)["answers"] == ["a"]
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}
+    out = subprocess.check_output(command, input="question,answer\nq,ä\n".encode(), env=plain)
+    assert json.loads(out)["answers"] == ["ä"]
+
+
+def test_data_prints_text_as_it_is_and_says_how_it_read(tmp_path, capsys):
+    (tmp_path / "set").write_text("Question,Answer,Note\nWo?,Zürich\x9b,x\n", encoding="utf-8")
+    assert main(["data", str(tmp_path / "set")]) == 0
+    out, err = capsys.readouterr()
+    assert '"Zürich\\u009b"' in out
+    assert err.splitlines() == [
+        f"{tmp_path / 'set'}: read 1 row, skipped 0.",
+        "  Fields: question from 'Question'; answers from 'Answer'.",
+        "  Unused: 'Note'.",
+        "  Scorer: hotpotqa_f1.",
+    ]

@@ -111,3 +111,13 @@ def test_long_text_is_cut_between_sentences_and_nothing_is_lost(tmp_path):
 def test_text_without_spaces_is_cut_too(tmp_path):
     pieces = [piece for _, _, piece in read(tmp_path / "a.txt", "山" * 250)]
     assert pieces == ["山" * 100, "山" * 100, "山" * 50]
+
+
+def test_a_corpus_may_be_keyed_by_title(tmp_path):
+    articles = {"Absalon": ["A bishop.", " He built."], "Oslo": "A city."}
+    wanted = [("0", "Absalon", "A bishop. He built."), ("1", "Oslo", "A city.")]
+    assert read(tmp_path / "c.json", json.dumps(articles)) == wanted
+    many = {"Text": ["Words."], "Question": ["A query."]} | {f"T{n}": ["x"] for n in range(200)}
+    assert len(read(tmp_path / "c.json", json.dumps(many))) == 202
+    with pytest.raises(UserError, match="field 'text' is missing"):
+        read(tmp_path / "c.json", json.dumps([{"name": "Oslo", "words": "A city."}] * 2))

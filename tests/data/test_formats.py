@@ -176,9 +176,15 @@ def test_an_unquoted_tsv_keeps_its_quotation_marks(read):
     assert read('id\tquestion\tanswer\n1\t"Jaws" is by?\tHim\n') == [("1", '"Jaws" is by?', "Him")]
 
 
-def test_a_row_above_the_header_is_not_skipped_in_silence(read, caplog):
-    assert read("q0,Stray?,Yes\n" + table()) == ROWS
-    assert "line 1: skipped 'q0,Stray?,Yes'" in caplog.text
+def test_rows_that_a_sort_put_above_the_header_are_not_lost(read):
+    for sheet in ("q0,Stray?,Yes\n" + table(), "Age?,9,\nquestion,answer,note\nWho?,Me,\n"):
+        with pytest.raises(UserError, match=r"line 1: .* looks like a row, but the header is on"):
+            read(sheet)
+
+
+def test_a_title_as_wide_as_the_table_needs_a_blank_line_under_it(read, caplog):
+    assert read("Quiz,autumn,round 2\n\n" + table()) == ROWS
+    assert "line 1: skipped 'Quiz,autumn,round 2'" in caplog.text
 
 
 def test_half_a_surrogate_pair_becomes_a_replacement_character(read):

@@ -85,7 +85,7 @@ def test_a_flag_written_as_text_is_understood(read):
 @pytest.mark.parametrize(
     "record",
     [
-        {"choices": ["7", "2", "1"], "answer": 1},
+        {"choices": ["7", "2", "1"], "answer": "2", "answer_idx": 1},
         {"choices": ["7", "2", "1"], "answer": "B"},
         {"options": ["A. 7", "B. 2", "C. 1"], "answer": "2"},
         {"options": {"A": "7", "B": "2", "C": "1"}, "answer_idx": "B"},
@@ -104,8 +104,8 @@ def test_an_answer_that_is_both_a_label_and_a_text_needs_its_index(read):
     with pytest.raises(UserError, match="field 'answer' is ambiguous"):
         read(record)
     assert read(record | {"answer_idx": 1})[0].answers == ("A",)
-    with pytest.raises(UserError, match="not an option's text, letter or integer index"):
-        read(record | {"answer": 3})
+    with pytest.raises(UserError, match="names none of the options"):
+        read(record | {"answer": 4})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""Questions that come as chat messages, in the layouts of verl, TRL and ShareGPT."""
+
+import re
+from typing import Any, NamedTuple
+
+from jaxagents.data.record import Record
+
+CHATS = ("messages", "conversations", "conversation")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
+_SPEAKER, _CONTENT = ("role", "from"), ("content", "value", "text")
+
+
+class Chat(NamedTuple):
+    messages: list[dict[str, str]]
+    """Up to the user's last one. What follows would give the answer away."""
+    reply: Any
+    """What the assistant's closing message holds, if there is one."""
+
+    @property
+    def question(self) -> str:
+        turns = [message for message in self.messages if message["role"] != "system"]
+        if len(turns) == 1:
+            return turns[0]["content"]
+        return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
+
+
+def is_message(record: Record) -> bool:
+    return bool(_role_of(record.values) and record.present(_CONTENT))
+
+
+def _role_of(value: Any) -> str | None:
+    """The role of a message, by its usual name; None for anything else."""
+    if not isinstance(value, dict):
+        return None
+    message = Record("", value)
+    return _ROLES.get(str(message.get(message.first(_SPEAKER) or "role")).strip().lower())
+
+
+def read_chat(record: Record, field: str) -> Chat | None:
+    """None if the field holds no messages."""
+    value = record.get(field)
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value):
+        value = record.structure(field) if value.rstrip().endswith("]") else value
+    if not isinstance(value, list) or not any(roles := list(map(_role_of, value))):
+        return None
+    if None in roles:
+        raise record.error(field, f"holds {repr(value[roles.index(None)])[:60]}, not a message")
+    if "user" not in roles:
+        raise record.error(field, "holds no message from the user")
+    turns = [Record(f"{record.where}, in {field!r}", message) for message in value]
+    asked = len(roles) - roles[::-1].index("user")
+    messages = [
+        {"role": str(role), "content": _content(turn)}
+        for role, turn in zip(roles[:asked], turns, strict=False)
+    ]
+    if roles[-1] != "assistant":
+        return Chat(messages, None)
+    gold = turns[-1].get("ground_truth")
+    return Chat(messages, _content(turns[-1]) if gold is None else gold)
+
+
+def _content(message: Record) -> str:
+    field = message.first(_CONTENT) or "content"
+    parts = message.get(field)
+    if not isinstance(parts, list):
+        return message.text(field).strip()
+    for part in parts:
+        if isinstance(part, dict) and part.get("text") is None:
+            raise message.error(field, f"holds a part of type {part.get('type')!r}, and not text")
+    texts = (part["text"] if isinstance(part, dict) else part for part in parts)
+    return "\n".join(message.as_text(field, text) for text in texts).strip()
