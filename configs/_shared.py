@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.preset import Preset
 from jaxagents.config.recipes import sized
 
 WIKIPEDIA = "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz"
@@ -58,7 +59,7 @@ _SEARCH_SIZES: dict[str, list[Mapping[str, Any]]] = {
             "data": {"train": HOTPOTQA, "eval": HOTPOTQA_DEV, "eval_limit": 100},
             "team_options": {"prompts": "guided", "hits": 1, "passage_tokens": 56},
             # So small a model is too seldom exactly right to learn from EM.
-            "reward_options.metric": "hotpotqa_f1",
+            "reward_options.metric": Preset("hotpotqa_f1"),
             "role": {"max_prompt_tokens": 320, "max_tokens": 12, "temperature": 0.8},
             "rollout.tasks": 4,
             "branching.group": 5,

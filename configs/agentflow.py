@@ -3,6 +3,7 @@
 from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
+from jaxagents.config.preset import Preset
 from jaxagents.config.recipes import sized
 
 _COMMON = {
@@ -50,7 +51,7 @@ _SMALL = {
     "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},
     "team_options": {"prompts": "guided", "turns": 2, "result_tokens": 80},
     # So small a model is no judge, and is seldom exactly right.
-    "reward_options.metric": "hotpotqa_f1",
+    "reward_options.metric": Preset("hotpotqa_f1"),
     "role": {"max_prompt_tokens": 576, "max_tokens": 12},
     "roles.generator.system": "Answer in a few words.",
     "roles.executor.max_tokens": 20,
@@ -72,7 +73,7 @@ _DEMO = {
         for name in ("master", "rival", "town", "craft", "pet")
     ],
     "team_options.prompts": "terse",
-    "reward_options.metric": "em",
+    "reward_options.metric": Preset("em"),
     "role": {"max_prompt_tokens": 60, "max_tokens": 4},
     "warm_start": {
         "source": "jaxagents.demo.warm_starts.flow:demonstrations",

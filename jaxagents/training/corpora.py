@@ -109,7 +109,7 @@ class Corpora:
 
     @cached_property
     def _held_out(self) -> list[Dataset]:
-        return read_datasets(self._config.data.eval, self._config)
+        return read_datasets(self._config.data.eval, self._config, held_out=True)
 
     def _pooled(self, datasets: Sequence[Dataset], hosts: Hosts) -> tuple[str, Search] | None:
         passages = tuple(pool_passages(task for data in datasets for task in data.tasks))

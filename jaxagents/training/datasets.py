@@ -9,7 +9,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.functions import IN_MEMORY
-from jaxagents.data.reading import read_tasks
+from jaxagents.data.reading import read_source
+from jaxagents.data.summary import Reading
+from jaxagents.data.tfds import require_split
 from jaxagents.demo import worlds
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
@@ -19,9 +21,10 @@ from jaxagents.types.tree import Task
 class Dataset:
     name: str
     tasks: Sequence[Task]
+    reading: Reading | None = None
 
 
-def read_datasets(sources: Any, config: ConfigDict) -> list[Dataset]:
+def read_datasets(sources: Any, config: ConfigDict, *, held_out: bool = False) -> list[Dataset]:
     """`sources` is a source, a list of sources, or a list of tasks."""
     if isinstance(sources, list) and sources and all(isinstance(s, Task) for s in sources):
         numbered = [replace(task, id=task.id or str(n)) for n, task in enumerate(sources)]
@@ -32,15 +35,19 @@ def read_datasets(sources: Any, config: ConfigDict) -> list[Dataset]:
     names = [name for name in dict.fromkeys(names) if name and name != IN_MEMORY]
     labels = Counter(map(_label, names))
     return [
-        Dataset(_label(name) if labels[_label(name)] == 1 else name, _read(name, config))
+        _read(_label(name) if labels[_label(name)] == 1 else name, name, config, held_out)
         for name in names
     ]
 
 
-def _read(source: str, config: ConfigDict) -> list[Task]:
+def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset:
     if source.startswith(worlds.PREFIX):
-        return worlds.world_tasks(source.removeprefix(worlds.PREFIX))
-    return read_tasks(source, dict(config.data.fields) or None)
+        return Dataset(name, worlds.world_tasks(source.removeprefix(worlds.PREFIX)))
+    if held_out:
+        require_split(source)
+    limit = config.data.eval_limit if held_out else 0
+    reading = read_source(source, dict(config.data.fields), limit, pooled=not config.data.corpus)
+    return Dataset(name, reading.tasks, reading)
 
 
 def _label(source: str) -> str:

@@ -11,6 +11,7 @@ from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
 from jaxagents.text.chat import Chat
 from jaxagents.training.corpora import Corpora
+from jaxagents.training.data_checks import check_sets
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator
 from jaxagents.training.method import Method
@@ -29,6 +30,7 @@ class Setup:
         if config.steps and not trained_weights(config):
             raise UserError("No role is trained, so there is nothing to take steps for.")
         self.corpora = corpora or Corpora(config)
+        self._shares_data = corpora is not None
 
     @cached_property
     def training(self) -> list[Dataset]:
@@ -36,7 +38,7 @@ class Setup:
 
     @cached_property
     def held_out(self) -> list[Dataset]:
-        return read_datasets(self.config.data.eval, self.config)
+        return read_datasets(self.config.data.eval, self.config, held_out=True)
 
     @cached_property
     def tasks(self) -> TaskStream:
@@ -51,7 +53,8 @@ class Setup:
         return {question_key(task) for data in self.training for task in data.tasks}
 
     def check_data(self) -> None:
-        _ = self.tasks, self.held_out
+        _ = self.tasks
+        check_sets(self.config, self.training, self.held_out, quiet=self._shares_data)
 
     def evaluator(self, chat: Chat) -> Evaluator:
         return Evaluator(self.config, self.team, chat, self.corpora, self.questions)

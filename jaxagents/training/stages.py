@@ -13,6 +13,7 @@ from jaxagents.config.unused import check_unused
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support.progress import say
+from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.loop import OnStep, Run
 from jaxagents.training.setup import Setup
 from jaxagents.training.teacher import needs_teacher
@@ -51,6 +52,8 @@ def train(
     config = folder.config_to_train(recipe, overrides, trust)
     setup, first = Setup(config, stored=_kept(folder)), None
     check_unused(config, recipe, TEACHER in setup.method.needs)
+    if not folder.has_trained():
+        refuse_unused_metric(config, setup.training, setup.held_out)
     if needs_teacher(setup) and not config.teacher.source:
         own = RunFolder(folder.teacher)
         declared = own.config_to_train(teacher_config(config), None)

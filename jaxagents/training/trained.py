@@ -26,6 +26,7 @@ from jaxagents.support.files import building
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
 from jaxagents.training.corpora import Corpora
+from jaxagents.training.data_checks import check_sets, refuse_unused_metric
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator, greedy
 from jaxagents.training.export import export_model, new_folder, weights_of
@@ -55,6 +56,7 @@ class TrainedTeam:
         self.step = folder.step(step) if folder else 0
         self._folder, self._follows, self._given = folder, step is None, given
         self._corpora = Corpora(config)
+        self._metric_is_new = folder is None
 
     def ask(self, question: str | Task) -> Any:
         """What the team's function returns for one question."""
@@ -117,12 +119,19 @@ class TrainedTeam:
 
     def _evaluations(self, data: Any) -> Iterator[Evaluation]:
         sources = self.config.data.eval if data is None else data
-        sets = read_datasets(with_defaults({"data.eval": sources})["data"]["eval"], self.config)
+        sets = read_datasets(
+            with_defaults({"data.eval": sources})["data"]["eval"], self.config, held_out=True
+        )
         if not sets:
             raise UserError("There is no data to evaluate on.")
-        folder = self._folder
+        # The checks import the reward, so they come after the team, which needs trust.
+        folder, team = self._folder, self._team
+        team.check_reward()
+        check_sets(self.config, [], sets)
+        if self._metric_is_new:
+            refuse_unused_metric(self.config, [], sets)
         evaluator = Evaluator(
-            self.config, self._team, self._model.chat, self._corpora, self._trained_on()
+            self.config, team, self._model.chat, self._corpora, self._trained_on()
         )
         engine, history = self._sampler, folder.history(self.step) if folder else None
         for one in sets:
@@ -198,4 +207,6 @@ def load(
     for key, why in unused_servers(config.to_dict()).items():
         if key in given:
             raise UserError(why)
-    return TrainedTeam(config, folder, step, None if trust else given)
+    team = TrainedTeam(config, folder, step, None if trust else given)
+    team._metric_is_new = any(key.endswith("reward_options.metric") for key in given)
+    return team

@@ -32,6 +32,7 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
 from jaxagents.runs.scores import History
 from jaxagents.training.annotation import with_teacher, with_values
+from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.health import Health, refuse_outages
 from jaxagents.training.hosts import roll_out_together, share
@@ -91,6 +92,7 @@ class Trainer:
             raise UserError("A Trainer trains no teacher. Train one, and set teacher.source.")
         check_unused(config, recipe, TEACHER in setup.method.needs)
         setup.check_data()
+        refuse_unused_metric(config, setup.training, setup.held_out)
         model = Model(find_model(config.model.name), config, setup.method.needs)
         teacher = (
             check_teacher(config.teacher.source, None, model) if needs_teacher(setup) else None

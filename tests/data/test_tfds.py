@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from jaxagents.config.recipes import build_config
 from jaxagents.data.corpus import read_corpus
 from jaxagents.data.reading import read_tasks
+from jaxagents.training.datasets import read_datasets
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage, Task
 from tests.data.prepared_tfds import prepare_tfds
@@ -47,6 +49,13 @@ def test_a_prepared_data_set_is_read_without_tensorflow(source, capsys):
 def test_with_no_split_train_is_read_and_that_is_said(source, caplog):
     assert read(source) == TRAIN
     assert "names no split" in caplog.text
+
+
+def test_an_evaluation_never_falls_back_on_train(source):
+    config = build_config("direct_answer:demo")
+    with pytest.raises(UserError, match="name its split after a colon: test, train"):
+        read_datasets(source, config, held_out=True)
+    assert len(read_datasets(f"{source}:test", config, held_out=True)[0].tasks) == 1
 
 
 def test_an_unknown_split_is_named(source):

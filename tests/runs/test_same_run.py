@@ -66,9 +66,11 @@ def test_changed_data_is_refused_by_name(project, file, named):
 
 def test_the_same_bytes_resume_under_a_reader_that_has_changed(project, monkeypatch, capsys):
     read = datasets._read
-    monkeypatch.setattr(
-        datasets, "_read", lambda *given, **more: [*read(*given, **more), ja.Task("who", "x")]
-    )
+
+    def read_more(name, *rest):
+        return datasets.Dataset(name, [*read(name, *rest).tasks, ja.Task("who", "x")])
+
+    monkeypatch.setattr(datasets, "_read", read_more)
     assert train(3).step == 3
     assert "now reads differently" in capsys.readouterr().err
 
