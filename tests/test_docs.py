@@ -24,7 +24,12 @@ TINY = {
 
 @pytest.fixture
 def examples():
-    names, pages = {}, "".join((DOCS / page).read_text() for page in ("teams.md", "tools.md", "adding_a_method.md"))
+    names, pages = (
+        {},
+        "".join(
+            (DOCS / page).read_text() for page in ("teams.md", "tools.md", "adding_a_method.md")
+        ),
+    )
     for code in re.findall(r"```python\n(.*?)```", pages, re.S):
         exec(code, names)
     return names
@@ -66,7 +71,9 @@ def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_pa
 def test_the_examples_of_adding_a_method_train(examples):
     trainer = jaxagents.Trainer.from_recipe(doors_config())
     assert examples["train_by_hand"](trainer)["grad_norm"] > 0
-    trainer = jaxagents.Trainer.from_recipe(doors_config(), {"credit.rule": examples["added_value"]})
+    trainer = jaxagents.Trainer.from_recipe(
+        doors_config(), {"credit.rule": examples["added_value"]}
+    )
     metrics = trainer.take_step().metrics
     assert min(metrics["grad_norm"], metrics["critic/grad_norm"]) > 0
 

@@ -105,7 +105,11 @@ class Log:
         folder.publish()  # A resumed run must know the best step as this one does.
         # One that was saved only for an evaluation stays only while it is the latest or the best.
         *earlier, last = folder.checkpoints.steps() or [0]
-        regular = [step for step in earlier if not section.every or is_due(step, section.every)]
+        regular = [
+            step
+            for step in earlier
+            if is_due(step, section.every) or not is_due(step, self._config.eval.every)
+        ]
         best = best_steps(read_lines(folder.evals))
         folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
 

@@ -8,23 +8,18 @@ import sys
 import traceback
 from functools import cache
 from types import TracebackType
-from typing import Any
 
 
 @cache
 def filter_noise() -> None:
-    usual, unraisable = sys.excepthook, sys.unraisablehook
-
-    def on_error(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
-        # TensorStore reports each write that it had begun to a loop that has closed.
-        if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
-            usual(kind, error, trace)
-
-    sys.excepthook = on_error
-    sys.unraisablehook = lambda what: _in_orbax(what.exc_traceback) or unraisable(what)
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda what: _is_noise(what.exc_traceback) or usual(what)
     logging.getLogger("absl").addFilter(lambda record: "/orbax/" not in record.pathname)
     logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
 
 
-def _in_orbax(trace: TracebackType | None) -> bool:
-    return any("/orbax/" in frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
+def _is_noise(trace: TracebackType | None) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(trace)]
+    # TensorStore reports each transfer that a failure left unfinished to a loop that has closed.
+    is_late = bool(codes) and codes[0].co_name == "call_soon_threadsafe"
+    return is_late or any("/orbax/" in code.co_filename for code in codes)

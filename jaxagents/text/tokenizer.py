@@ -16,7 +16,6 @@ from tokenizers import Tokenizer
 
 from jaxagents.support.caches import cache_folder
 from jaxagents.support.files import building
-from jaxagents.types.errors import UserError
 
 DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"),
@@ -55,15 +54,9 @@ def _resolve(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
 
 
 def _keep(kept: Path, backend: Tokenizer, options: dict[str, Any]) -> None:
-    try:
-        with building(kept) as draft:
-            (draft / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
-            (draft / "options.json").write_text(json.dumps(options))
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {kept}: {error.strerror}. Make room there, or set JAXAGENTS_CACHE to "
-            "another folder."
-        ) from error
+    with building(kept) as draft:
+        (draft / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+        (draft / "options.json").write_text(json.dumps(options))
 
 
 def _fingerprint(folder: Path) -> str:

@@ -23,9 +23,9 @@ def placed(recipe, gigabytes, overrides=None, shape=None):
 
 @pytest.mark.parametrize("recipe", ["mhgpo", "agentflow", "opd"])
 def test_automatic_sizes_fill_the_device_and_fit(recipe):
-    small, large = placed(recipe, 44), placed(recipe, 105)
-    assert 0.8 * 44 * GB < small.memory().peak < 44 * GB
-    assert large.memory().peak < 105 * GB
+    small, large = placed(recipe, 59), placed(recipe, 130)
+    assert 0.8 * 59 * GB < small.memory().peak < 59 * GB
+    assert large.memory().peak < 130 * GB
     assert large.sampler_sizes.pool_tokens > 2 * small.sampler_sizes.pool_tokens
     assert (max(large.pack_tokens), max(large.sampler_sizes.decode_rows)) == (32_768, 512)
 

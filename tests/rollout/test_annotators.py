@@ -82,7 +82,7 @@ def test_a_judge_grades_each_stint_and_all_of_a_tasks_stints_are_one_group(chat)
         assert round(credits[first].reward, 3) in (0.4, 0.525, 0.65, 0.775, 0.9)
 
 
-def test_a_judge_that_gives_no_grade_excludes_the_episode(chat):
+def test_a_judge_that_gives_no_grade_fails_the_episode(chat):
     async def team(team, task):
         return await team.ask("searcher", "q")
 
@@ -90,5 +90,7 @@ def test_a_judge_that_gives_no_grade_excludes_the_episode(chat):
         roles = {"judge": Role(weights="endpoint", url=url, model="m")}
         grade = partial(grade_trajectories, rubric="{given}{reply}")
         tree, _ = annotated(chat, team, lambda episode, task: 1, grade, roles=roles)
-    assert {episode.error for episode in tree.episodes} == {"The judge gave no grade: 'Score: 3'"}
-    assert not tree.scored
+    assert {episode.error for episode in tree.episodes} == {
+        "ActionError: The judge gave no grade: 'Score: 3'"
+    }
+    assert {episode.status for episode in tree.episodes} == {"failed"}

@@ -146,7 +146,11 @@ def test_only_a_reply_that_is_wholly_a_verdict_counts(chat, verdict, outcome):
         (tree,), _ = roll(
             chat, attacker, tasks=[Task("q", "Paris")], reward=judged_reward, roles=roles
         )
-    assert [episode.reward.outcome for episode in tree.scored] == [outcome] * (outcome is not None)
+    (episode,) = tree.episodes
+    assert (episode.reward.outcome, episode.status) == (
+        outcome or 0,
+        "failed" if outcome is None else "done",
+    )
     assert "\nVerdict" not in sent[0].json["messages"][0]["content"]
 
 

@@ -19,10 +19,10 @@ def test_sampling_goes_on_while_tools_wait(chat, overlap, scored):
         return await team.ask("role", "after")
 
     trees, _ = roll(chat, team, tasks=[Task(str(1 + n % 4)) for n in range(64)], overlap=overlap)
-    assert sum(len(tree.scored) for tree in trees) == scored
+    assert sum(tree.episodes[0].status == "done" for tree in trees) == scored
 
 
-def test_overlap_grows_the_same_trees(chat):
+def test_overlap_gives_the_same_trees(chat):
     @tool(timeout=30)
     def shout(text):
         return text + "!"

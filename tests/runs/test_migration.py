@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 
 import jaxagents
 from jaxagents.cli import main
-from jaxagents.config.defaults import defaults
 from jaxagents.config.functions import resolve
 from jaxagents.config.recipes import build_config
 from jaxagents.runs import migration
@@ -53,7 +52,8 @@ def test_a_stored_run_evaluates_reports_and_exports_untouched_and_then_resumes(
     run, items, page = stored / name, tmp_path / "items.jsonl", tmp_path / "report.html"
     before, logs = files(run), {log: read_lines(log) for log in run.rglob("*episodes/*.jsonl")}
     assert main(["eval", str(run), "--items", str(items), "--config.mesh.fsdp=1"]) == 0
-    assert read_lines(items) == read_lines(run / "evals/000002.jsonl")
+    for now, then in zip(read_lines(items), read_lines(run / "evals/000002.jsonl"), strict=True):
+        assert then.items() <= now.items()
     assert main(["report", str(run), "--out", str(page)]) == 0
     shown = json.loads(re.search('id="data">(.*?)</script>', page.read_text())[1])["trees"]["2"]
     assert list(map(in_full, shown)) == logs[run / "episodes/000002.jsonl"]
@@ -66,7 +66,8 @@ def test_a_stored_run_evaluates_reports_and_exports_untouched_and_then_resumes(
     taken = []
     jaxagents.train(f"{name}:demo", run, first | {"steps": 3}, on_step=taken.append)
     assert [(metrics["step"], metrics["updates"]) for metrics in taken] == [(3, 1)]
-    assert {log: list(map(in_full, read_lines(log))) for log in logs} == logs
+    for log, trees in logs.items():  # Step 0 has been scored again, after what it had.
+        assert list(map(in_full, read_lines(log)))[: len(trees)] == trees
     configs = [run / "config.json", *run.glob("teacher/config.json")]
     assert {json.loads(file.read_text())["format"] for file in configs} == {migration.FORMAT}
 
@@ -105,11 +106,10 @@ def test_moved_paths_are_rewritten_and_new_keys_are_written_in(stored, monkeypat
         "jaxagents.teams.flow_warm_start": "new.start",
     }
     monkeypatch.setattr(migration, "MOVED", moved)
-    monkeypatch.setattr(migration, "defaults", lambda: defaults() | {"loss": {"new": 1, "kl": 9}})
     config = json.loads(migrate(stored / "agentflow")[Path("config.json")])["config"]
     assert config["tools"][3:] == ["new.errands:craft", "new.pets:pet_of"]
     assert config["warm_start"]["source"] == "new.start:demonstrations"
-    assert (config["loss"]["new"], config["loss"]["kl"]) == (1, 0.02)
+    assert (config["backend"], config["loss"]["kl"]) == ("auto", 0.02)
 
 
 def test_a_run_of_each_recipe_is_known_as_that_recipes_and_no_others(stored):

@@ -66,6 +66,9 @@ def test_a_kept_file_that_was_cut_short_is_rebuilt(tmp_path, name):
 
 
 def test_a_failed_write_blames_the_cache_and_not_the_model(tmp_path):
-    folder, line = write_tokenizer(tmp_path / "model"), "^Cannot write .*cache.*too large.*CACHE"
+    folder, line = (
+        write_tokenizer(tmp_path / "model"),
+        "^Cannot write .*cache.*too large.*same command",
+    )
     with pytest.raises(UserError, match=line), files_of_at_most(1000):
         Vocabulary(folder)

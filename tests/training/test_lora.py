@@ -67,7 +67,7 @@ def test_adapters_start_at_the_reference_and_share_one_base(run):
     assert last["log_prob_gap/max"] < 1e-3
     weights = trainer.engine._replicas[0].weights
     assert len(weights) == 3
-    assert len({id(one["layers"][0]["q"]) for one in weights.values()}) == 1
+    assert len({id(one.params["layers"][0]["q"]) for one in weights.values()}) == 1
     assert trainer._fixed["start"].args[0] is trainer._base
     assert {
         leaf.shape[1:].count(2) for leaf in jax.tree.leaves(trainer.states["policy"].params)
