@@ -86,15 +86,20 @@ class LoggedRun:
         found = (self.path / kind).glob("*.jsonl")
         return dict(sorted((int(file.stem), file) for file in found if file.stem.isdecimal()))
 
-    def evaluation(self, last: bool) -> dict[tuple, float]:
-        """The last scores on the present sets, or those of step 0 that were taken alike."""
+    @cached_property
+    def latest_scores(self) -> dict[tuple, list[dict[str, Any]]]:
+        """The lines of the present sets that reach the last evaluation, by what runs compare on."""
         ways = self._stored["inputs"].get("ways")
         present = [own for own in self.scores.values() if not ways or own[0].get("way") in ways]
         end = max((lines[-1]["step"] for lines in present), default=0)
-        latest = [lines for lines in present if lines[-1]["step"] == end]
-        if not last and any(lines[0]["step"] for lines in latest):
+        return {_set_of(lines[0]): lines for lines in present if lines[-1]["step"] == end}
+
+    def evaluation(self, last: bool) -> dict[tuple, float]:
+        """The last scores, or those of step 0 that were taken alike."""
+        latest = self.latest_scores
+        if not last and any(lines[0]["step"] for lines in latest.values()):
             return {}
-        return {_set_of(own[0]): even_score(own[-1 if last else 0], own) for own in latest}
+        return {key: even_score(lines[-1 if last else 0], lines) for key, lines in latest.items()}
 
     def total(self, metric: str) -> float:
         """Summed over the steps, and over those of the run that trained its teacher."""
