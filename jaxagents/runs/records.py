@@ -76,7 +76,7 @@ def tree_record(
         "episodes": [episode_record(episode) for episode in tree.episodes],
         "tools": list(map(json.loads, uses)),
     }
-    return masked(record, secrets)
+    return masked(record, secrets) if secrets or "://" in json.dumps(record) else record
 
 
 def secrets_with(tree: Tree, known: Collection[str]) -> set[str]:

@@ -112,10 +112,16 @@ def _ends(run: LoggedRun) -> dict[str, Any]:
     """The first and the latest evaluation's trees."""
     files = run.files("eval_episodes")
     steps, last = spread(list(files), 2), max(files, default=0)
-    scored = [{line["step"]: line for line in lines} for lines in run.scores.values()]
+    scored = [{line["step"]: line for line in lines} for lines in run.latest_scores.values()]
     latest = [lines for lines in scored if last in lines]
+    ways = {lines[last].get("way") for lines in latest}
+    saved = _trees({step: files[step] for step in steps})
     return {
-        "trees": _trees({step: files[step] for step in steps}),
+        # A step that was scored again also keeps the trees that it had.
+        "trees": {
+            step: [tree for tree in trees if tree.get("way") in ways] or trees
+            for step, trees in saved.items()
+        },
         "questions": sum(lines[last]["n"] for lines in latest),
         "alike": all(step in lines for lines in latest for step in steps),
     }

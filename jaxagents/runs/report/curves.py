@@ -47,7 +47,7 @@ def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
     curves = []
     for run in runs:
         ways = run.evaluation(last=True)
-        sets = [{line["step"]: line["score"] for line in run.scores[way]} for way in ways]
+        sets = [{line["step"]: line["score"] for line in run.latest_scores[way]} for way in ways]
         steps = sorted(set.intersection(*map(set, sets))) if sets else []
         note = f"mean of {len(sets)} sets" * (len(sets) > 1)
         curves.append([Point(at, fmean(one[at] for one in sets), None, note) for at in steps])
