@@ -1,9 +1,7 @@
 """Fits messages into a prompt of limited length."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import date
 from typing import Any, NamedTuple
 
 from jaxagents.text.prompts import Message, Part, Trimmable
@@ -12,7 +10,6 @@ from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import ActionError
 
 _OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST\]"
-_NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 class PromptOverflow(ActionError):
@@ -65,13 +62,6 @@ class Chat:
                 cap -= 1
             ids, thinks, _ = renderer.render(messages, cap, prefix, template)
         return Prompt(ids, True, thinks, messages, cap)
-
-    def on_date(self, day: date) -> dict[str, str]:
-        """Arguments under which the model's template takes `day` for today."""
-        tokenizer = self.vocabulary.tokenizer
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        fixed = _NOW.sub(lambda found: json.dumps(day.strftime(found[2])), template)
-        return {"chat_template": fixed} if fixed != template else {}
 
     def as_text(self, prompt: Prompt) -> list[dict[str, str]]:
         """A prompt as chat messages, for a server that applies a template of its own."""

@@ -61,7 +61,7 @@ def _joined(separator: str, groups: Iterable[list[Any]]) -> list[Any]:
 def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
     """Parts become one user message. Chat messages stay as they are."""
     items = _flatten(prompt)
-    if any(isinstance(item, Mapping) for item in items):
+    if any(isinstance(item, _MAPPINGS) for item in items):
         messages = list(map(_message, items))
     else:
         messages = [("user", _parts(items))]
@@ -91,7 +91,9 @@ def _flatten(items: Iterable[Any]) -> list[Any]:
 def _is_table(rows: list | tuple) -> bool:
     """Rows of values. If each brings its own spacing, as `["\\n- ", name]` does, they are parts."""
     return (
-        all(isinstance(row, _NESTS) and len(row) > 1 for row in rows)
+        bool(rows)
+        and isinstance(rows[0], _NESTS)
+        and all(isinstance(row, _NESTS) and len(row) > 1 for row in rows)
         and all(isinstance(cell, str | Number | Reply | None) for row in rows for cell in row)
         and not all(any(isinstance(c, str) and c != c.strip() for c in row) for row in rows)
     )

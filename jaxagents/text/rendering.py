@@ -134,15 +134,17 @@ class Renderer:
     def _apply_template(self, turns: list[_Turn], template: Mapping[str, Any] | None) -> str:
         if template is None:
             return "".join(turn.shown["content"] for turn in turns)
+        # `apply_chat_template` would copy every message twice, at each turn of a long chat.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
         tokenizer = self._vocabulary.tokenizer
-        if not tokenizer.chat_template:
+        given = {"tools": None, "documents": None, **self._vocabulary.special_tokens, **template}
+        if not (tokenizer.chat_template or "chat_template" in given):
             raise UserError("The model has no chat template. Set role.chat=False for raw prompts.")
         try:
-            return tokenizer.apply_chat_template(
-                [turn.shown for turn in turns],
-                tokenize=False,
-                add_generation_prompt=True,
-                **template,
+            source = tokenizer.get_chat_template(given.pop("chat_template", None), given["tools"])
+            return _compile_jinja_template(source).render(
+                messages=[turn.shown for turn in turns], add_generation_prompt=True, **given
             )
         except TemplateError as error:
             raise UserError(f"The model's chat template refused a prompt: {error}") from error

@@ -40,6 +40,7 @@ class Vocabulary:
         self._plain.encode_special_tokens = True
         encoder = Encoder(self._plain, spec)
         self.encode, self.shortened = encoder.encode, encoder.shortened
+        self.special_tokens = self.tokenizer.special_tokens_map
         self.size: int = len(self.tokenizer)
         self.stop_ids = self._read_stop_ids(folder)
 

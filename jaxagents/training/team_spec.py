@@ -139,7 +139,7 @@ class TeamSpec:
             if role.weights == ENDPOINT and (scored or name != JUDGE):
                 Endpoint(role.url, role.model, role.key_variable)  # It checks them.
         if scored:  # A template that writes today's date would give other prompts tomorrow.
-            clock = chat.on_date(date.fromisoformat(self.date))
+            clock = {"strftime_now": date.fromisoformat(self.date).strftime}
             default = replace(default, template_args=clock | dict(default.template_args))
             named = {
                 n: replace(r, template_args=clock | dict(r.template_args)) for n, r in named.items()
