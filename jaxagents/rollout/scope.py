@@ -121,7 +121,7 @@ class EpisodeState:
             raise
         except (ActionError, UserError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             found = blamed(function, error)
             if isinstance(found, Outage):
                 self.outages.append(str(found))

@@ -5,8 +5,11 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from http.client import HTTPException
+from types import MemberDescriptorType
 from typing import Any, TypeVar
+from urllib.error import HTTPError
 
 import httpx
 import numpy as np
@@ -19,6 +22,7 @@ from jaxagents.types.tree import Reply
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SERVERS_REFUSALS = (401, 402, 403, 408, 429)
+_IO_ERRORS = (OSError, HTTPException, httpx.TransportError, asyncio.CancelledError, Outage)
 
 
 class ToolError(ActionError):
@@ -59,22 +63,32 @@ def blamed(function: Callable, error: BaseException) -> Outage | ToolError:
 
 def _is_io(error: BaseException) -> bool:
     """HTTP clients have errors of their own, which wrap a transport's or carry a response."""
+    if isinstance(error, ExceptionGroup):
+        return all(map(_is_io, error.exceptions))
     status = getattr(getattr(error, "response", None), "status_code", None)
+    status = error.code if isinstance(error, HTTPError) else status
     if isinstance(status, int):
         return status >= 500 or status in _SERVERS_REFUSALS
-    if isinstance(error, OSError | httpx.TransportError | asyncio.CancelledError):
+    if isinstance(error, _IO_ERRORS):
         return True
     return error.__cause__ is not None and _is_io(error.__cause__)
 
 
 def _as_mistake(error: BaseException, message: str) -> ToolError:
     """Of the error's own type too, so that a team can catch it as either."""
+    if not isinstance(error, Exception):  # asyncio would take a SystemExit for its own end.
+        return ToolError(message)
     try:
         kind: Any = type("ToolError", (ToolError, type(error)), {"__str__": lambda _: message})
         mistake = kind.__new__(kind, *error.args)
     except TypeError:  # Some types cannot be extended.
         return ToolError(message)
     vars(mistake).update(vars(error))
+    # Built-in errors keep their details, such as a SyntaxError's line, outside `vars`.
+    for name, slot in inspect.getmembers(type(error)):
+        if isinstance(slot, MemberDescriptorType):
+            with suppress(AttributeError, TypeError):
+                setattr(mistake, name, getattr(error, name))
     return mistake
 
 
@@ -115,7 +129,7 @@ async def run_tool(
             return await result if inspect.isawaitable(result) else result
     except (ActionError, Outage, UserError):
         raise
-    except (Exception, asyncio.CancelledError) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         task = asyncio.current_task()
         if task and task.cancelling():  # A real cancellation, not one that leaked out of the tool.
             raise
@@ -146,7 +160,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Reply):
         return value.text
     if isinstance(value, np.ndarray):
-        return value.tolist()
+        return _plain(value.tolist()) if value.dtype.kind not in "biuf" else value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

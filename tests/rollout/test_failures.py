@@ -1,6 +1,9 @@
 import asyncio
 import json
+import sys
 import threading
+from http.client import IncompleteRead
+from urllib.error import HTTPError
 
 import httpx
 import jax.numpy as jnp
@@ -69,6 +72,11 @@ def test_a_timeout_that_the_policy_caused_is_scored(chat, hangs_on_0):
         (httpx.ReadTimeout("slow"), "excluded"),
         (answered(503), "excluded"),
         (answered(404), "failed"),
+        (HTTPError("", 503, "", {}, None), "excluded"),
+        (HTTPError("", 404, "", {}, None), "failed"),
+        (IncompleteRead(b""), "excluded"),
+        (ExceptionGroup("tasks", [ConnectionError()]), "excluded"),
+        (ExceptionGroup("tasks", [KeyError()]), "failed"),
         (StopIteration(), "failed"),
         (KeyError("x"), "failed"),
         (ActionError("bad"), "failed"),
@@ -104,6 +112,23 @@ def test_a_team_catches_a_tools_error_as_itself_or_as_a_mistake(chat, caught):
 
     ((episode,),) = (tree.episodes for tree in roll(chat, team_function)[0])
     assert (episode.status, episode.result, episode.reward.outcome) == ("done", 4, 1)
+
+
+def test_a_caught_error_keeps_its_details(chat):
+    async def team_function(team, task):
+        try:
+            return await team.use(compile, "\n1 +", "reply", "exec")
+        except SyntaxError as error:
+            return error.lineno, error.msg
+
+    assert roll(chat, team_function)[0][0].episodes[0].result == (2, "invalid syntax")
+
+
+def test_an_async_tool_that_exits_fails_only_its_episode(chat):
+    async def parse(question):
+        sys.exit(2)
+
+    assert statuses(roll(chat, using(parse))[0]) == ["failed"]
 
 
 def test_a_reward_may_be_async_fail_a_reply_or_meet_an_outage(chat):
