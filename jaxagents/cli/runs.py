@@ -80,7 +80,7 @@ def _as_one_host() -> Iterator[None]:
         yield
     except BaseException as error:
         if not isinstance(error, UserError | OSError | KeyboardInterrupt):
-            traceback.print_exc()
+            print(progress.printable(traceback.format_exc()), end="", file=sys.stderr)
         cause = progress.printable(str(error).partition("\n")[0]) or "interrupted"
         print(
             f"jaxagents: {cause}\nAll hosts stop. The same command resumes the run.",
@@ -104,6 +104,7 @@ def _eval(args: argparse.Namespace) -> None:
     overrides = {key: value for key, value in flags.items() if value is not None} | parse_flags(
         args.overrides
     )
+    from jaxagents.config.unused import refuse_unused_servers
     from jaxagents.runs.scores import macro_mean
     from jaxagents.runs.stored_config import secrets_of
     from jaxagents.support.progress import show_scores
@@ -116,6 +117,7 @@ def _eval(args: argparse.Namespace) -> None:
         raise UserError("An untrained recipe has only step 0.")
     else:
         team = TrainedTeam(build_config(args.run_folder, overrides), None, 0)
+        refuse_unused_servers(team.config, overrides)
     if items_file:
         _refuse_to_overwrite(items_file, [*(args.data or ()), team.config.data.eval])
     summaries, items = [], []

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -23,9 +24,15 @@ def check_unused(config: ConfigDict, recipe: Recipe, has_teacher: bool) -> None:
 
     What a recipe holds for a feature that an override turned off is no mistake.
     """
-    now, before = config.to_dict(), build_config(recipe).to_dict()
+    now = before = config.to_dict()
+    with suppress(UserError):  # A user's recipe may rely on overrides to make it whole.
+        before = build_config(recipe).to_dict()
     values, usual = dict(flatten(now)), dict(flatten(before))
-    always = {} if shipped_name(recipe) else unused(before, has_teacher) | harmless(before)
+    taught = has_teacher or names_teacher(before)
+    always = {} if shipped_name(recipe) else unused(before, taught) | harmless(before)
+    # A shipped recipe's config may be given as a dict, with its warm start turned off.
+    if str(before["warm_start"]["source"]).startswith("jaxagents."):
+        always.pop("warm_start.source", None)
 
     def chosen(found: Mapping[str, str]) -> list[str]:
         return [why for key, why in found.items() if values[key] != usual.get(key) or key in always]
@@ -36,17 +43,25 @@ def check_unused(config: ConfigDict, recipe: Recipe, has_teacher: bool) -> None:
         say(why)
 
 
+def names_teacher(config: Config) -> bool:
+    """Whether a shipped rule or the KL term uses a teacher."""
+    has_kl = config["loss"]["kl"] or any(role.get("kl") for role in config["roles"].values())
+    return "teacher" in _rules(config) or bool(config["loss"]["anchor"] == "teacher" and has_kl)
+
+
 def unused(config: Config, has_teacher: bool) -> dict[str, str]:
     """By key, why each setting that should change what is trained does not."""
-    found = unused_servers(config)
-    source = config["warm_start"]["source"]
-    if source and not config["warm_start"]["steps"] and not str(source).startswith("jaxagents."):
+    found = _unused_servers(config)
+    if config["warm_start"]["source"] and not config["warm_start"]["steps"]:
         found["warm_start.source"] = "warm_start.source is set, but warm_start.steps is 0."
-    if config["teacher"]["source"] and not has_teacher:
-        found["teacher.source"] = (
-            "teacher.source is set, but nothing uses it. Set credit.rule=teacher, or "
-            "loss.anchor=teacher with a loss.kl above zero."
-        )
+    for key in ("source", "recipe"):
+        if config["teacher"][key] and not has_teacher:
+            found[f"teacher.{key}"] = (
+                f"teacher.{key} is set, but nothing uses it. Set credit.rule=teacher, or "
+                "loss.anchor=teacher with a loss.kl above zero."
+            )
+    if config["loss"]["anchor"] == "teacher" and not has_teacher:
+        found["loss.anchor"] = "loss.anchor is teacher, but loss.kl is 0, so nothing is anchored."
     if not config["lora"]["rank"]:
         for key in _changed(config, "lora"):
             found[key] = f"{key} is set, but lora.rank is 0, so every weight would train."
@@ -58,7 +73,14 @@ def unused(config: Config, has_teacher: bool) -> dict[str, str]:
     return found
 
 
-def unused_servers(config: Config) -> dict[str, str]:
+def refuse_unused_servers(config: ConfigDict, given: Collection[str]) -> None:
+    """Of the ignored settings, these change what an evaluation scores."""
+    for key, why in _unused_servers(config.to_dict()).items():
+        if key in given:
+            raise UserError(why)
+
+
+def _unused_servers(config: Config) -> dict[str, str]:
     common = config["role"]
     roles = {f"roles.{name}": own for name, own in config["roles"].items()}
     remote = {name for name, own in roles.items() if (common | own)["weights"] == ENDPOINT}
@@ -87,10 +109,19 @@ def unused_by_roles(config: Config, trained: Collection[str]) -> dict[str, str]:
     return {}
 
 
-def misspelt(role: str, called: Collection[str]) -> str | None:
-    """The role that was probably meant. One that differs only in a number is another role."""
+def misspelt(role: str, called: Collection[str], strings: Collection[str] = ()) -> str | None:
+    """The role that was probably meant.
+
+    One that differs only in a number is another role. So is one that differs after a start such
+    as `solver_`, if that is among the `strings` from which the team builds names.
+    """
+    starts = tuple(s for s in strings if s.endswith(("_", "-", " ")) and role.startswith(s))
     stem = re.sub(r"\d", "", role)
-    others = {name.casefold(): name for name in called if re.sub(r"\d", "", name) != stem}
+    others = {
+        name.casefold(): name
+        for name in called
+        if re.sub(r"\d", "", name) != stem and not name.startswith(starts)
+    }
     near = difflib.get_close_matches(role.casefold(), others, n=1, cutoff=0.8)
     return others[near[0]] if near else None
 
@@ -107,9 +138,11 @@ def harmless(config: Config) -> dict[str, str]:
         if rules <= {"critic", "central", "factorised", "teacher", "none"}:
             idle += [key for key in _changed(config, "credit") if key == "credit.advantage"]
         if "teacher" not in rules and config["loss"]["anchor"] != "teacher":
-            idle += [key for key in _changed(config, "teacher") if key != "teacher.source"]
+            idle += [key for key in _changed(config, "teacher") if key == "teacher.steps"]
     if not config["warm_start"]["steps"]:
         idle += [key for key in _changed(config, "warm_start") if key != "warm_start.source"]
+    if not config["data"]["eval"]:
+        idle += [key for key in _changed(config, "eval") if key == "eval.every"]
     for name, own in config["roles"].items():
         if (config["role"] | own)["weights"] in (FROZEN, ENDPOINT):
             idle += [f"roles.{name}.{key}" for key in ("kl", "credit") if own.get(key)]

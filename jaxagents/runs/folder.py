@@ -109,13 +109,15 @@ class RunFolder:
         stored = self.stored()
         self._own = {key: stored[key] or self._own[key] for key in ("id", "superseded")}
         self._own["recipe"] = stored["recipe"]
-        if name and migration.began_with(stored, name, stored_config.as_stored(config)):
-            today, config = config, stored_config.resumed_config(stored, overrides, name, config)
-            kept = stored_config.differences(stored_config.as_stored(today), config, exactly=True)
-            if not trusted:
-                given = dict(flatten(config.to_dict())).keys() - kept.keys()
-                self.refuse_untrusted(config, given, training=True)
-        return stored_config.without_superseded(config, stored)
+        asked = stored_config.as_stored(config)
+        if name and migration.began_with(stored, name, asked):
+            config = stored_config.resumed_config(stored, overrides, name, config)
+        config = stored_config.without_superseded(config, stored)
+        if not trusted:  # Whatever was taken from the folder, and not from the command.
+            kept = stored_config.differences(asked, config, exactly=True)
+            given = dict(flatten(config.to_dict())).keys() - kept.keys()
+            self.refuse_untrusted(config, given, training=True)
+        return config
 
     def refuse_untrusted(self, config: ConfigDict, given: Collection[str], training: bool) -> None:
         as_stored = stored_config.as_stored(config)

@@ -35,4 +35,5 @@ def read_stored(file: Path, location: object) -> dict[str, Any]:
 
 
 def read_trees(file: Path) -> list[dict[str, Any]]:
-    return list(map(migration.updated_tree, read_lines(file)))
+    secrets = migration.stored_secrets(file.parent.parent)
+    return [migration.updated_tree(tree, secrets) for tree in read_lines(file)]

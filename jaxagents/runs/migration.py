@@ -6,18 +6,18 @@ after its rewriting, and one that cannot be written to is read without it.
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten, holds_function, with_defaults
-from jaxagents.config.unused import misspelt, unused, unused_by_roles
+from jaxagents.config.unused import misspelt, names_teacher, unused, unused_by_roles
 from jaxagents.support.files import read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
 from jaxagents.support.prefixes import shared_prefixes
-from jaxagents.support.secrets import distinctive, masked, secrets_in
+from jaxagents.support.secrets import distinctive, masked, secrets_in, without_secrets
 from jaxagents.types.errors import UserError
 
 FORMAT = 2
@@ -69,11 +69,8 @@ def _ignored(config: Mapping[str, Any], folder: Path) -> list[str]:
 
     called, roles = roles_with("reply_tokens"), config["roles"]
     typos = {name: roles[name] for name in roles.keys() - called if misspelt(name, called)}
-    rules = [config["credit"]["rule"], *(role.get("credit") for role in roles.values())]
-    has_kl = config["loss"]["kl"] or any(role.get("kl") for role in roles.values())
-    has_teacher = "teacher" in rules or bool(config["loss"]["anchor"] == "teacher" and has_kl)
     return [
-        *unused(config, has_teacher),
+        *unused(config, names_teacher(config)),
         *unused_by_roles(config, roles_with("trained_tokens")),
         *(key for key, _ in flatten(typos, "roles.")),
     ]
@@ -124,13 +121,20 @@ def _marks(config: Mapping[str, Any]) -> tuple:
     return method, config["model"]["name"], options.get("hits") == 0, options.get("condense", False)
 
 
-def updated_tree(tree: dict[str, Any]) -> dict[str, Any]:
+def stored_secrets(folder: Path) -> set[str]:
+    """Those that format 1 wrote in its config, and so perhaps in its logs."""
+    return distinctive(secrets_in(read_json(folder / "config.json").get("config")))
+
+
+def updated_tree(tree: dict[str, Any], secrets: Collection[str] = ()) -> dict[str, Any]:
     """A line of an episode log. Format 1 held every prompt whole, tool uses in each episode,
     and the keys that tools were given.
     """
     if "tools" in tree:
         return tree
-    calls = [dict(call) for call in tree["calls"]]
+    given = [use["arguments"] for one in tree["episodes"] for use in one["tools"]]
+    tree = masked(tree, {*secrets, *distinctive(secrets_in(given))})
+    calls = tree["calls"]
     prompts = [call["prompt"] for call in calls]
     for index, base, length in shared_prefixes(prompts):
         calls[index]["prompt"] = {"base": base, "keep": length, "add": prompts[index][length:]}
@@ -139,8 +143,7 @@ def updated_tree(tree: dict[str, Any]) -> dict[str, Any]:
         one | {"tools": [uses.setdefault(json.dumps(use), len(uses)) for use in one["tools"]]}
         for one in tree["episodes"]
     ]
-    tree = tree | {"calls": calls, "tools": list(map(json.loads, uses)), "episodes": episodes}
-    return masked(tree, distinctive(secrets_in([use["arguments"] for use in tree["tools"]])))
+    return tree | {"tools": list(map(json.loads, uses)), "episodes": episodes}
 
 
 def is_due(folder: Path) -> bool:
@@ -149,10 +152,16 @@ def is_due(folder: Path) -> bool:
 
 def rewrite(folder: Path, publish: Callable[[], None]) -> None:
     """Rewrites a run whose lock the caller holds. Until the last write, a kill leaves it to do."""
-    for log in (*folder.glob("episodes/[0-9]*.jsonl"), *folder.glob("eval_episodes/[0-9]*.jsonl")):
-        with suppress(UserError):  # A damaged log stays as it is, and stops no training.
-            write_lines(log, map(updated_tree, read_lines(log)))
+    secrets = stored_secrets(folder)
+    updates: dict[str, Callable] = {"*episodes/[0-9]*.jsonl": updated_tree}
+    updates |= dict.fromkeys(("evals.jsonl", "evals/[0-9]*.jsonl") if secrets else (), masked)
+    for pattern, update in updates.items():
+        for log in folder.glob(pattern):
+            with suppress(UserError):  # A damaged log stays as it is, and stops no training.
+                write_lines(log, [update(line, secrets) for line in read_lines(log)])
+    if secrets:  # It shows them too, and is written anew when training ends.
+        (folder / "report.html").unlink(missing_ok=True)
     publish()
     stored = updated_stored(read_json(folder / "config.json"), folder)
-    write_text(folder / "config.json", json.dumps(stored, indent=2) + "\n")
+    write_text(folder / "config.json", json.dumps(without_secrets(stored), indent=2) + "\n")
     publish()

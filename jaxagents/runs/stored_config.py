@@ -50,7 +50,8 @@ def as_stored(config: ConfigDict) -> Mapping[str, Any]:
 def secrets_of(config: ConfigDict) -> set[str]:
     """The keys and passwords that a config holds, or names the environment variables of."""
     variables = (os.environ.get(role.key_variable, "").strip() for role in all_roles(config))
-    return distinctive({*secrets_in(_as_json(config)), *variables})
+    bound = [getattr(function, "keywords", {}) for function in (config.team, config.reward)]
+    return distinctive({*secrets_in([_as_json(config), json.loads(describe(bound))]), *variables})
 
 
 def _source(value: Any) -> Any:

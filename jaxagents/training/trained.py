@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from jaxagents.config.overrides import flatten, with_defaults
 from jaxagents.config.recipes import plain
 from jaxagents.config.roles import FROZEN
-from jaxagents.config.unused import unused_servers
+from jaxagents.config.unused import refuse_unused_servers
 from jaxagents.data.mixing import question_key
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import save_adapter
@@ -22,6 +22,7 @@ from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.report.page import render
 from jaxagents.runs.scores import Evaluation
+from jaxagents.runs.stored_config import differences
 from jaxagents.support.files import building
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
@@ -56,7 +57,7 @@ class TrainedTeam:
         self.step = folder.step(step) if folder else 0
         self._folder, self._follows, self._given = folder, step is None, given
         self._corpora = Corpora(config)
-        self._metric_is_new = folder is None
+        self._overridden: set[str] = set()
 
     def ask(self, question: str | Task) -> Any:
         """What the team's function returns for one question."""
@@ -128,15 +129,15 @@ class TrainedTeam:
         folder, team = self._folder, self._team
         team.check_reward()
         check_sets(self.config, [], sets)
-        if self._metric_is_new:
+        if not folder or any(key.endswith("reward_options.metric") for key in self._overridden):
             refuse_unused_metric(self.config, [], sets)
-        evaluator = Evaluator(
-            self.config, team, self._model.chat, self._corpora, self._trained_on()
-        )
+        trained_on = self._trained_on()
+        evaluator = Evaluator(self.config, team, self._model.chat, self._corpora, trained_on)
+        unknown = dict.fromkeys(("left_out", "seen") if folder and not trained_on else ())
         engine, history = self._sampler, folder.history(self.step) if folder else None
         for one in sets:
             done = evaluator.evaluate(engine, evaluator.held_out(one), history)
-            yield replace(done, summary={"step": self.step, **done.summary})
+            yield replace(done, summary={"step": self.step, **done.summary, **unknown})
 
     def _trained_on(self) -> set[str]:
         if self._folder is None:
@@ -157,6 +158,12 @@ class TrainedTeam:
     def _team(self) -> TeamSpec:
         if self._folder is None:
             return TeamSpec(self.config)
+        changed = differences(self._folder.stored()["config"], self.config)
+        for key in changed.keys() & self._overridden & {"model.name", "lora.rank", "lora.targets"}:
+            raise UserError(
+                f"The run's weights are those of {key}={changed[key][0]!r}, so that cannot be "
+                "changed. To score another model, give `eval` a recipe in place of the run."
+            )
         if self._given is not None:
             self._folder.refuse_untrusted(self.config, self._given, training=False)
         return TeamSpec(self.config, self._folder.inputs())
@@ -204,9 +211,7 @@ def load(
     """
     folder = RunFolder(fspath(workdir))
     config, given = folder.config(overrides), dict(flatten(plain(overrides or {})))
-    for key, why in unused_servers(config.to_dict()).items():
-        if key in given:
-            raise UserError(why)
+    refuse_unused_servers(config, given)
     team = TrainedTeam(config, folder, step, None if trust else given)
-    team._metric_is_new = any(key.endswith("reward_options.metric") for key in given)
+    team._overridden = set(given)
     return team

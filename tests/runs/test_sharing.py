@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
+from jaxagents.config.recipes import build_config
+from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.stored_config import secrets_of
 from jaxagents.support.secrets import HIDDEN, without_secrets
-from tests.quick import train
+from tests.quick import train, unpack_format_1
 from tests.servers import answering, completion
 from tests.training.test_training import doors_config
 
@@ -54,6 +58,33 @@ def test_a_file_that_a_config_names_runs_only_with_trust(tampered, tmp_path, cap
 def test_other_ways_out_are_refused_too(tampered, changes):
     with pytest.raises(ja.UserError, match="--trust"):
         ja.load(tampered(**changes)).ask("why?")
+
+
+def test_a_folder_cannot_swap_its_own_code_for_the_commands(tampered):
+    run = tampered(team="./x.py:team")
+    stored = json.loads((run / "config.json").read_text())
+    stored |= {"recipe": "", "superseded": {"team": build_config("mhgpo:demo").team}}
+    (run / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(ja.UserError, match=r"x\.py:team.*--trust"):
+        train(run, steps=5)
+
+
+def test_a_format_1_runs_keys_reach_no_report_and_leave_when_it_is_rewritten(tmp_path):
+    run = unpack_format_1(tmp_path) / "mhgpo"
+    stored = json.loads((run / "config.json").read_text())
+    stored["config"]["team_options"]["api_key"] = "made-up-1"
+    (run / "config.json").write_text(json.dumps(stored))
+    log = min(run.glob("episodes/*"))
+    log.write_text(log.read_text().replace('"prompt": "', '"prompt": "made-up-1 '))
+    assert main(["report", str(run)]) == 0
+    assert "made-up" not in (run / "report.html").read_text()
+    with RunFolder(run).locked():
+        assert [f for f in run.rglob("*.json*") if "made-up" in f.read_text()] == []
+
+
+def test_a_key_bound_with_partial_is_masked():
+    config = build_config({"team": partial(careless, api_key="made-up-1")})
+    assert secrets_of(config) == {"made-up-1"}
 
 
 def test_a_variable_is_sent_only_with_trust(tampered, monkeypatch):
