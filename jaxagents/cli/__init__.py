@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from jaxagents.cli import bench, data, indexes, plan, reports, runs
@@ -29,10 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError) as error:
+    except Exception as error:
         from jaxagents.support.progress import printable
 
-        print(printable(f"jaxagents: {error}"), file=sys.stderr)
+        # A traceback from a team's code may quote a question or an address too.
+        is_plain = isinstance(error, UserError | OSError)
+        text = f"jaxagents: {error}" if is_plain else traceback.format_exc().rstrip()
+        print(printable(text), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("jaxagents: interrupted", file=sys.stderr)

@@ -13,30 +13,39 @@ PATH_KEYS = (*SOURCES, "model.name", "teacher.source")
 
 def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
     """A project is the working folder, or the folder up to two levels above the run."""
-    run = Path(os.path.abspath(run))
     projects = [
-        p for p in (*run.parents[:2], Path.cwd()) if p != p.parent and run.is_relative_to(p)
+        (start, project)
+        for start in _names_of(run)
+        for project in (*start.parents[:2], Path.cwd())
+        if project != project.parent and start.is_relative_to(project)
     ]
 
     def relative(name: str) -> str:
-        if not any(Path(name).is_relative_to(project) for project in projects):
-            return name
-        path = os.path.relpath(name, run)
-        return path if path.startswith("../") else f"./{path}"
+        for start, project in projects:
+            if Path(name).is_relative_to(project):
+                path = os.path.relpath(name, start)
+                return path if path.startswith("../") else f"./{path}"
+        return name
 
     return _with_paths(config, relative)
 
 
 def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dict[str, Any]:
     """A run that has moved without its project finds the files from where it was trained."""
+    starts = (*_names_of(run), *_names_of(origin or run))
 
     def absolute(name: str) -> str:
         if not name.startswith(("./", "../")):
             return name
-        paths = [os.path.abspath(start / name) for start in (run, origin or run)]
+        paths = [os.path.abspath(start / name) for start in starts]
         return next(filter(os.path.exists, paths), paths[0])
 
     return _with_paths(config, absolute)
+
+
+def _names_of(run: Path) -> tuple[Path, Path]:
+    """A link may lead from the project to the run, or to the project itself."""
+    return Path(os.path.abspath(run)), run.resolve()
 
 
 def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:

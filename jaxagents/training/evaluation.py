@@ -35,7 +35,7 @@ from jaxagents.types.tree import Episode, Reply, Task, Tree
 
 _EPISODES_AT_ONCE = 512
 _DECIDE_A_SCORE = (
-    r"seed|model\.dtype|rollout\.(max_calls|failure_reward)|eval\.(?!every).*"
+    r"seed|model\.dtype|rollout\.(max_calls|failure_reward|tool_timeout)|eval\.(?!every).*"
     r"|(team_options|reward_options|tool_options|roles?)\..*"
 )
 

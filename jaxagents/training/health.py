@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxagents.config.roles import roles_of
 from jaxagents.config.unused import misspelt, unused_by_roles
-from jaxagents.credit.rules import Batch, Credit
+from jaxagents.credit.rules import Batch, Credit, local_total
 from jaxagents.rollout.judging import JUDGE
 from jaxagents.support.progress import say
 from jaxagents.training.team_spec import TeamSpec
@@ -17,7 +18,10 @@ from jaxagents.types.tree import Call, Episode, Tree
 
 _PATIENCE = 3
 """Steps running in which every episode may fail or come back empty."""
-_PATIENCE_FOR_A_FORK = 10
+_LONG_PATIENCE = 10
+"""Steps in which a fork, a trained role or a local reward must have come up."""
+_TELLING_TASKS = 4
+"""With fewer in a step, all may be too long by chance."""
 
 
 def refuse_outages(trees: Sequence[Tree], limit: float) -> None:
@@ -38,6 +42,7 @@ class Health:
         self._called: set[str] = set()
         self._said: set[str] = set()
         self._steps = self._stuck = self._largest_group = 0
+        self._had_signal = False
 
     def check_episodes(self, trees: Sequence[Tree]) -> None:
         """Shows each kind of error once, and refuses a misspelt role."""
@@ -49,16 +54,21 @@ class Health:
                 self._once(kind, f"An episode ended as {episode.status}: {episode.error}")
         self._called |= {call.role for episode in episodes for call in episode.calls}
         rewarded = {key for e in episodes for key in e.reward.local if isinstance(key, str)}
-        named = {*self._config.roles, *self._config.branching.roles, *rewarded}
-        for role in sorted(named - self._called - self._team.strings - {JUDGE}):
-            if meant := misspelt(role, self._called):
+        named = {*self._config.roles, *self._config.branching.roles}
+        team = self._team
+        for role in sorted((named | rewarded) - self._called - {JUDGE}):
+            meant = misspelt(role, self._called, team.strings)
+            # The code may call it rarely. The reward's own word for it proves nothing.
+            spelt = role in team.strings or (role not in rewarded and role in team.reward_strings)
+            if meant and not spelt:
                 raise UserError(
                     f"The config or reward names the role {role!r}, which the team never calls. "
                     f"Did you mean {meant!r}?"
                 )
-            self._once(
-                role, f"The team has not called {role!r} so far, only {sorted(self._called)}."
-            )
+            if meant or not spelt:
+                self._once(
+                    role, f"The team has not called {role!r} so far, only {sorted(self._called)}."
+                )
 
     def check_step(
         self, trees: Sequence[Tree], batch: Batch, credits: Mapping[Call, Credit]
@@ -68,23 +78,50 @@ class Health:
         cause = _why_stuck(episodes)
         self._stuck = self._stuck + 1 if cause else 0
         # Training cannot shorten a prompt that overflows before any reply.
-        hopeless = all(e.error.startswith("PromptOverflow") and not e.calls for e in episodes)
+        hopeless = len(trees) >= _TELLING_TASKS and all(
+            e.error.startswith("PromptOverflow") and not e.calls for e in episodes
+        )
         if cause and (
             self._stuck >= min(_PATIENCE, config.steps) or (hopeless and self._steps == 1)
         ):
             raise UserError(f"The run cannot learn: {cause}")
         self._largest_group = max(self._largest_group, *batch.group_sizes, 0)
         learns = any(np.any(credit.advantage) for credit in credits.values())
-        due = config.branching.group == 1 or self._steps >= min(_PATIENCE_FOR_A_FORK, config.steps)
+        due = config.branching.group == 1 or self._steps >= min(_LONG_PATIENCE, config.steps)
         if self._largest_group == 1 and due and not (learns or cause):
             raise UserError(
                 "The run cannot learn: its credit rule compares within groups, and no group has "
                 f"two members. branching.group is {config.branching.group}; it must be 2 or more, "
                 "and the team must reach the fork."
             )
+        idle = cause or self._why_idle(batch, credits)
+        self._had_signal |= learns or not idle
+        if not (self._had_signal or cause) and self._steps >= min(_LONG_PATIENCE, config.steps):
+            raise UserError(f"The run cannot learn: {idle}")
         trained = {call.role for call in batch.calls}
         for why in unused_by_roles(config.to_dict(), trained).values() if self._steps == 1 else ():
             raise UserError(why)
+
+    def _why_idle(self, batch: Batch, credits: Mapping[Call, Credit]) -> str:
+        """Empty if the step's credit could have taught something, had its rewards differed."""
+        config = self._config
+        if not batch.calls:
+            named = roles_of(config)[1].items()
+            if any(role.trained and name not in self._called for name, role in named):
+                return ""  # It may be called rarely.
+            return (
+                f"the team calls only {sorted(self._called)}, and none of them is trained. If it "
+                "calls a trained role rarely, set roles.NAME.weights=policy."
+            )
+        rules = {
+            config.roles.get(c.role, {}).get("credit") or config.credit.rule for c in batch.calls
+        }
+        if not credits:
+            return "its credit rule gives credit to no call. Set credit.rule."
+        has_local = any(e.reward.local for tree in batch.trees for e in tree.scored)
+        if rules <= {"local", "candidates", "none"} and not has_local:
+            return "its credit rule reads only local rewards, and the reward sets no Reward.local."
+        return ""
 
     def _once(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -102,7 +139,7 @@ def _why_stuck(episodes: Sequence[Episode]) -> str:
             longest = max(overflows, key=lambda error: int(re.findall(r"\d+", error)[0]))
             return f"every episode fails. {longest.partition(': ')[2]}"
         return f"every episode fails. The commonest cause: {errors.most_common(1)[0][0]}"
-    if not all(map(_is_empty, finished)) or len({e.reward.outcome for e in finished}) > 1:
+    if not all(map(_is_empty, finished)) or len(set(map(_earned, finished))) > 1:
         return ""
     silent = [call for episode in finished for call in episode.calls if not call.reply.text]
     if cut := [call for call in silent if call.reply.cut]:
@@ -114,6 +151,11 @@ def _why_stuck(episodes: Sequence[Episode]) -> str:
 
 
 def _is_empty(episode: Episode) -> bool:
-    if episode.result is None:
-        return not any(call.reply.text for call in episode.calls)
-    return not str(episode.result).strip()
+    """A team may wrap its replies in text or a structure of its own."""
+    if episode.calls and not any(call.reply.text.strip() for call in episode.calls):
+        return True
+    return not episode.calls if episode.result is None else not str(episode.result).strip()
+
+
+def _earned(episode: Episode) -> tuple[float, float]:
+    return episode.reward.outcome, local_total(episode, episode.calls)

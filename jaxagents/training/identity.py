@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
+from typing import Any
 
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
@@ -16,6 +17,19 @@ from jaxagents.support.progress import say
 from jaxagents.training import digests, hosts
 from jaxagents.training.evaluation import HeldOut
 from jaxagents.training.setup import Setup
+from jaxagents.types.errors import UserError
+
+
+def _refuse_run_in_corpus(run: Path, source: Any) -> None:
+    """Its report, which shows held-out answers, would become one of the documents."""
+    if not (source and isinstance(source, str)):
+        return
+    run, corpus = run.resolve(), Path(source).expanduser().resolve()
+    if run.is_relative_to(corpus) and not any(p[0] == "." for p in run.relative_to(corpus).parts):
+        raise UserError(
+            f"The run folder lies inside data.corpus ({source}), so the team would search the "
+            "run's own files. Keep the two apart."
+        )
 
 
 class Identity:
@@ -37,6 +51,8 @@ class Identity:
     def add_corpus(self) -> None:
         """Its files may have to be fetched, so this comes after the quick checks."""
         source = self._setup.config.data.corpus
+        if not self._folder.has_trained():
+            _refuse_run_in_corpus(self._folder.path, source)
         self.inputs.corpus = hosts.patiently(partial(digests.corpus_digests, source))
         self._changed += digests.changed_corpus(self._before, self.inputs)
 

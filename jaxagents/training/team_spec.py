@@ -33,6 +33,18 @@ def _is_async(function: Callable) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
+def _constant(text: str) -> float | str:
+    return text if text == "NaN" else float(text)
+
+
+def _survives_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _survives_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_survives_json, value))
+    return isinstance(value, str | int | float | None)
+
+
 def _toolbox(config: ConfigDict) -> dict[str, Tool]:
     options, tools = config.tool_options.to_dict(), dict[str, Tool]()
     for given in config.tools:
@@ -46,6 +58,11 @@ def _toolbox(config: ConfigDict) -> dict[str, Tool]:
     for name in options.keys() - tools.keys() - SHIPPED.keys():
         raise unknown("tool in tool_options", name, tools)
     return tools
+
+
+def _strings(functions: list[Callable[..., Any]], options: list[ConfigDict]) -> set[str]:
+    given = describe([section.to_dict() for section in options])
+    return Fingerprint(functions).strings | set(re.findall(r"[\w-]+", given))
 
 
 class TeamSpec:
@@ -73,9 +90,16 @@ class TeamSpec:
 
     @cached_property
     def strings(self) -> set[str]:
-        """Those in the code and in its options, which may be the names of roles."""
-        options = json.dumps([self.options, describe(self._config.team_options.to_dict())])
-        return self.fingerprint.strings | set(re.findall(r"\w+", options))
+        """Those in the team, its tools and its options, which may be the names of its roles."""
+        config, tools = self._config, (tool.function for tool in self._tools.values())
+        options = [config.team_options, config.eval.team_options, config.tool_options]
+        return _strings([resolve("team", config.team), *tools], options)
+
+    @cached_property
+    def reward_strings(self) -> set[str]:
+        """The same for the reward, which may ask judges."""
+        options = [self._config.reward_options, self._config.eval.reward_options]
+        return _strings([resolve("reward", self._config.reward)], options)
 
     @cached_property
     def options(self) -> dict[str, dict[str, Any]]:
@@ -95,7 +119,8 @@ class TeamSpec:
         }
         found |= getattr(function, "keywords", {})
         own = {name: value for name, value in found.items() if name not in given}
-        return without_secrets(json.loads(describe(own)))
+        # NaN is kept as text, as the number would differ from itself.
+        return without_secrets(json.loads(describe(own), parse_constant=_constant))
 
     def _function(self, key: str) -> Callable[..., Any]:
         """With the defaults that it had when the run began."""
@@ -110,7 +135,7 @@ class TeamSpec:
                 name: before[name]
                 for name in before.keys() & now.keys() - getattr(function, "keywords", {}).keys()
                 if before[name] != now[name]
-                and isinstance(parameters[name].default, str | int | float | list | tuple | None)
+                and _survives_json(parameters[name].default)
                 and HIDDEN not in repr(before[name])
             }
             for name, value in kept.items():

@@ -104,6 +104,18 @@ def test_another_option_bound_with_partial_is_refused(tmp_path):
         ja.train(config(reward=partial(toll, bonus=2), steps=3), tmp_path)
 
 
+def test_a_dict_default_keeps_its_value_and_nan_equals_itself(tmp_path):
+    def paying(bonus):
+        def reward(episode, task, *, prices={"a": bonus}, limit=float("nan")):  # noqa: B006
+            return prices["a"]
+
+        return config(reward=reward, steps=bonus, **{"team_options.doors": ["1", "2"]})
+
+    ja.train(paying(1), tmp_path)
+    ja.train(paying(2), tmp_path)
+    assert [line["reward"] for line in lines(tmp_path / "metrics.jsonl")] == [1, 1]
+
+
 def test_a_template_sees_the_first_days_date(tmp_path, monkeypatch):
     model = shutil.copytree(find_model("tiny"), tmp_path / "model")
     template = "{{ strftime_now('%w') }} {{ messages[0].content }}"
@@ -129,6 +141,17 @@ def test_a_copied_project_uses_its_own_files_and_a_moved_run_the_first_ones(proj
     before = lines(project / "runs/a/evals.jsonl")[-1]["score"]
     assert score(copy / "runs/a") == pytest.approx(before + 10)
     assert score(shutil.copytree(project / "runs/a", tmp_path / "far/away/a")) == before
+
+
+def test_a_project_that_is_reached_by_a_link_is_stored_relative_too(project, tmp_path):
+    (tmp_path / "link").symlink_to(project)
+    ja.train(config(**PROJECT, steps=0), tmp_path / "link/runs/b")
+    assert str(project) not in (project / "runs/b/config.json").read_text()
+
+
+def test_a_run_inside_its_own_corpus_is_refused(project):
+    with pytest.raises(ja.UserError, match=r"inside data\.corpus"):
+        ja.train(config(**PROJECT), "documents/run")
 
 
 def test_a_renamed_project_resumes_with_the_same_set(project, tmp_path):

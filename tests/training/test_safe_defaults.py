@@ -60,6 +60,8 @@ def test_eval_leaves_out_training_questions_even_once_that_file_is_gone(tmp_path
     (tmp_path / "a.csv").unlink()
     for line in (lines(tmp_path / "run/evals.jsonl")[-1], *trained.evaluate()):
         assert (line["n"], line["left_out"]) == (1, 1)
+    (tmp_path / "run/questions.json").unlink()
+    assert trained.evaluate()[0]["left_out"] is None
 
 
 def test_other_settings_rescore_step_0(tmp_path):
@@ -69,6 +71,8 @@ def test_other_settings_rescore_step_0(tmp_path):
     first, again, _, last = lines(tmp_path / "evals.jsonl")
     assert (again["step"], last["step"], last["gain"]) == (0, 3, 0)
     assert again["score"] == last["score"] == pytest.approx(first["score"] + 0.5)
+    ja.train(still | {"steps": 3, "rollout.tool_timeout": 1}, tmp_path)
+    assert [line["step"] for line in lines(tmp_path / "evals.jsonl")].count(0) == 3
 
 
 def test_a_finished_run_scores_a_new_or_rewritten_set(tmp_path):
@@ -128,6 +132,12 @@ async def always_locked(team, task):
         ({"role.model": "gpt"}, r"role\.weights=endpoint", 0),
         ({"warm_start.source": "shown.py:some"}, r"warm_start\.steps is 0", 0),
         ({"teacher.source": "start"}, "nothing uses it", 0),
+        ({"teacher.recipe": "mhgpo:demo"}, "nothing uses it", 0),
+        ({"loss.anchor": "teacher", "loss.kl": 0}, "nothing is anchored", 0),
+        ({"reward": lambda e, t: ja.Reward(0, local={"editr": {"x": 1}})}, "mean 'editor'", 0),
+        ({"roles.editor.weights": "frozen"}, r"only \['editor'\], and none of them is trained", 9),
+        ({"credit.rule": "none"}, "credit to no call", 9),
+        ({"credit.rule": "local", "team_options.doors": ["1", "2"]}, r"no Reward\.local", 9),
         ({"lora.alpha": 4}, r"lora\.rank is 0", 0),
         ({"credit.rule": "joint", "roles.editor.credit": "outcome"}, "rules of their own", 0),
     ],
@@ -147,7 +157,7 @@ def test_thoughts_that_never_end_stop_the_run(checkpoint, chat, tmp_path):
             return done
 
     async def thinking(team, task):
-        return await team.ask("editor", task.question, prefix="<think>")
+        return {"answer": (await team.ask("editor", task.question, prefix="<think>")).text}
 
     own = config(
         team=thinking, reward=lambda episode, task: 0, steps=9, **{"model.name": checkpoint}
@@ -165,6 +175,35 @@ def test_a_rare_role_and_a_harmless_setting_are_no_error(tmp_path, capsys):
     own = config(team=seldom, **{"roles.editors.kl": 0.1, "branching.probabilities": [1.0]})
     assert ja.train(own, tmp_path).step == 2
     assert capsys.readouterr().err.count("branching.probabilities has no effect") == 1
+
+
+async def by_subject(team, task):
+    await team.ask(f"solver_{task.question[0]}", task.question, choices=["1", "2"])
+    return ""
+
+
+def test_runs_that_can_learn_are_not_stopped(tmp_path):
+    def by_call(episode, task):
+        return ja.Reward(0, local={call: {"x": int(call.reply.text)} for call in episode.calls})
+
+    local = config(team=by_subject, reward=by_call, steps=4, **{"roles.solver_b.kl": 0.1})
+    assert ja.train(local, tmp_path / "local").step == 4
+    one_long = {"data.train": [ja.Task("who " * 70), ja.Task("where")], "rollout.tasks": 1}
+    for seed in range(4):
+        trainer = ja.Trainer.from_recipe(config(**one_long, steps=9, seed=seed))
+        assert trainer.take_step().metrics["step"] == 1
+
+
+def test_overrides_may_complete_a_recipe_or_turn_its_teacher_off(capsys):
+    for own, overrides in (
+        ({"roles.editor.weights": "adapter"}, {"lora.rank": 2}),
+        ({"credit.rule": "teacher", "teacher.source": "start"}, {"credit.rule": "outcome"}),
+    ):
+        check_unused(build_config(own, overrides), own, has_teacher=False)
+    assert capsys.readouterr().err == ""
+    shipped = {"warm_start.source": build_config("mhgpo:demo").warm_start.source}
+    with pytest.raises(ja.UserError, match=r"warm_start\.steps is 0"):
+        check_unused(build_config("mhgpo:small", shipped), "mhgpo:small", has_teacher=False)
 
 
 def test_shipped_recipes_and_their_switches_raise_and_say_nothing(capsys):
@@ -203,6 +242,14 @@ def test_importance_weights_are_on_in_bfloat16(settings, cap):
     assert model.pass_settings(9).loss.importance_cap == cap
 
 
+def test_eval_refuses_a_model_that_it_would_not_score(finished_run, capsys):
+    assert main(["eval", str(finished_run), "--config.model.name=another"]) == 1
+    assert main(["eval", "mhgpo:demo", "--config.roles.answerer.model=gpt"]) == 1
+    first, second = capsys.readouterr().err.splitlines()
+    assert "model.name='tiny', so that cannot be changed" in first
+    assert "roles.answerer.weights=endpoint" in second
+
+
 def test_no_command_overwrites_its_input(finished_run, tmp_path, capsys):
     data, run = sheet(tmp_path / "x.csv", "who"), shutil.copytree(finished_run, tmp_path / "run")
     for target in (data, run / "metrics.jsonl", run / "evals/000004.jsonl"):
@@ -219,3 +266,11 @@ def test_an_escape_in_an_error_reaches_the_terminal_as_text(tmp_path, capsys):
 
     ja.train(config(team=echo, steps=1), tmp_path)
     assert r"\x1b]0;owned\x07\x9b" in capsys.readouterr().err
+
+
+def test_an_escape_in_a_traceback_is_shown_as_text(finished_run, tmp_path, capsys):
+    (tmp_path / "x.py").write_text(
+        "async def team(team, task, **_): raise Exception(task.question)"
+    )
+    assert main(["ask", str(finished_run), "\x1b[2J", f"--config.team={tmp_path}/x.py:team"]) == 1
+    assert capsys.readouterr().err.endswith("Exception: \\x1b[2J\n")
