@@ -33,10 +33,10 @@ _IN_TEXT = re.compile(
 
 def names_secret(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    *before, last = ["", "", *words]
+    before, last = ["", "", *words][-2:]
     return (
         last.removesuffix("s") in _ALWAYS
-        or (last in _ORDINARY and before[-1] not in _ORDINARY[last].split())
+        or (last in _ORDINARY and before not in _ORDINARY[last].split())
         or bool(_TELLING.search("_".join(words)))
     )
 
