@@ -22,6 +22,7 @@ from jaxagents.runs.report.curves import (
     pooled_score,
     spread,
 )
+from jaxagents.runs.report.idle import idle_time
 
 _SAVED_STEPS = 16
 _TREE_BYTES = 12 << 20
@@ -43,6 +44,7 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
         "warnings": _notices(run),
         "edits": run.edits,
         "curves": {name: metric_curve(metrics, name, len(metrics)) for name in names},
+        "idle": idle_time(metrics),
         "scores": _scores(run),
         "trees": trees,
         "totals": {

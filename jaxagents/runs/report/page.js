@@ -38,6 +38,16 @@ function scores() {
   ];
 }
 
+function whereTheTimeWent() {
+  const sides = data.idle.map((idle) => idleTime(idle, curves(new RegExp(`^time/${idle.side}_idle/(.+)`)), data.edits));
+  const lag = shown([
+    metricChart("Lag, in steps", /^(lag)$/),
+    metricChart("Ratio that corrects for the lag", /^lag\/(ratio)$/),
+    metricChart("Share clipped under the lag", /^lag\/(clipped)$/),
+  ]);
+  return sides.length + lag.length > 0 && [heading("Where the time went"), grid("wide", sides), grid("", lag)];
+}
+
 const settings = (what, ...more) => [heading("Settings"), aside(what), table("settings", data.settings), more];
 
 function runPage() {
@@ -53,11 +63,12 @@ function runPage() {
     beforeAndAfter(data.ends),
     heading("The step"),
     grid("",
-      metricChart("Seconds in each phase", /^time\/(?!step)(.+)/),
+      metricChart("Seconds in each phase", /^time\/(?!step|\w+_idle\/)(.+)/),
       metricChart("Tokens", /^tokens\/(prompt|prefilled|decoded|trained|padding)$/),
       metricChart("Gradient norm", /^(grad_norm|critic\/grad_norm)$/),
       metricChart("Episodes that failed or were excluded", /^(failed|excluded)$/),
       metricChart("Returns that the critic explains", /^critic\/(explained)$/)),
+    whereTheTimeWent(),
     settings("What differs from the defaults.",
       el("details", {}, el("summary", {}, "The whole config"), el("pre", {}, JSON.stringify(data.config, null, 2)))),
   ];

@@ -15,7 +15,7 @@ from jaxagents.runs.report.content import of_arms, of_run
 from jaxagents.support.files import write_text
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("elements", "pickers", "charts", "tree", "explorer", "page")
+_SCRIPTS = ("elements", "pickers", "charts", "tree", "explorer", "idle", "page")
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
