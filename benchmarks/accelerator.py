@@ -5,7 +5,8 @@
   passes-SHAPE         checks bfloat16 against float32, and times each pass beside transformers
 
 Each part runs in a process of its own, so that it has the whole device. Flags of the form
---config.KEY=VALUE change the steps' or the demo's config. It fails if any check does.
+--config.KEY=VALUE change the steps' or the demo's config, as --config.rollout.lag=1 does.
+It fails if any check does.
 """
 
 import argparse

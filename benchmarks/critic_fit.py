@@ -17,7 +17,7 @@ def explained(folder: RunFolder) -> float:
     setup, model = Setup(config), Model(folder.model, config)
     trainer, corpus = Trainer(setup, model, model.sampler()), setup.corpora.for_sets(setup.held_out)
     trainer.rollout_config = replace(trainer.rollout_config, open_search=corpus.open)
-    trainer.step = step
+    trainer.pipeline.step = step
     start = folder.checkpoints.weights(0, START, model.layout(model.start_dtype))
     layouts = trainer.state_layouts().items()
     trainer.begin(

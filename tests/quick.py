@@ -45,7 +45,10 @@ def start(*words):
 def lines(path):
     """A log without its timings."""
     records = map(json.loads, path.read_text().splitlines())
-    return [{k: v for k, v in record.items() if not k.startswith("time/")} for record in records]
+    return [
+        {k: v for k, v in record.items() if not k.startswith(("time/", "received_bytes"))}
+        for record in records
+    ]
 
 
 def weights(workdir, step=None):

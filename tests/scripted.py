@@ -25,6 +25,9 @@ class Scripted:
     def publish(self, weights, base=None):
         self.published.append(sorted(weights))
 
+    def fork(self):
+        return Scripted(self.vocabulary, self.script)
+
     def withdraw(self, names):
         pass
 

@@ -36,6 +36,12 @@ def test_whole_steps_run_with_few_programs(tmp_path):
 
 
 @pytest.mark.slow
+def test_whole_steps_take_a_lag(tmp_path):
+    _, *steps = results(tmp_path, "tiny", "--config.rollout.lag=1")
+    assert [step["lag"] for step in steps] == [0, 1, 1, 1]
+
+
+@pytest.mark.slow
 def test_each_pass_runs_beside_transformers(tmp_path):
     ours, theirs = results(tmp_path, "passes-tiny")
     assert 0 < ours["bfloat16"]["log_prob_gap"] < 0.1

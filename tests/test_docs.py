@@ -69,10 +69,10 @@ def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_pa
 
 
 def test_the_examples_of_adding_a_method_train(examples):
-    trainer = jaxagents.Trainer.from_recipe(doors_config())
+    trainer = jaxagents.Trainer.from_recipe(doors_config(seed=2))
     assert examples["train_by_hand"](trainer)["grad_norm"] > 0
     trainer = jaxagents.Trainer.from_recipe(
-        doors_config(), {"credit.rule": examples["added_value"]}
+        doors_config(seed=2), {"credit.rule": examples["added_value"]}
     )
     metrics = trainer.take_step().metrics
     assert min(metrics["grad_norm"], metrics["critic/grad_norm"]) > 0

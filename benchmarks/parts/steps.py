@@ -47,11 +47,12 @@ _OF_SHAPE: dict[str, dict[str, Any]] = {
 }
 _COMMON = {
     "backend": "accelerator",
-    "data": {"train": "", "corpus": "", "encoder": ""},
+    "data": {"corpus": "", "encoder": ""},
     # Random weights write one query, and name no passage unless they must.
     "team_options": {"hits": 20, "pick": 3},
     "role.ignore_eos": True,
 }
+_SHOWN = ("tokens/", "log_prob_gap", "lag", "time/")
 _PASSAGE_TOKENS = 135  # 100 words of Wikipedia.
 _MEDIAN_REPLY, _REPLY_SPREAD = 24, 0.9  # Of a log-normal.
 
@@ -137,10 +138,12 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
     (folder / "config.json").write_text(json.dumps(CONFIGS[shape]))
     config = build_config("mhgpo", _COMMON | {"reward": _reward})
     config = build_config(build_config(config, _OF_SHAPE[shape]), overrides)
-    setup = Setup(config)
+    rng = random.Random(0)
+    count = config.rollout.tasks * (3 + 2 * config.rollout.lag)
+    tasks = [Task(_words(rng, vocab, rng.randrange(12, 32))) for _ in range(count)]
+    setup = Setup(config := build_config(config, {"data.train": tasks}))
     model = Model(folder, config, setup.method.needs)
     model.refuse_what_cannot_fit()
-    rng = random.Random(0)
     corpus = [
         Passage(f"w{n % vocab}", _words(rng, vocab, _PASSAGE_TOKENS), str(n)) for n in range(10_000)
     ]
@@ -157,25 +160,24 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
 def run(shape: str, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The first step compiles, the second gives the phases, and the third runs as users' do.
 
-    Timing a phase makes the host wait for each program, which it otherwise works beside.
+    Timing a phase makes the host wait for each program, which it otherwise works beside. With a
+    lag the phases overlap, so it gives only whole steps and their idle time.
     """
     with tempfile.TemporaryDirectory() as folder:
         model, trainer = _start(shape, overrides, Path(folder))
-    kind, rng = jax.devices()[0].device_kind, random.Random(1)
+    kind = jax.devices()[0].device_kind
     device = next((one for one in DEVICES.values() if one.kind == kind), None)
     yield {
-        "device": f"{model.mesh.size} x {kind}",
+        "device": f"{jax.device_count()} x {kind}",
         "fused_attention": model.fused_attention(),
         "sizes": {**model.sampler_sizes._asdict(), "pack_tokens": model.pack_tokens},
     }
-    for step in (1, 2, 3):
-        count, vocab = model.config.rollout.tasks, model.arch.vocab - 64
-        tasks = [Task(_words(rng, vocab, rng.randrange(12, 32))) for _ in range(count)]
+    for step in range(1, 4 + model.lag):
         _Metered.dispatches.clear()
-        timing = stopwatch.recording() if step < 3 else nullcontext({})
+        timing = stopwatch.recording() if step < 3 and not model.lag else nullcontext({})
         with rare_collections(), counting_compilations() as compiled, timing as phases:
             start = time.perf_counter()
-            result = trainer.take_step(tasks)
+            result = trainer.take_step()
             seconds = time.perf_counter() - start
         metrics, (tokens, flops) = result.metrics, _update_flops(model, result)
         line = {
@@ -184,12 +186,12 @@ def run(shape: str, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             "compilations": compiled.count,
             "tokens_per_s": metrics["tokens"] / seconds,
             "distinct_trained_tokens": tokens,
-            **{key: metrics[key] for key in metrics if key.startswith(("tokens/", "log_prob_gap"))},
+            **{key: metrics[key] for key in metrics if key.startswith(_SHOWN)},
             "peak_gb": peak_gb(),
             "passed": metrics["updates"] == 1 and metrics["log_prob_gap/mean"] < 0.1,
         }
         if phases:
-            bytes_per_s = _least_decoding_bytes(model) / phases["decode"] / model.mesh.size
+            bytes_per_s = _least_decoding_bytes(model) / phases["decode"] / model.sampler_mesh.size
             flops_per_s = flops / metrics["time/update"] / model.mesh.size
             line |= {
                 "phases_s": phases,
@@ -203,3 +205,4 @@ def run(shape: str, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
                 "mfu": device and flops_per_s / device.flops,
             }
         yield line
+    trainer.pipeline.cancel()

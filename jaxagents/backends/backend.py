@@ -99,8 +99,8 @@ class Backend:
         kernels = self._kernels(work, sampler_fault, (1, TOGETHER, PagedAttention.tile))
         return Choice(self._paged(kernels, work), fused=kernels is not PLAIN)
 
-    def stream(self, mesh: Mesh) -> Stream:
-        return Stream()
+    def stream(self, mesh: Mesh, beside_sampler: bool = False) -> Stream:
+        return Stream(paced=beside_sampler)
 
     def after_freeing(self) -> None:
         """Called once the sampler has given up its memory."""

@@ -28,6 +28,8 @@ from jaxagents.models.sharding import (
 from jaxagents.sampling import programs as sampling
 from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
 
+_TEMPORARY = ("activations", "attention", "logits")
+
 
 def traced_programs(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
     yield from _sampling(placement)
@@ -39,7 +41,7 @@ def _placed(tree: Any, sharding: NamedSharding) -> Any:
 
 
 def _sampling(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
-    arch, mesh = placement.arch, Mesh(placement.mesh.devices[:1, :1], AXES)
+    arch, mesh = placement.arch, Mesh(placement.sampler_mesh.devices[:1, :1], AXES)
     settings = placement.sampler_settings(arch.vocab, stop_ids=(0,))
 
     def published(*parts: Any) -> Any:
@@ -64,7 +66,7 @@ def _gradient(placement: Placement) -> jax.stages.Traced:
     settings = placement.pass_settings(placement.arch.vocab)
     update = programs(settings, from_section(Optimizer, config.optimizer), mesh)
     pack = _placed(to_pack([], data_devices(mesh), [max(placement.pack_tokens)]), by_row(mesh))
-    scores = _placed(pack.rows.advantage, replicated(mesh))
+    scores = pack.rows.advantage
     several = config.learner.minibatches * config.learner.epochs > 1
     fixed = Fixed(scores if several else None, scores if config.loss.kl else None)
     params = update.state_layout.params
@@ -75,9 +77,12 @@ def _gradient(placement: Placement) -> jax.stages.Traced:
 def compiled_figures(placement: Placement) -> Iterator[dict[str, Any]]:
     """A peak is the compiler's figure for the program, plus all that is held beside it."""
     memory, tokens = placement.memory(), max(placement.pack_tokens)
-    sampler = memory.rollout["sampler"] + memory.rollout["kv_pool"]
+    # These are what the compiler's figure replaces.
+    own_use = placement.footprint.rollout(placement.sampler_sizes)["sampling"]
+    sampler = sum(memory.rollout.values()) - own_use
+    update = sum(size for name, size in memory.update.items() if name not in _TEMPORARY)
     # cuDNN says how much room it wants only on a real GPU.
-    update = memory.update["gradient"] + placement.footprint.kernel_workspace(tokens)
+    update += placement.footprint.kernel_workspace(tokens)
     for name, traced in traced_programs(placement):
         start = time.perf_counter()
         compiled = traced.lower().compile()

@@ -24,9 +24,10 @@ _ADVICE = {
     "trained_state": "use more devices, or set lora.rank",
     "gradient": "use more devices, or set lora.rank",
     "fixed_models": "use more devices, or set loss.kl=0",
+    "older_weights": "lower rollout.lag",
     "frozen_sampler": "raise mesh.tensor",
     "index": "serve it from another machine with `jaxagents serve-index`",
-    "sampler": "raise mesh.tensor",
+    "sampler": "raise mesh.tensor, or set mesh.sampler_devices",
     "kv_pool": "lower sampler.pool_tokens",
     "sampling": "lower sampler.prefill_tokens and sampler.decode_rows",
     "activations": "set model.remat=full, or lower learner.pack_tokens and the roles' token limits",
@@ -84,11 +85,12 @@ class Footprint:
 
     def training(self, needs: Collection) -> dict[str, int]:
         fixed = (bool(self._lora) or START in needs) + ("teacher" in needs)
+        older = self._policies * self._config.rollout.lag
         states = self._policies + (CRITIC in needs)
         return {
             "trained_state": 12 * self._count(self._trained) * states,
             "fixed_models": self._size * self._count(self._whole) * fixed,
-        }
+        } | ({"older_weights": self._size * self._count(self._trained) * older} if older else {})
 
     def frozen_sampler(self) -> int:
         return self._size * self._count(self._whole, fsdp=False) * samples_from_start(self._config)

@@ -45,7 +45,15 @@ class Placement:
         backend: Backend,
         needs: Collection | None = None,
         index: Callable[[], int | None] = lambda: 0,
+        sampler_mesh: Mesh | None = None,
     ) -> None:
+        self.sampler_mesh = sampler_mesh or mesh
+        self.lag = 0 if needs is None else config.rollout.lag
+        if self.lag and mesh.shape["tensor"] > 1 and not config.mesh.sampler_devices:
+            raise UserError(
+                "With rollout.lag and a mesh.tensor above 1, set mesh.sampler_devices. On shared "
+                "devices, the sampler's collectives and the learner's could wait for each other."
+            )
         self.config, self.mesh, self.backend = config, mesh, backend
         self._needs, self._index = needs, cache(index)
         rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
@@ -69,31 +77,40 @@ class Placement:
     def footprint(self) -> Footprint:
         return Footprint(self.config, self._work, self.lora, self.backend)
 
-    @cached_property
-    def _always(self) -> dict[str, int]:
-        held = {} if self._needs is None else self.footprint.training(self._needs)
-        return held | {
-            "frozen_sampler": self.footprint.frozen_sampler(),
-            "index": self._index() or 0,
-        }
+    def _memory(self, sizes: Sizes, tokens: int) -> Memory:
+        """Each rollout in flight has its own weights and pool. All but one outlast an update."""
+        footprint = self.footprint
+        learner = {} if self._needs is None else footprint.training(self._needs)
+        sampler, index = (
+            {"frozen_sampler": footprint.frozen_sampler()},
+            {"index": self._index() or 0},
+        )
+        one, update = footprint.rollout(sizes), footprint.update(tokens)
+        rollout = {name: (self.lag + 1) * size for name, size in one.items()}
+        if self.config.mesh.sampler_devices:
+            return Memory(index, sampler | rollout, learner | update)
+        in_flight = {name: self.lag * size for name, size in one.items() if self.lag}
+        return Memory(learner | sampler | index, rollout, update | in_flight)
 
-    def _with_all_else(self, phase: dict[str, int]) -> int:
+    def _needed(self, memory: Memory, phase: dict[str, int]) -> int:
         """An index of unknown size is left all the room that it may take."""
         unknown = int(SHARE_OF_MEMORY * self.backend.memory) if self._index() is None else 0
-        return sum(self._always.values()) + unknown + sum(phase.values())
+        return sum(memory.always.values()) + unknown + sum(phase.values())
 
     def memory(self) -> Memory:
-        update = self.footprint.update(max(self.pack_tokens))
-        return Memory(self._always, self.footprint.rollout(self.sampler_sizes), update)
+        return self._memory(self.sampler_sizes, max(self.pack_tokens))
 
     @cached_property
     def pack_tokens(self) -> tuple[int, ...]:
         """The config's or the device's, and as many larger ones as the longest call needs."""
         given = self.config.learner.pack_tokens
+
+        def needs(tokens: int) -> int:
+            memory = self._memory(self.sampler_sizes, tokens)
+            return self._needed(memory, memory.update)
+
         if given == AUTO:
-            given = self.backend.pack_tokens(
-                self._work, lambda tokens: self._with_all_else(self.footprint.update(tokens))
-            )
+            given = self.backend.pack_tokens(self._work, needs)
         sizes = list(given)
         while max(sizes) < self.max_length:
             sizes.append(round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
@@ -108,7 +125,8 @@ class Placement:
         }
 
         def needs(sizes: Sizes) -> int:
-            return self._with_all_else(self.footprint.rollout(sizes._replace(**given)))
+            memory = self._memory(sizes._replace(**given), self.max_length)
+            return self._needed(memory, memory.rollout)
 
         pool = given.get("pool_tokens")
         return self.backend.sampler_sizes(self._work, needs, pool)._replace(**given)
@@ -133,12 +151,20 @@ class Placement:
             self.backend.runs_ahead,
         )
 
+    @property
+    def importance_cap(self) -> float:
+        """In bfloat16, or with a lag, the sampler's distribution is not quite the trainer's."""
+        if (given := self.config.loss.importance_cap) != AUTO:
+            return given
+        return _IMPORTANCE_CAP if self.dtype != jnp.float32 or self.config.rollout.lag else 0.0
+
     def pass_settings(self, vocab: int) -> PassSettings:
         config = self.config
-        loss = {**config.loss, "value_clip": config.critic.clip}
-        if config.loss.importance_cap == AUTO:
-            # In bfloat16 the sampler's distribution is not quite the trainer's.
-            loss["importance_cap"] = 0.0 if self.dtype == jnp.float32 else _IMPORTANCE_CAP
+        loss = {
+            **config.loss,
+            "value_clip": config.critic.clip,
+            "importance_cap": self.importance_cap,
+        }
         return PassSettings(
             self.arch,
             vocab,

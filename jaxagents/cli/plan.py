@@ -70,7 +70,7 @@ def _placement(args: argparse.Namespace) -> "Placement":
     from jaxagents.backends.placement import Placement
     from jaxagents.config.recipes import build_config
     from jaxagents.models.architecture import Architecture
-    from jaxagents.models.sharding import AXES, make_mesh, mesh_shape
+    from jaxagents.models.sharding import AXES, make_meshes, mesh_shapes
     from jaxagents.support.hub import model_config
     from jaxagents.support.progress import say
     from jaxagents.training.corpora import index_bytes
@@ -80,10 +80,13 @@ def _placement(args: argparse.Namespace) -> "Placement":
     if args.devices < 1 or (args.passages is not None and args.passages < 1):
         raise UserError("--devices and --passages must be at least 1.")
     config, device = build_config(args.recipe, parse_flags(args.overrides)), DEVICES[args.device]
-    mesh: Any = jax.sharding.AbstractMesh(mesh_shape(args.devices, **config.mesh), AXES)
+    meshes: Any = [
+        jax.sharding.AbstractMesh(shape, AXES) for shape in mesh_shapes(args.devices, **config.mesh)
+    ]
     if args.compile:
         jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and fail.
-        mesh = make_mesh(**config.mesh, devices=absent_devices(args.device, args.devices))
+        meshes = make_meshes(**config.mesh, devices=absent_devices(args.device, args.devices))
+    mesh, sampler_mesh = meshes
     name = config.model.name
     arch = Architecture.from_config(model_config(str(find_model(name)) if is_tiny(name) else name))
     share = (
@@ -97,4 +100,4 @@ def _placement(args: argparse.Namespace) -> "Placement":
     if index is None:
         say("The dense index is not counted, as its size is unknown. Give --passages.")
     backend = Backend(device.platform, limit, device.has_bfloat16, present=False)
-    return Placement(config, arch, mesh, backend, Method(config).needs, lambda: index)
+    return Placement(config, arch, mesh, backend, Method(config).needs, lambda: index, sampler_mesh)

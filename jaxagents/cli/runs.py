@@ -70,8 +70,7 @@ def _train(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _as_one_host() -> Iterator[None]:
-    from jaxagents.support import progress
-    from jaxagents.training import hosts
+    from jaxagents.support import hosts, progress
 
     hosts.connect()
     if not hosts.is_first():
@@ -82,6 +81,7 @@ def _as_one_host() -> Iterator[None]:
         if not isinstance(error, UserError | OSError | KeyboardInterrupt):
             print(progress.printable(traceback.format_exc()), end="", file=sys.stderr)
         cause = progress.printable(str(error).partition("\n")[0]) or "interrupted"
+        hosts.announce_failure(cause)
         print(
             f"jaxagents: {cause}\nAll hosts stop. The same command resumes the run.",
             file=sys.stderr,

@@ -56,6 +56,7 @@ def defaults() -> dict[str, Any]:
             "failure_reward": 0.0,
             "max_excluded": 0.5,
             "overlap": False,
+            "lag": 0,
         },
         "branching": {
             "rule": "fof",
@@ -107,7 +108,7 @@ def defaults() -> dict[str, Any]:
         },
         "checkpoint": {"every": 25, "keep": 2},
         "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
-        "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
+        "mesh": {"data": 1, "fsdp": -1, "tensor": 1, "sampler_devices": 0},
         "backend": AUTO,
     }
 

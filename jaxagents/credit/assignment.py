@@ -10,7 +10,7 @@ import numpy as np
 from jaxagents.credit import critics, groups
 from jaxagents.credit.backward import backward
 from jaxagents.credit.distillation import teacher
-from jaxagents.credit.rules import Batch, Credit, CreditRule, Credits
+from jaxagents.credit.rules import Batch, Credit, CreditRule, Credits, needs
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Annotations, Call, Episode, Tree
 
@@ -28,7 +28,7 @@ RULES: dict[str, CreditRule] = {
     "counterfactual": groups.counterfactual,
     "central": critics.central,
     "factorised": critics.factorised,
-    "none": lambda batch: {},
+    "none": needs(reach="numbers")(lambda batch: {}),
 }
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
 
 from jaxagents.credit.failures import failures_last
-from jaxagents.credit.rules import Batch, Credit, episodes_with, local_total
+from jaxagents.credit.rules import Batch, Credit, episodes_with, local_total, needs
 from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Call, Tree
 
 _AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max": max, "min": min}
 
 
+@needs(reach="numbers")
 def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
     """A call earns the aggregate of the calls that consumed it, plus its own local rewards.
 

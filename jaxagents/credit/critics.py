@@ -25,7 +25,7 @@ def gae(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarr
     return advantages
 
 
-@needs("critic")
+@needs("critic", reach="tree")
 def critic(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> dict[Call, Credit]:
     """MAPPO: GAE over a call's tokens. The last one earns the outcome and its local rewards."""
     rewards = {call: mean for tree in batch.trees for call, mean in mean_returns(tree).items()}
@@ -55,7 +55,7 @@ def _global_states(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, .
     return states
 
 
-@needs("critic", critic_inputs=_global_states)
+@needs("critic", reach="tree", critic_inputs=_global_states)
 def central(batch: Batch, *, gamma: float = 1.0, lam: float = 0.95) -> dict[Call, Credit]:
     """GAE over rounds, from a critic that reads all that every role has said and been told."""
     shares = []
@@ -76,7 +76,7 @@ def _before_and_after(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int
     return before | {(call, "q"): call.prompt + call.reply.ids for call in calls}
 
 
-@needs("critic", critic_inputs=_before_and_after)
+@needs("critic", reach="tree", critic_inputs=_before_and_after)
 def factorised(batch: Batch) -> dict[Call, Credit]:
     """`Q(o, a) - V(o)`, where a round's Qs sum to the outcome (VDN, Sunehag et al. 2017).
 

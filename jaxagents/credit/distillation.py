@@ -6,7 +6,7 @@ from jaxagents.credit.rules import Batch, Credit, needs
 from jaxagents.types.tree import Call
 
 
-@needs("teacher")
+@needs("teacher", reach="tree")
 def teacher(batch: Batch, *, coefficient: float = 0.01) -> dict[Call, Credit]:
     """Each token gets `coefficient * (log p_teacher - log p_old)`, and no outcome.
 

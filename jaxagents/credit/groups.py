@@ -22,6 +22,7 @@ _Members = Callable[[Episode, str], Iterable[_Member]]
 """What one role's work in one episode enters into a comparison."""
 
 
+@needs(reach="numbers")
 def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     """GRPO: a task's episodes are compared by outcome, plus the role's own local rewards.
 
@@ -36,6 +37,7 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     return _compare_in_trees(batch, members)
 
 
+@needs(reach="numbers")
 def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     """As `outcome`, but a role is judged by its local rewards alone."""
 
@@ -46,6 +48,7 @@ def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     return _compare_in_trees(batch, members)
 
 
+@needs(reach="numbers")
 def candidates(batch: Batch) -> dict[Call, Credit]:
     """A role's calls within one episode are compared with each other, by their local rewards."""
     groups: dict[Hashable, list[_Member]] = {}
@@ -64,6 +67,7 @@ def candidates(batch: Batch) -> dict[Call, Credit]:
     return _credits(batch, groups)
 
 
+@needs(reach="numbers")
 def joint(batch: Batch) -> dict[Call, Credit]:
     """MAGRPO (arXiv 2508.04652): every role gets the outcome, centred over the task's episodes."""
 
@@ -73,7 +77,7 @@ def joint(batch: Batch) -> dict[Call, Credit]:
     return _compare_in_trees(batch, members, "mean")
 
 
-@needs("counterfactual")
+@needs("counterfactual", reach="numbers")
 def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credit]:
     """The difference reward `R - R(replay without the role)`, centred over the task's episodes.
 
@@ -88,7 +92,7 @@ def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credi
     return _compare_in_trees(batch, members, "mean")
 
 
-@needs("judge")
+@needs("judge", reach="numbers")
 def judge(
     batch: Batch, *, judged: float = 1.0, team: float = 0.0, rubric: str = RUBRIC
 ) -> dict[Call, Credit]:

@@ -1,7 +1,7 @@
 """What a credit rule takes and gives."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -43,6 +43,8 @@ class Batch:
     """For each call, the critic's value before each token of its reply."""
     critic_inputs: Mapping[Hashable, Call] = field(default_factory=dict, repr=False)
     """What the critic read, by the keys of `values`."""
+    own: frozenset[int] | None = field(default=None, repr=False)
+    """Among several hosts, the indices of the trees that this one learns from."""
     group_sizes: set[int] = field(default_factory=set, repr=False)
     """Of what has been compared. It tells a run whose groups all have one member."""
 
@@ -50,6 +52,15 @@ class Batch:
     def calls(self) -> list[Call]:
         """The calls to give credit to: trained, in a scored episode, and of the rule's roles."""
         return [call for tree in self.trees for call in episodes_with(tree) if self.wants(call)]
+
+    def own_part(self) -> "Batch":
+        """With other hosts' trees emptied, so that the rest keep their indices."""
+        if self.own is None:
+            return self
+        trees = [
+            tree if n in self.own else Tree(tree.task, []) for n, tree in enumerate(self.trees)
+        ]
+        return replace(self, trees=trees)
 
     def compare(self, rewards: Sequence[float], estimator: str = "") -> list[float]:
         """The advantages of one group's rewards, by default by the run's estimator."""
@@ -73,23 +84,32 @@ R = TypeVar("R", bound=Callable[..., Any])
 _NEEDS = ("teacher", "critic", "judge", "counterfactual")
 
 
-def needs(*names: str, critic_inputs: CriticInputs | None = None) -> Callable[[R], R]:
+def needs(
+    *names: str, reach: str = "", critic_inputs: CriticInputs | None = None
+) -> Callable[[R], R]:
     """Marks a credit rule that reads annotations, so that the run makes them.
 
     Args:
         *names: Any of `teacher` (`Batch.teacher`), `critic` (`Batch.values`), `judge`
             (`Episode.grades`) and `counterfactual` (`Episode.counterfactuals`).
+        reach: `tree` if a call's credit depends on its own tree alone, or `numbers` if the rule
+            reads no text and no token ids. Hosts then exchange only numbers for it.
         critic_inputs: What the critic reads, in place of each call.
     """
     for name in names:
         if name not in _NEEDS:
             raise unknown("need of a credit rule", str(name), _NEEDS)
+    if reach not in ("", "tree", "numbers"):
+        raise unknown("reach of a credit rule", reach, ("tree", "numbers"))
+    if reach == "numbers" and {"teacher", "critic"} & set(names):
+        raise UserError('A teacher and a critic read token ids, so the reach cannot be "numbers".')
     if critic_inputs and "critic" not in names:
         raise UserError('A rule with critic_inputs must also need "critic".')
 
     def mark(rule: R) -> R:
         marks = vars(rule)
         marks["needs"] = frozenset((*names, *marks.get("needs", ())))
+        marks["reach"] = reach or marks.get("reach", "")
         marks["critic_inputs"] = critic_inputs or marks.get("critic_inputs")
         return rule
 

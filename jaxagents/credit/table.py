@@ -1,7 +1,7 @@
 """The loss table: what each sampled token adds to the loss. It knows no method and no role."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,10 +89,14 @@ def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
     return groups - {credit.group for credit in credits.values() if np.any(credit.advantage)}
 
 
-def value_table(batch: Batch, credits: Mapping[Call, Credit]) -> dict[Hashable, Target]:
+def value_table(
+    batch: Batch,
+    credits: Mapping[Call, Credit],
+    share: Callable[[int], list[int]] = lambda own: [own],
+) -> dict[Hashable, Target]:
     """The critic's targets, by the keys of `Batch.values`. Each weighs the same, however long."""
     wanted: dict[Hashable, tuple[Any, int]] = {}
-    for index, tree in enumerate(batch.trees):
+    for index, tree in enumerate(batch.own_part().trees):
         for call, mean in mean_returns(tree).items():
             returns = credits[call].returns if call in credits else {}
             if returns is None:
@@ -110,11 +114,12 @@ def value_table(batch: Batch, credits: Mapping[Call, Credit]) -> dict[Hashable, 
                     )
                 if decided(batch.critic_inputs[key]):
                     wanted[key] = value, index
+    count = sum(share(len(wanted)))
     return {
         key: Target(
             batch.critic_inputs[key],
             returns=returns,
-            value_weight=1 / len(wanted) / len(decided(batch.critic_inputs[key])),
+            value_weight=1 / count / len(decided(batch.critic_inputs[key])),
             tree_index=index,
         )
         for key, (returns, index) in wanted.items()

@@ -39,6 +39,8 @@ def folder_files(folder: Path) -> list[Path]:
                 continue
             if not path.is_dir():
                 files.append(path)
+            elif (path / "config.json").exists() and (path / "metrics.jsonl").exists():
+                continue  # A run's files are no documents, and change as it trains.
             elif path.is_symlink():
                 waiting.append(path)  # Last, so that a folder goes by its own name.
             else:

@@ -1,9 +1,11 @@
 """One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +17,21 @@ from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning import passes
 from jaxagents.learning.optimizer import Optimizer, TrainState
-from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack
+from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack, widest_set
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.learning.streams import Stream
+from jaxagents.models.buckets import fitting
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import overlay
-from jaxagents.models.sharding import data_devices, from_every_host, param_shardings, replicated
+from jaxagents.models.sharding import (
+    by_row,
+    from_each_host,
+    own_rows,
+    param_shardings,
+    replicated,
+    to_this_host,
+)
+from jaxagents.support import hosts
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.tree import Call
 
@@ -48,14 +59,14 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
     params = passes.trained_shapes(settings)
     shapes = TrainState(params, jax.eval_shape(optimizer.init, params))
     state = param_shardings(shapes, settings.arch, mesh)
-    whole = replicated(mesh)  # Scores are small, and every host reads them.
+    whole, rows = replicated(mesh), by_row(mesh)
     return Programs(
-        score=jax.jit(partial(passes.score, settings, mesh), out_shardings=whole),
+        score=jax.jit(partial(passes.score, settings, mesh), out_shardings=rows),
         accumulate=jax.jit(
             partial(passes.accumulate, settings, mesh),
             static_argnums=0,
             donate_argnums=2,
-            out_shardings=(state.params, whole, whole),
+            out_shardings=(state.params, whole, rows),
         ),
         zeros=jax.jit(lambda: jax.tree.map(jnp.zeros_like, params), out_shardings=state.params),
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
@@ -71,7 +82,7 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
 
 @dataclass
 class UpdateStats:
-    """What an update did. The lists have an entry for each trained token of the first epoch."""
+    """What an update did. The lists have an entry for each of this host's trained tokens."""
 
     loss: float = 0.0
     grad_norm: float = 0.0
@@ -120,6 +131,9 @@ class Learner:
         self._mesh = mesh
         self._buckets = buckets
         self._stream = stream or Stream()
+        self.share = partial(hosts.share, among=hosts.of(mesh))
+        """Among the hosts that learn. Each gives its own targets to every method, in step."""
+        self.packing_seconds = 0.0
 
     def init(self, params: Params) -> TrainState:
         return TrainState(params, self.programs.init(params))
@@ -132,7 +146,7 @@ class Learner:
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
         targets = [Target(call) for call in scores if decided(call)]
         for tries, _, _, (result,) in dispatch("annotate", self._scored_packs, targets, [scorer]):
-            for trie, row in zip(tries, np.asarray(result).tolist(), strict=False):
+            for trie, row in zip(tries, to_this_host(result).tolist(), strict=False):
                 for (target, index, _), value in zip(trie.rows, row, strict=False):
                     scores[target.call][index] = value
         return scores
@@ -153,7 +167,7 @@ class Learner:
 
         `make_room` is called just before the gradient takes its memory.
         """
-        parts = _split(targets, minibatches)
+        parts = _split(targets, minibatches, self.share([*{t.tree_index for t in targets}]))
         old = self.scorer(overlay(base, state.params)) if len(parts) * epochs > 1 else None
         batches = [self.prepare(part, anchor, old) for part in parts]
         make_room()
@@ -173,9 +187,9 @@ class Learner:
         old: ScorePack | None = None,
     ) -> list[Prepared]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
-        anchor = anchor if any(target.kl_weight for target in targets) else None
+        anchor = anchor if any(self.share(any(t.kl_weight for t in targets))) else None
         scored = partial(self._scored_packs, targets, [old, anchor])
-        packs = dispatch("reference", scored) if old or anchor else scored()
+        packs = dispatch("reference", scored) if old or anchor is not None else scored()
         return [
             Prepared(tries, pack, Fixed(*scores), on_host.rows.sampled_log_prob)
             for tries, on_host, pack, scores in packs
@@ -187,7 +201,7 @@ class Learner:
         """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
 
         def score(packed: tuple[list[Trie], Pack]) -> tuple:
-            pack = from_every_host(packed[1], self._mesh)
+            pack = from_each_host(packed[1], self._mesh)
             return *packed, pack, [scores_of(scorer, *packed, pack) for scorer in scorers]
 
         def scores_of(scorer: Anchor | None, tries: list[Trie], on_host: Pack, pack: Pack) -> Any:
@@ -196,25 +210,31 @@ class Learner:
             known = np.zeros_like(on_host.rows.advantage)
             for row, trie in zip(known, tries, strict=False):
                 row[: len(trie.rows)] = [scorer[one.call][index] for one, index, _ in trie.rows]
-            return jax.make_array_from_callback(
-                known.shape, replicated(self._mesh), known.__getitem__
-            )
+            return from_each_host(known, self._mesh)
 
         # The host lays each pack out while the devices score the one before.
         return self._stream.map(score, self._packs(targets))
 
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
-        count = data_devices(self._mesh)
+        """Each host packs its own targets, and all agree on the shape of each dispatch."""
+        start, count = time.thread_time(), len(own_rows(self._mesh))
         tries = build_tries(targets, self._buckets, count)
-        for start in range(0, len(tries), count):
-            some = tries[start : start + count]
-            yield some, to_pack(some, count, self._buckets)
+        dispatches = [tries[first : first + count] for first in range(0, len(tries), count)]
+        needed = [(max(trie.size for trie in some), widest_set(some)) for some in dispatches]
+        self.packing_seconds += time.thread_time() - start
+        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=(0, 0))):
+            start, (size, widest) = time.thread_time(), map(max, zip(*shapes, strict=True))
+            some = dispatches[number] if number < len(dispatches) else []
+            pack = to_pack(some, count, [fitting(size, self._buckets)], widest)
+            self.packing_seconds += time.thread_time() - start
+            yield some, pack
 
     def gradient(
         self, params: Params, batch: Sequence[Prepared], base: Params | None = None
     ) -> tuple[Params, list[jax.Array]]:
         """The summed gradient, and the loss of each pack."""
-        with_entropy = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
+        own = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
+        with_entropy = any(self.share(own))
 
         def add_pack(grads: Params, prepared: Prepared) -> tuple[Params, jax.Array]:
             grads, loss, prepared.log_probs = self.programs.accumulate(
@@ -225,9 +245,11 @@ class Learner:
         return dispatch("gradient", self._stream.sum, add_pack, batch, self.programs.zeros)
 
 
-def _split(targets: Sequence[Target], minibatches: int) -> list[list[Target]]:
+def _split(
+    targets: Sequence[Target], minibatches: int, of_hosts: list[list[int]]
+) -> list[list[Target]]:
     """Deals whole trees out, and scales weights so that each part estimates the whole loss."""
-    trees = list(dict.fromkeys(target.tree_index for target in targets))
+    trees = sorted({index for own in of_hosts for index in own})
     count = min(minibatches, len(trees))
     if count == 1:
         return [list(targets)]
@@ -247,9 +269,9 @@ def _stats(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Update
         stats.loss, stats.grad_norm = np.mean(finite, axis=0).tolist()
     for prepared in packs:
         old, anchor = prepared.fixed
-        log_probs = np.asarray(prepared.log_probs if old is None else old)
-        anchored = np.full(log_probs.shape, np.nan) if anchor is None else np.asarray(anchor)
-        stats.padded_tokens += prepared.pack.tokens.size
+        log_probs = to_this_host(prepared.log_probs if old is None else old)
+        anchored = np.full(log_probs.shape, np.nan) if anchor is None else to_this_host(anchor)
+        stats.padded_tokens += len(log_probs) * prepared.pack.tokens.shape[1]
         for index, trie in enumerate(prepared.tries):
             rows = len(trie.rows)
             stats.tokens += len(trie.tokens)

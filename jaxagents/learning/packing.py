@@ -138,7 +138,7 @@ def _trie(sequences: list[_Sequence]) -> Trie:
     return trie
 
 
-def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
+def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int], widest: int = 0) -> Pack:
     """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
     length = fitting(max((trie.size for trie in tries), default=0), buckets)
     room = round_up(length, min(length, _ROW_MULTIPLE))
@@ -157,9 +157,15 @@ def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int]) -> Pack:
         source[i, :rows], token[i, :rows], temperature[i, :rows] = columns[:3]
         allowed[i * room : i * room + rows] = columns[3]
         numbers[:, i, :rows] = columns[4:]
-    sets = pad_sets(allowed, count * room).reshape(count, room, -1)
+    sets = pad_sets(allowed, count * room, widest).reshape(count, room, -1)
     table = Rows(source, token, temperature, sets, *numbers)
     return Pack(tokens, positions, ends, table, row_counts)
+
+
+def widest_set(tries: Sequence[Trie]) -> int:
+    """The most ids that any row's token was chosen among."""
+    calls = {target.call for trie in tries for target, _, _ in trie.rows}
+    return max((len(allowed) for call in calls for allowed in call.allowed), default=0)
 
 
 def _row(target: Target, index: int, source: int) -> Rows:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import jax
+
 from jaxagents.models.decoder import Params
 
 Item = TypeVar("Item")
@@ -10,10 +12,21 @@ Result = TypeVar("Result")
 
 
 class Stream:
-    """One pack after another. Like the programs that it calls, it waits for no device."""
+    """One pack after another. Like the programs that it calls, it waits for no device.
+
+    A `paced` one queues only one pack ahead, so that a sampler on the same devices gets its turns.
+    """
+
+    def __init__(self, paced: bool = False) -> None:
+        self._paced = paced
 
     def map(self, program: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return [program(item) for item in items]
+        results: list[Result] = []
+        for item in items:
+            results.append(program(item))
+            if self._paced:
+                jax.block_until_ready(results[-2:-1])
+        return results
 
     def sum(
         self,
@@ -22,8 +35,12 @@ class Stream:
         zeros: Callable[[], Params],
     ) -> tuple[Params, list[Any]]:
         """`add` consumes a gradient, and returns it with an item's added, and a result."""
-        total, results = zeros(), []
-        for item in items:
+        total = zeros()
+
+        def add_to_total(item: Item) -> Any:
+            nonlocal total
             total, result = add(total, item)
-            results.append(result)
+            return result
+
+        results = self.map(add_to_total, items)
         return total, results

@@ -22,9 +22,9 @@ def set_width(size: int) -> int:
     return width
 
 
-def pad_sets(sets: Sequence[Sequence[int]], rows: int) -> np.ndarray:
+def pad_sets(sets: Sequence[Sequence[int]], rows: int, widest: int = 0) -> np.ndarray:
     """Sets of token ids as the rows of an array, padded with -1."""
-    width = set_width(max(map(len, sets), default=0))
+    width = set_width(max(widest, max(map(len, sets), default=0)))
     padded = np.full((rows, width), -1, np.int32)
     for row, ids in enumerate(sets):
         if ids:

@@ -22,17 +22,50 @@ _MATRIX_AXES = {
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence = ()) -> Mesh:
-    """A mesh on the first devices. One size may be -1, which takes all that are left.
-
-    Devices go host by host, so a tensor group stays inside one. `jax.make_mesh` refuses several GPU
-    nodes, and on a TPU pod it follows the torus across hosts.
-    """
-    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    shape = mesh_shape(len(devices), data, fsdp, tensor)
+    """A mesh on the first devices. One size may be -1, which takes all that are left."""
+    shape = mesh_shape(len(devices := _in_order(devices)), data, fsdp, tensor)
     return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
 
 
-def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, ...]:
+def make_meshes(
+    data: int, fsdp: int, tensor: int, sampler_devices: int, devices: Sequence = ()
+) -> tuple[Mesh, Mesh]:
+    """The learner's and the sampler's. They are the same, unless the last devices are set apart."""
+    devices = _in_order(devices)
+    shapes = mesh_shapes(len(devices), data, fsdp, tensor, sampler_devices)
+    learner = make_mesh(*shapes[0], devices=devices)
+    sampler = make_mesh(*shapes[1], devices=devices[-sampler_devices:])
+    everyone = {device.process_index for device in devices}
+    learning, sampling = (
+        {d.process_index for d in mesh.devices.flat} for mesh in (learner, sampler)
+    )
+    if learning | sampling != everyone:
+        raise UserError("The mesh must use every host.")
+    if sampler_devices and len(everyone) > 1 and learning & sampling:
+        raise UserError("On several hosts, mesh.sampler_devices must come to whole hosts.")
+    return learner, sampler
+
+
+def _in_order(devices: Sequence) -> list:
+    """Devices go host by host, so a tensor group stays inside one.
+
+    `jax.make_mesh` refuses several GPU nodes, and on a TPU pod it follows the torus across hosts.
+    """
+    return sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+
+
+def mesh_shapes(
+    count: int, data: int, fsdp: int, tensor: int, sampler_devices: int
+) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    if sampler_devices >= count:
+        raise UserError(f"mesh.sampler_devices must leave some of the {count} devices to learn on.")
+    learner = _, _, tensor = mesh_shape(count - sampler_devices, data, fsdp, tensor)
+    if sampler_devices % tensor:
+        raise UserError(f"mesh.tensor is {tensor}, and must divide mesh.sampler_devices.")
+    return learner, (1, sampler_devices // tensor, tensor) if sampler_devices else learner
+
+
+def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, int, int]:
     sizes = [data, fsdp, tensor]
     given = int(np.prod([size for size in sizes if size != -1]))
     if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
@@ -44,18 +77,16 @@ def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, ...]
             f"The mesh needs {given} devices and there are {count}. "
             f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
         )
-    return tuple(count // given if size == -1 else size for size in sizes)
+    data, fsdp, tensor = (count // given if size == -1 else size for size in sizes)
+    return data, fsdp, tensor
 
 
 def replica_meshes(mesh: Mesh) -> list[Mesh]:
     """A mesh for each of this host's samplers. With only the tensor axis, they gather nothing."""
     groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
     hosts = [{device.process_index for device in devices.flat} for devices in groups]
-    if max(map(len, hosts)) > 1 or len(set.union(*hosts)) < jax.process_count():
-        raise UserError(
-            "The mesh must use every host, and mesh.tensor must divide a host's "
-            f"{jax.local_device_count()} devices."
-        )
+    if max(map(len, hosts)) > 1:
+        raise UserError(f"mesh.tensor must divide a host's {jax.local_device_count()} devices.")
     here = [devices for devices, on in zip(groups, hosts, strict=True) if jax.process_index() in on]
     return [Mesh(devices, AXES) for devices in here]
 
@@ -117,13 +148,31 @@ def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, sharding, own)
 
 
-def from_every_host(batch: Any, mesh: Mesh) -> Any:
-    """Puts a batch that every host has whole on the devices, by row."""
+def own_rows(mesh: Mesh) -> list[int]:
+    """The rows of a batch that this host's devices hold."""
+    firsts = mesh.devices[:, :, 0].ravel()
+    return [row for row, device in enumerate(firsts) if device.process_index == jax.process_index()]
+
+
+def from_each_host(batch: Any, mesh: Mesh) -> Any:
+    """Puts this host's rows of a batch on its devices."""
     if jax.process_count() == 1:
         return jax.device_put(batch, by_row(mesh))
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, by_row(mesh), x.__getitem__), batch
-    )
+    first = own_rows(mesh)[0]
+
+    def spread(own: np.ndarray) -> jax.Array:
+        shape = (data_devices(mesh), *own.shape[1:])
+        return jax.make_array_from_callback(
+            shape, by_row(mesh), lambda at: own[((at or ())[0].start or 0) - first][None]
+        )
+
+    return jax.tree.map(spread, batch)
+
+
+def to_this_host(batch: jax.Array) -> np.ndarray:
+    """This host's rows of a batch."""
+    shards = {shard.index[0].start or 0: shard.data for shard in batch.addressable_shards}
+    return np.concatenate([shards[row] for row in sorted(shards)])
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

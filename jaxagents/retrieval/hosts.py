@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Hosts(Protocol):
-    """Every host makes the same calls in the same order. `run.hosts` does so for a JAX job."""
+    """Every host makes the same calls in the same order. `support.hosts` does so for a JAX job."""
 
     def index(self) -> int: ...
 

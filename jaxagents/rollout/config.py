@@ -28,6 +28,8 @@ class RolloutConfig:
     tool_timeout: float = 120.0
     max_calls: int = 256
     overlap: bool = False
+    version: int = 0
+    """Of the weights that sample."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
 
     @cached_property

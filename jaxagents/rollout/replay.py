@@ -71,6 +71,7 @@ class Replay:
                 tuple(sorted(branches)),
                 trained=wanted and self.config.role(request.role).trained,
                 weights=request.weights,
+                version=self.config.version,
                 prompt=request.prompt,
                 temperature=request.temperature,
                 log_probs=tuple(done.log_probs),

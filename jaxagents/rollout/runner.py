@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.episode import run_episode
+from jaxagents.rollout.idleness import Idleness
 from jaxagents.rollout.replay import Branches, Replay
 from jaxagents.rollout.scheduler import Scheduler
 from jaxagents.rollout.scope import EpisodeState
@@ -35,18 +36,21 @@ def roll_out(
     rollouts: Sequence[Rollout],
     on_episode: Callable[[], None] = lambda: None,
 ) -> list[Tree]:
-    """Runs all the episodes together. It starts from an empty cache, so a step repeats exactly."""
-    engine.reset()
-    return run_to_end(_roll_out(config, engine, rollouts, on_episode))
+    return run_to_end(rolling_out(config, engine, rollouts, Idleness(), on_episode=on_episode))
 
 
-async def _roll_out(
+async def rolling_out(
     config: RolloutConfig,
     engine: Engine,
     rollouts: Sequence[Rollout],
-    on_episode: Callable[[], None],
+    idleness: Idleness,
+    *,
+    alone: bool = True,
+    on_episode: Callable[[], None] = lambda: None,
 ) -> list[Tree]:
-    scheduler = Scheduler(engine, config.overlap)
+    """Runs all the episodes together. It starts from an empty cache, so a step repeats exactly."""
+    engine.reset()
+    scheduler = Scheduler(engine, config.overlap, idleness, alone)
 
     def start_tree(tree_index: int, rollout: Rollout) -> dict[Branches, Episode]:
         episodes: dict[Branches, Episode] = {}
@@ -73,8 +77,9 @@ async def _roll_out(
         scheduler.start(run(frozenset()))
         return episodes
 
-    started = [start_tree(tree_index, rollout) for tree_index, rollout in enumerate(rollouts)]
-    await scheduler.run()
+    with idleness.during("rollout"):
+        started = [start_tree(tree_index, rollout) for tree_index, rollout in enumerate(rollouts)]
+        await scheduler.run()
     return [
         Tree(rollout.task, [episodes[branches] for branches in sorted(episodes, key=sorted)])
         for rollout, episodes in zip(rollouts, started, strict=True)

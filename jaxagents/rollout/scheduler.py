@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from jaxagents.config.roles import Role
 from jaxagents.rollout.endpoint import Endpoint
+from jaxagents.rollout.idleness import Idleness
 from jaxagents.support.threads import in_thread
 from jaxagents.types.engine import Completion, Engine, Request
 from jaxagents.types.errors import Outage, UserError
@@ -34,8 +35,10 @@ class Pending:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, overlap: bool = False) -> None:
-        self._engine, self._overlap = engine, overlap
+    def __init__(self, engine: Engine, overlap: bool, idleness: Idleness, alone: bool) -> None:
+        """Unless it is `alone`, other steps' rollouts share the event loop."""
+        self._engine, self._overlap, self._idleness = engine, overlap, idleness
+        self._may_block = alone and not overlap
         self._outside = 0  # Scopes that wait for a tool, and that sampling does not wait for.
         self._running = 0  # Scopes that wait for neither the sampler nor their children.
         self._quiet = asyncio.Event()
@@ -118,7 +121,7 @@ class Scheduler:
             endpoint.reset()
 
     async def _advance(self) -> list[tuple[Request, Completion]]:
-        if not self._overlap:
+        if self._may_block:
             return self._engine.advance()
         advancing = asyncio.ensure_future(in_thread(self._engine.advance))
         try:
@@ -145,7 +148,9 @@ class Scheduler:
                 self._new.clear()
                 if not sampling:
                     return
-                for request, completion in await self._advance():
+                with self._idleness.during("sampling"):
+                    finished = await self._advance()
+                for request, completion in finished:
                     pending = sampling.pop(request)
                     self._running += pending.waiters
                     try:

@@ -1,7 +1,7 @@
 """Orbax checkpoints, written in the background, to a file system or a bucket.
 
 Step 0 holds `start`, the whole model before training. A later step holds, for each thing that is
-trained, `NAME` and `NAME.optimizer`.
+trained, `NAME` and `NAME.optimizer`. With a lag, `NAME.lagN` has the weights of N steps before.
 """
 
 import errno
@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,7 @@ from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.runs.orbax_noise import filter_noise
 from jaxagents.runs.storage import entries, in_bucket
+from jaxagents.support import hosts
 from jaxagents.types.errors import UserError
 
 _INDEX, _MARK = "_CHECKPOINT_METADATA", "commit_success.txt"
@@ -53,24 +54,39 @@ class Checkpoints:
         for path in entries(self._folder) if jax.process_index() == 0 else ():
             if _left_by_a_crash(path):
                 path.rmtree()
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         try:
             yield
         finally:
             with self._explained():
-                self._writer.close()
+                writer, self._writer = self._writer, None
+                if writer:
+                    writer.close()
 
     def save_start(self, params: Params) -> None:
         self._save(0, {START: params})
 
-    def save(self, step: int, states: Mapping[str, TrainState]) -> None:
+    def save(
+        self,
+        step: int,
+        states: Mapping[str, TrainState],
+        older: Sequence[Mapping[str, Params]] = (),
+    ) -> None:
+        lagging = {
+            f"{name}.lag{len(older) - n}": one[name] for n, one in enumerate(older) for name in one
+        }
         moments = {f"{name}.optimizer": state.optimizer._asdict() for name, state in states.items()}
-        self._save(step, {name: state.params for name, state in states.items()} | moments)
+        self._save(step, {name: state.params for name, state in states.items()} | moments | lagging)
 
     def _save(self, step: int, items: Mapping[str, Any]) -> None:
         """Returns once the arrays are off the devices."""
+        holders = _holders(items)
+        if hosts.index() not in holders:
+            return
+        self._writer = self._writer or _writer(holders)
         self.wait()
         self._before_save()
+        if len(holders) == 1 < jax.process_count():  # Orbax takes such arrays for a mistake.
+            items = jax.device_get(dict(items))
         saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._explained():
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items)))
@@ -82,7 +98,8 @@ class Checkpoints:
 
     def wait(self) -> None:
         with self._explained():
-            self._writer.wait_until_finished()
+            if self._writer:
+                self._writer.wait_until_finished()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -109,10 +126,22 @@ class Checkpoints:
             self.weights(step, name, layout.params), type(layout.optimizer)(**moments)
         )
 
+    def older(
+        self, step: int, lag: int, layouts: Mapping[str, Params], dtype: Any
+    ) -> list[Mapping[str, Params]]:
+        """The weights that later steps sample from, oldest first."""
+        layouts = jax.tree.map(lambda leaf: leaf.update(dtype=dtype), dict(layouts))
+        return [
+            {name: self.weights(step, f"{name}.lag{n}", layout) for name, layout in layouts.items()}
+            for n in range(lag, 0, -1)
+        ]
+
     def weights(self, step: int, name: str, layout: Params) -> Params:
         path = self._folder / str(step) / name
+        if hosts.index() not in (holders := _holders(layout)):
+            return layout
         try:
-            with ocp.StandardCheckpointer() as orbax:
+            with ocp.StandardCheckpointer(multiprocessing_options=_among(holders)) as orbax:
                 return orbax.restore(path, layout)
         except Exception as error:
             causes = " ".join(map(str, (error, error.__cause__)))
@@ -145,6 +174,26 @@ class Checkpoints:
 
     def clear(self) -> None:
         self._folder.rmtree(missing_ok=True)
+
+
+def _holders(tree: Any) -> tuple[int, ...]:
+    """Hosts that only sample take no part in a checkpoint."""
+    return hosts.of(jax.tree.leaves(tree)[0].sharding.mesh)
+
+
+def _among(holders: Sequence[int]) -> Any:
+    some = set(holders) if len(holders) < jax.process_count() else None
+    return ocp.options.MultiprocessingOptions(active_processes=some)
+
+
+def _writer(holders: Sequence[int]) -> Any:
+    among, registry = _among(holders), ocp.handlers.DefaultCheckpointHandlerRegistry()
+    registry.add(
+        None, ocp.args.StandardSave, ocp.StandardCheckpointHandler(multiprocessing_options=among)
+    )
+    options = ocp.CompositeOptions(multiprocessing_options=among)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
+    return ocp.AsyncCheckpointer(handler, multiprocessing_options=among)
 
 
 def _move(source: epath.Path, target: epath.Path) -> None:

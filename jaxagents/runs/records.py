@@ -40,6 +40,7 @@ def tree_record(
         return {
             "role": call.role,
             "weights": call.weights,
+            "version": call.version,
             "place": call.place,
             "branch": call.branch,
             "parents": [index_of[parent] for parent in call.parents],

@@ -1,8 +1,11 @@
 """The sampler: a replica for each group of devices, all decoding at once."""
 
+import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -12,6 +15,8 @@ from jaxagents.models.lora import overlay
 from jaxagents.models.sharding import on_replica, replica_meshes
 from jaxagents.sampling.programs import SamplerSettings, unstack
 from jaxagents.sampling.replica import Replica, Weights
+from jaxagents.sampling.transfer import moved
+from jaxagents.support import hosts
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import UserError
@@ -19,8 +24,13 @@ from jaxagents.types.errors import UserError
 
 class Sampler:
     def __init__(
-        self, settings: SamplerSettings, mesh: Mesh, replica: type[Replica] = Replica
+        self,
+        settings: SamplerSettings,
+        mesh: Mesh,
+        replica: type[Replica] = Replica,
+        source: Mesh | None = None,
     ) -> None:
+        """`source` has the devices that published weights are on, if those are others."""
         if settings.max_length > settings.pool_tokens:
             raise UserError(
                 f"sampler.pool_tokens is {settings.pool_tokens}, but one call may need "
@@ -28,8 +38,19 @@ class Sampler:
             )
         self.counts: Counter[str] = Counter()
         """Tokens of each kind since the last reset."""
-        self.settings, self._mesh = settings, mesh
+        self.settings, self._mesh, self._source = settings, mesh, source or mesh
+        self._kind = replica
+        # Forks launch from several threads, and collectives must start in one order everywhere.
+        self._launching: Any = threading.Lock() if mesh.shape["tensor"] > 1 else nullcontext()
         self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
+
+    def fork(self) -> "Sampler":
+        """One with a pool of its own, which shares the weights that this one has now."""
+        other = Sampler(self.settings, self._mesh, self._kind, self._source)
+        other._launching = self._launching
+        for theirs, ours in zip(other._replicas, self._replicas, strict=True):
+            theirs.weights = dict(ours.weights)
+        return other
 
     def publish(self, weights: Mapping[str, Params], base: str | None = None) -> None:
         """Casts and reshards weights by name, device to device. What old ones cached is dropped.
@@ -48,8 +69,15 @@ class Sampler:
 
     def _spread(self, *parts: Params) -> list[tuple[Replica, Params]]:
         self.reset()
-        how = (self.settings.arch, self._mesh, self.settings.dtype)
-        weights = dispatch("publish", unstack, *how, *parts)
+        arch, dtype, apart = self.settings.arch, self.settings.dtype, self._source != self._mesh
+        if apart:
+            hosts.meet()  # A collective that waited for a host would hold up decoding.
+        with self._launching:
+            if apart:
+                parts = tuple(moved(one, arch, dtype, self._source, self._mesh) for one in parts)
+            if not self._replicas:
+                return []
+            weights = dispatch("publish", unstack, arch, self._mesh, dtype, *parts)
         return [
             (replica, jax.tree.map(partial(on_replica, replica=replica.mesh), weights))
             for replica in self._replicas
@@ -73,13 +101,17 @@ class Sampler:
 
     def advance(self) -> list[tuple[Request, Completion]]:
         for replica in self._replicas:
-            replica.launch()
+            self._launch(replica)
         finished = []
         for replica in self._replicas:
             finished += replica.collect()
             if self.settings.runs_ahead:
-                replica.launch()
+                self._launch(replica)
         return finished
+
+    def _launch(self, replica: Replica) -> None:
+        with self._launching:
+            replica.launch()
 
     def reset(self) -> None:
         self.counts.clear()

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from jaxagents.types.errors import UserError
@@ -137,29 +137,39 @@ def _shared_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     return loop, thread
 
 
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine on the library's one event loop, and waits for it.
+class Job(Generic[T]):
+    """A coroutine that runs on the library's one event loop.
 
     The loop has its own thread, so this works inside a notebook's running loop. It lasts, since
     users' semaphores and HTTP clients stay bound to the loop that first used them.
     """
-    loop, thread = _shared_loop()
-    if thread is threading.current_thread():
-        coroutine.close()
-        raise UserError("One team can run another only from a blocking tool, not an async one.")
-    ended = threading.Event()
 
-    async def run() -> T:
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        loop, thread = _shared_loop()
+        if thread is threading.current_thread():
+            coroutine.close()
+            raise UserError("One team can run another only from a blocking tool, not an async one.")
+        self._ended = threading.Event()
+
+        async def run() -> T:
+            try:
+                return await coroutine
+            finally:
+                self._ended.set()
+
+        self._future = asyncio.run_coroutine_threadsafe(run(), loop)
+
+    def result(self) -> T:
         try:
-            return await coroutine
-        finally:
-            ended.set()
+            return self._future.result()
+        except KeyboardInterrupt:
+            self.cancel()  # The work must stop too, or it would go on using the devices.
+            raise
 
-    future = asyncio.run_coroutine_threadsafe(run(), loop)
-    try:
-        return future.result()
-    except KeyboardInterrupt:
-        # The work must stop too, or it would go on using the devices.
-        future.cancel()
-        ended.wait(timeout=60)
-        raise
+    def cancel(self) -> None:
+        self._future.cancel()
+        self._ended.wait(timeout=60)
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    return Job(coroutine).result()

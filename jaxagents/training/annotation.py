@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxagents.credit.assignment import batch_of_each
 from jaxagents.credit.rules import Batch
-from jaxagents.training.method import Method
+from jaxagents.training.method import BoundRule, Method
+from jaxagents.training.sharing import Share, dealt_out
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Annotations, Call, Reply
 
@@ -15,25 +17,58 @@ Score = Callable[[Sequence[Call]], Mapping[Call, np.ndarray]]
 """A number for each token of each call's reply."""
 
 
-def with_teacher(batch: Batch, method: Method, teacher: Score) -> Batch:
-    calls = [call for call in batch.calls if "teacher" in method.rule_of(call.role).needs]
-    return replace(batch, teacher=Annotations("teacher", teacher(calls))) if calls else batch
+def with_teacher(batch: Batch, method: Method, teacher: Score, share: Share | None = None) -> Batch:
+    wanted = {
+        rule: {call: call for call in _seen_by(rule, own).calls}
+        for rule, own in batch_of_each(batch, method.rule_of).items()
+        if "teacher" in rule.needs
+    }
+    return (
+        replace(batch, teacher=Annotations("teacher", _scored(wanted, teacher, share)))
+        if wanted
+        else batch
+    )
 
 
 def with_values(
-    batch: Batch, method: Method, critic: Score, encode: Callable[[str], list[int]], limit: int
+    batch: Batch,
+    method: Method,
+    critic: Score,
+    encode: Callable[[str], list[int]],
+    limit: int,
+    share: Share | None = None,
 ) -> Batch:
     """`limit` is the most tokens that the critic reads at once."""
-    inputs: dict[Hashable, Call] = {}
+    wanted: dict[BoundRule, Mapping[Any, Call]] = {}
     for rule, own in batch_of_each(batch, method.rule_of).items():
         if rule.critic_inputs:
-            wanted = rule.critic_inputs(own, encode).items()
-            inputs |= {key: _as_call(shown, limit) for key, shown in wanted}
+            inputs = rule.critic_inputs(_seen_by(rule, own), encode).items()
+            wanted[rule] = {key: _as_call(shown, limit) for key, shown in inputs}
         elif "critic" in rule.needs:
-            inputs |= {call: call for call in own.calls}
-    scores = critic(list(inputs.values()))
-    values = Annotations("critic", {key: scores[call] for key, call in inputs.items()})
-    return replace(batch, values=values, critic_inputs=inputs)
+            wanted[rule] = {call: call for call in _seen_by(rule, own).calls}
+    values = Annotations("critic", _scored(wanted, critic, share))
+    read = {key: call for some in wanted.values() for key, call in some.items()}
+    return replace(batch, values=values, critic_inputs=read)
+
+
+def _seen_by(rule: BoundRule, batch: Batch) -> Batch:
+    return batch.own_part() if rule.reach == "tree" else batch
+
+
+def _scored(
+    wanted: Mapping[BoundRule, Mapping[Any, Call]], score: Score, share: Share | None
+) -> dict[Hashable, np.ndarray]:
+    """What every host wants is dealt out among them, and the scores are shared."""
+    own = [c for rule, some in wanted.items() if rule.reach == "tree" for c in some.values()]
+    common = [c for rule, some in wanted.items() if rule.reach != "tree" for c in some.values()]
+    dealt = dealt_out(common, share)
+    scores = dict(score([*own, *dealt]))
+    if share and common:
+        everyone = (
+            one for some in share([scores[call].tolist() for call in dealt]) for one in some
+        )
+        scores |= zip(common, map(np.array, everyone), strict=True)
+    return {key: scores[call] for some in wanted.values() for key, call in some.items()}
 
 
 def _as_call(shown: Call | Sequence[int], limit: int) -> Call:

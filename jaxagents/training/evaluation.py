@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import flatten
@@ -27,8 +28,8 @@ from jaxagents.training.corpora import Corpora
 from jaxagents.training.datasets import Dataset
 from jaxagents.training.digests import tasks_digest
 from jaxagents.training.health import Health, refuse_outages
-from jaxagents.training.hosts import roll_out_together
 from jaxagents.training.metrics import part_names, part_values
+from jaxagents.training.sharing import roll_out_together
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.engine import Engine
 from jaxagents.types.tree import Episode, Reply, Task, Tree
@@ -70,8 +71,10 @@ class Evaluator:
         chat: Chat,
         corpora: Corpora,
         trained_on: Collection[str],
+        samplers: Sequence[int] = (),
     ) -> None:
-        """`trained_on` has the `question_key` of each training task."""
+        """`trained_on` has the `question_key` of each training task. All hosts may sample."""
+        self._samplers = samplers or range(jax.process_count())
         self._config, self._team, self._corpora, self._trained_on = (
             config,
             team,
@@ -145,7 +148,7 @@ class Evaluator:
         with counting(f"Evaluating {name}", len(rollouts)) as advance:
             for start in range(0, len(rollouts), _EPISODES_AT_ONCE):
                 some = rollouts[start : start + _EPISODES_AT_ONCE]
-                trees += roll_out_together(rollout_config, engine, some, advance)
+                trees += roll_out_together(rollout_config, engine, some, self._samplers, advance)
                 refuse_outages(trees, config.rollout.max_excluded)
                 self._health.check_episodes(trees[start:])
         return trees

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -41,7 +42,7 @@ class Health:
         self._config, self._team = config, team
         self._called: set[str] = set()
         self._said: set[str] = set()
-        self._steps = self._stuck = self._largest_group = 0
+        self._steps = self._stuck = self._diverged = self._largest_group = 0
         self._had_signal = False
 
     def check_episodes(self, trees: Sequence[Tree]) -> None:
@@ -101,6 +102,14 @@ class Health:
         trained = {call.role for call in batch.calls}
         for why in unused_by_roles(config.to_dict(), trained).values() if self._steps == 1 else ():
             raise UserError(why)
+
+    def check_update(self, metrics: Mapping[str, Any]) -> None:
+        self._diverged = self._diverged + 1 if metrics["non_finite_updates"] else 0
+        if self._diverged >= max(min(_PATIENCE, self._config.steps), 1):
+            raise UserError(
+                "The run cannot learn: its gradient is not finite. Lower optimizer.learning_rate, "
+                "or check the scale of the rewards."
+            )
 
     def _why_idle(self, batch: Batch, credits: Mapping[Call, Credit]) -> str:
         """Empty if the step's credit could have taught something, had its rewards differed."""

@@ -7,14 +7,17 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+import jax
+
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.inputs import Inputs, changed_options
+from jaxagents.support import hosts
 from jaxagents.support.files import read_lines, write_text
 from jaxagents.support.progress import say
-from jaxagents.training import digests, hosts
+from jaxagents.training import digests
 from jaxagents.training.evaluation import HeldOut
 from jaxagents.training.setup import Setup
 from jaxagents.types.errors import UserError
@@ -75,7 +78,10 @@ class Identity:
         inputs.code = before.with_code(code, step + 1)
         if len(inputs.code) > 1 and inputs.code[-1][0] == step + 1:
             say(f"The code of the team, its reward or its rules has changed since step {step}.")
-        inputs.start = before.start if step and before.start is not None else int(checksum(start))
+        if step and before.start is not None:
+            inputs.start = before.start
+        elif isinstance(start["embed"], jax.Array):  # A host that only samples has shapes.
+            inputs.start = int(checksum(start))
         inputs.ways = [one.way for one in held_out]
         if hosts.is_first():
             inputs.model = folder.model_digests()

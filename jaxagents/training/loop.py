@@ -15,12 +15,12 @@ from jaxagents.learning.learner import ScorePack
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.log import Log, is_due
+from jaxagents.support import hosts
 from jaxagents.support.files import write_text, writing
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import read_json
 from jaxagents.support.interrupts import noting_interrupts
 from jaxagents.support.progress import counting, say
-from jaxagents.training import hosts
 from jaxagents.training.evaluation import HeldOut
 from jaxagents.training.identity import Identity
 from jaxagents.training.model import Model, find_model
@@ -63,7 +63,7 @@ class Run:
                 Model(find_model(name), setup.config, setup.method.needs),
             )
             self._model.refuse_what_cannot_fit()
-        self._evaluator = setup.evaluator(model.chat)
+        self._evaluator = setup.evaluator(self._model)
         self._held_out = [identity.named(self._evaluator.held_out(data)) for data in setup.held_out]
         self._trainer = Trainer(setup, self._model, engine or self._model.sampler())
         self._log: Log | None = None
@@ -100,8 +100,9 @@ class Run:
         return self._uses_teacher() and self._teacher_step not in steps
 
     def train(self, on_step: OnStep | None = None) -> None:
-        folder = self._folder
+        folder, pipeline = self._folder, self._trainer.pipeline
         with ExitStack() as stack:
+            stack.callback(pipeline.cancel)
             with folder.checkpoints.writing():
                 self._resume() if self._resumes else self._begin()
                 done = self._trainer.step
@@ -113,9 +114,9 @@ class Run:
                     self._setup.corpora.open_together(self._setup.training, hosts)
                 stack.enter_context(rare_collections())
                 if done and self._unscored(0):  # A gain needs a start that is scored the same way.
-                    StoredWeights(self._model, folder, 0).publish_to(self._trainer.engine)
+                    StoredWeights(self._model, folder, 0).publish_to(pipeline.latest_engine())
                     self._evaluate(0)
-                    self._trainer.publish()
+                    pipeline.forget()
                 self._evaluate_and_prune(done)
                 stack.enter_context(noting_interrupts(self._stops))
                 self._take_steps(done, on_step, self._stops)
@@ -133,7 +134,7 @@ class Run:
                 due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
                 if due or stopping or self._is_last(step):
-                    checkpoints.save(step, self._trainer.states)
+                    checkpoints.save(step, self._trainer.states, self._trainer.pipeline.older)
                     if not stopping:
                         self._evaluate_and_prune(step)
                         stopping = any(hosts.share(bool(stops)))
@@ -168,7 +169,7 @@ class Run:
         )
         if hosts.is_first() and not self._resumes:
             write_text(folder.teacher_record, json.dumps(teacher.record))
-        return teacher.load()
+        return teacher.load() if self._model.learns else None
 
     def _begin(self) -> None:
         teacher = self._load_teacher()
@@ -180,17 +181,17 @@ class Run:
     def _resume(self) -> None:
         folder, trainer = self._folder, self._trainer
         start = start_weights(folder, trainer, self._model)
-        step, states = latest_states(folder, trainer)
+        step, states, older = latest_states(folder, trainer, self._model)
         self._go_to(step)
         say(f"Resuming from step {step}.")
         teacher = self._load_teacher()
         self._identity.store(step, start, self._held_out)
-        trainer.begin(start, teacher, states)
+        trainer.begin(start, teacher, states, older)
 
     def _go_to(self, step: int) -> None:
         taken = self._folder.metrics_until(step)
         self._tokens, last = hosts.share([sum(line["tokens"] for line in taken), taken[-1:]])[0]
-        self._trainer.step, self._keys = step, dict.fromkeys(last[0] if last else ())
+        self._trainer.pipeline.step, self._keys = step, dict.fromkeys(last[0] if last else ())
         self._trainer.lowest_reward = last[0].get("lowest_reward") if last else None
 
     def _take_step(self, step: int) -> dict[str, Any]:
@@ -229,7 +230,7 @@ class Run:
             return
         for one in sets:
             self._setup.corpora.open_together([one.data], hosts)
-        engine, history = self._trainer.engine, self._folder.history(step)
+        engine, history = self._trainer.pipeline.latest_engine(), self._folder.history(step)
         done = [self._evaluator.evaluate(engine, one, history) for one in sets]
         self._folder.checkpoints.wait()  # The last best one must stay until this is whole.
         if self._log:

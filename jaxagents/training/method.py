@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxagents.rollout import branching
 from jaxagents.rollout.counterfactual import outcome_without
 from jaxagents.rollout.judging import JUDGE, RUBRIC, grade_trajectories
 from jaxagents.rollout.runner import Annotator, Rollout
+from jaxagents.training.sharing import Share, credit_in_parts
 from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Call, Task, Tree
 
@@ -35,6 +36,7 @@ class BoundRule:
             function, "needs", getattr(marked, "needs", frozenset())
         )
         self.critic_inputs: CriticInputs | None = getattr(marked, "critic_inputs", None)
+        self.reach: str = getattr(marked, "reach", "")
         self.annotators: list[Annotator] = []
         parameters = inspect.signature(self.credit).parameters.values()
         given = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -73,8 +75,8 @@ class Method:
         if any(map(self._kl, [None, *config.roles])):
             self.needs.add(config.loss.anchor)
         self._check_roles()
-        rules = (rule.credit for rule in (self._rule, *self._role_rules.values()))
-        self.fingerprint = Fingerprint([self._branch, *rules])
+        self.rules = (self._rule, *self._role_rules.values())
+        self.fingerprint = Fingerprint([self._branch, *(rule.credit for rule in self.rules)])
         self.rollouts(0, [Task("")])  # The rule checks its options.
 
     def _check_roles(self) -> None:
@@ -97,15 +99,28 @@ class Method:
             for number, plan in enumerate(self._branch(choice))
         ]
 
-    def batch(self, step: int, trees: Sequence[Tree]) -> Batch:
+    def batch(self, step: int, trees: Sequence[Tree], own: frozenset[int] | None = None) -> Batch:
         config = self._config
         rng = np.random.default_rng([config.seed, step, _CREDIT])
         if config.credit.shuffle:
             trees = assignment.with_shuffled_rewards(trees, rng)
-        return Batch(trees, rng, config.branching.group, config.credit.advantage)
+        return Batch(trees, rng, config.branching.group, config.credit.advantage, own=own)
 
-    def credit(self, batch: Batch) -> dict[Call, Credit]:
-        return assignment.assign_credit(batch, lambda role: self.rule_of(role).credit)
+    def credit(self, batch: Batch, share: Share | None = None) -> dict[Call, Credit]:
+        """A rule that reads whole trees runs on each host's own, and its numbers are shared."""
+
+        @cache
+        def everywhere(rule: CreditRule, reach: str) -> CreditRule:
+            return (
+                partial(credit_in_parts, rule, share)
+                if share and reach == "tree" and batch.own is not None
+                else rule
+            )
+
+        def rule_of(role: str) -> CreditRule:
+            return everywhere((bound := self.rule_of(role)).credit, bound.reach)
+
+        return assignment.assign_credit(batch, rule_of)
 
     def loss_table(self, batch: Batch, credits: Mapping[Call, Credit]) -> list[Target]:
         loss = self._config.loss

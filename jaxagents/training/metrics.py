@@ -10,6 +10,7 @@ import numpy as np
 from jaxagents.credit.rules import Credit, decided, episodes_with
 from jaxagents.credit.table import Target, flat_groups
 from jaxagents.learning.learner import UpdateStats
+from jaxagents.training.sharing import Share
 from jaxagents.types.tree import Call, Episode, Tree
 
 
@@ -64,49 +65,68 @@ def _role_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> dict
     return {name: fmean(values) for name, values in sorted(seen.items()) if values}
 
 
-def update_metrics(stats: UpdateStats, trained: Collection[str], anchored: bool) -> dict[str, Any]:
-    """The keys do not depend on whether there was anything to train."""
-    metrics: dict[str, Any] = {
-        "log_prob_gap/mean": None,
-        "log_prob_gap/max": None,
+def update_metrics(
+    stats: UpdateStats, trained: Collection[str], anchored: bool, cap: float | None, share: Share
+) -> dict[str, Any]:
+    """The keys do not depend on whether there was anything to train. With a lag, give its `cap`."""
+    roles, log_probs = np.array(stats.roles, str), np.array(stats.log_probs)
+    ahead = log_probs - np.array(stats.sampled_log_probs)
+    to_anchor = np.clip(np.array(stats.anchor_log_probs) - log_probs, -20, 20)
+    counts = {"tokens/trained": stats.tokens, "attention_pairs": stats.pairs}
+    counts["tokens/padding"] = stats.padded_tokens - stats.tokens
+    means = {"log_prob_gap/mean": np.abs(ahead)}
+    if cap is not None:
+        ratio = np.exp(np.clip(ahead, -20, 20))
+        means |= {"lag/ratio": ratio, "lag/clipped": (ratio > cap) & bool(cap)}
+    for role in sorted(trained):
+        counts[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
+        if anchored:
+            gaps = to_anchor[(roles == role) & np.isfinite(to_anchor)]
+            means[f"roles/{role}/kl"] = np.expm1(gaps) - gaps
+    sums = {name: (float(values.sum()), len(values)) for name, values in means.items()}
+    all_counts, all_sums, largest = zip(
+        *share([counts, sums, np.abs(ahead).max(initial=0)]), strict=True
+    )
+
+    def mean(name: str) -> float | None:
+        total, count = np.sum([one[name] for one in all_sums], axis=0).tolist()
+        return total / count if count and np.isfinite(total) else None
+
+    return {
         "loss": stats.loss,
         "grad_norm": stats.grad_norm,
         "updates": stats.updates,
-        "empty_batch": int(not stats.roles),
+        "empty_batch": int(not (stats.updates or stats.non_finite)),
         "non_finite_updates": stats.non_finite,
-        "tokens/trained": stats.tokens,
-        "attention_pairs": stats.pairs,
-        "tokens/padding": stats.padded_tokens - stats.tokens,
+        **{name: sum(one[name] for one in all_counts) for name in counts},
+        **{name: mean(name) for name in means},
+        "log_prob_gap/max": None if mean("log_prob_gap/mean") is None else float(max(largest)),
     }
-    roles, log_probs = np.array(stats.roles), np.array(stats.log_probs)
-    gap = np.abs(log_probs - stats.sampled_log_probs)
-    if len(gap) and np.isfinite(gap).all():
-        metrics |= {"log_prob_gap/mean": float(gap.mean()), "log_prob_gap/max": float(gap.max())}
-    to_anchor = np.clip(np.array(stats.anchor_log_probs) - log_probs, -20, 20)
-    for role in sorted(trained):
-        metrics[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
-        if anchored:
-            metrics[f"roles/{role}/kl"] = None
-        if len(gaps := to_anchor[(roles == role) & np.isfinite(to_anchor)]):
-            metrics[f"roles/{role}/kl"] = float(np.mean(np.expm1(gaps) - gaps))
-    return metrics
 
 
 def critic_metrics(
-    before: Mapping[Hashable, np.ndarray], targets: Mapping[Hashable, Target], stats: UpdateStats
-) -> dict[str, float]:
+    before: Mapping[Hashable, np.ndarray],
+    targets: Mapping[Hashable, Target],
+    stats: UpdateStats,
+    share: Share,
+) -> dict[str, Any]:
     """The critic had not seen this step's episodes when it gave the values `before`."""
-    metrics: dict[str, Any] = {
-        "critic/explained": None,
-        "critic/loss": stats.loss,
-        "critic/grad_norm": stats.grad_norm,
-    }
     pairs = [
         np.stack(np.broadcast_arrays(target.returns, before[key]))[:, decided(target.call)]
         for key, target in targets.items()
     ]
+    own = []
     if pairs:
         returns, values = np.concatenate(pairs, axis=1)
-        if spread := returns.var():
-            metrics["critic/explained"] = float(1 - np.mean((returns - values) ** 2) / spread)
-    return metrics
+        own = [len(returns), returns.mean(), returns.var(), np.mean((returns - values) ** 2)]
+    explained = None
+    if parts := list(filter(None, share(own))):
+        counts, means, variances, errors = np.array(parts).T
+        weights = counts / counts.sum()
+        if spread := weights @ (variances + (means - weights @ means) ** 2):
+            explained = float(1 - weights @ errors / spread)
+    return {
+        "critic/loss": stats.loss,
+        "critic/grad_norm": stats.grad_norm,
+        "critic/explained": explained,
+    }

@@ -19,16 +19,16 @@ from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params
-from jaxagents.models.sharding import make_mesh
+from jaxagents.models.sharding import make_meshes
 from jaxagents.models.weights import cast
 from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
+from jaxagents.support import hosts
 from jaxagents.support.caches import cache_folder, is_sound, new_entry
 from jaxagents.support.hub import model_folder, read_json
 from jaxagents.text.chat import Chat
 from jaxagents.text.tokenizer import DESCRIPTION_FILES
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.training import hosts
 from jaxagents.training.corpora import index_bytes
 from jaxagents.types.errors import UserError
 
@@ -60,7 +60,10 @@ class Model(Placement):
         def index() -> int | None:
             return index_bytes(config, jax.local_device_count()) if backend.memory else 0
 
-        super().__init__(config, arch, make_mesh(**config.mesh), backend, needs, index)
+        mesh, sampler_mesh = make_meshes(**config.mesh)
+        super().__init__(config, arch, mesh, backend, needs, index, sampler_mesh)
+        self.learns = hosts.index() in hosts.of(mesh)
+        """False on a host that only samples. It holds shapes in place of the learner's weights."""
         self.folder, self.chat = folder, Chat(Vocabulary(folder))
         if self.chat.vocabulary.size > self.arch.vocab:
             raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
@@ -74,7 +77,7 @@ class Model(Placement):
     def sampler(self, replica: type[Replica] = Replica) -> Sampler:
         vocabulary = self.chat.vocabulary
         settings = self.sampler_settings(vocabulary.size, vocabulary.stop_ids)
-        return Sampler(settings, self.mesh, replica)
+        return Sampler(settings, self.sampler_mesh, replica, self.mesh)
 
     def learner(
         self, optimizer: Optimizer | None = None, kind: type[Learner] = Learner, **changes: Any
@@ -82,13 +85,12 @@ class Model(Placement):
         """`changes` are fields of `PassSettings`. By default it trains what the config says."""
         settings = replace(self.pass_settings(self.chat.vocabulary.size), **changes)
         optimizer = optimizer or from_section(Optimizer, self.config.optimizer)
-        return kind(
-            settings, optimizer, self.mesh, self.pack_tokens, self.backend.stream(self.mesh)
-        )
+        stream = self.backend.stream(self.mesh, bool(self.lag) and self.sampler_mesh == self.mesh)
+        return kind(settings, optimizer, self.mesh, self.pack_tokens, stream)
 
     def frozen(self, params: Params) -> Params:
         """A copy in the compute type, which an update's donation does not touch."""
-        return cast(params, self.dtype)
+        return cast(params, self.dtype) if self.learns else params
 
     def describe_in(self, folder: Path) -> None:
         """Copies the config, tokenizer, template and stop ids."""

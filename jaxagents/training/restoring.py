@@ -10,9 +10,10 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
+from jaxagents.support import hosts
 from jaxagents.support.progress import say
-from jaxagents.training import hosts
 from jaxagents.training.model import Model, find_model
+from jaxagents.training.pipeline import Weights
 from jaxagents.training.trainer import Trainer
 from jaxagents.training.warm_start import starting_weights
 from jaxagents.types.errors import UserError
@@ -20,12 +21,16 @@ from jaxagents.types.errors import UserError
 T = TypeVar("T")
 
 
-def latest_states(folder: RunFolder, trainer: Trainer) -> tuple[int, dict[str, TrainState]]:
-    """The step and its states, which step 0 has none of."""
+def latest_states(
+    folder: RunFolder, trainer: Trainer, model: Model
+) -> tuple[int, dict[str, TrainState], list[Weights]]:
+    """The step, its states, and the older weights of its lag. Step 0 has neither."""
     checkpoints, layouts = folder.checkpoints, trainer.state_layouts()
 
-    def read(step: int) -> dict[str, TrainState]:
-        return {name: checkpoints.state(step, name, layout) for name, layout in layouts.items()}
+    def read(step: int) -> tuple[dict[str, TrainState], list[Weights]]:
+        states = {name: checkpoints.state(step, name, layout) for name, layout in layouts.items()}
+        policies = {name: layouts[name].params for name in layouts if name != CRITIC}
+        return states, checkpoints.older(step, trainer.pipeline.lag, policies, model.dtype)
 
     for step in reversed([step for step in checkpoints.steps() if step]):
         if CRITIC in layouts and not checkpoints.holds(step, CRITIC):
@@ -33,10 +38,10 @@ def latest_states(folder: RunFolder, trainer: Trainer) -> tuple[int, dict[str, T
                 f"The critic of step {step} has been deleted, and training needs it. Put "
                 f"{folder.location}/checkpoints/{step}/critic back, or use a new folder."
             )
-        if states := _on_every_host(partial(read, step)):
-            return step, states
+        if found := _on_every_host(partial(read, step)):
+            return step, *found
         _set_aside(folder, step)
-    return 0, {}
+    return 0, {}, []
 
 
 def start_weights(folder: RunFolder, trainer: Trainer, model: Model) -> Params:
@@ -51,7 +56,7 @@ def start_weights(folder: RunFolder, trainer: Trainer, model: Model) -> Params:
         start = starting_weights(source, trainer.rollout_config)
     except UserError as error:
         raise UserError(f"{problem}: {error} {way_out}") from error
-    if int(checksum(start)) != folder.inputs().start:
+    if model.learns and int(checksum(start)) != folder.inputs().start:
         raise UserError(f"{problem}: the model is not known to give the same weights. {way_out}")
     if 0 in folder.checkpoints.steps():
         _set_aside(folder, 0)

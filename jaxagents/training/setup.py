@@ -9,12 +9,14 @@ from jaxagents.config.roles import trained_weights
 from jaxagents.data.mixing import TaskStream, question_key
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
+from jaxagents.support import hosts
 from jaxagents.text.chat import Chat
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.data_checks import check_sets
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator
 from jaxagents.training.method import Method
+from jaxagents.training.model import Model
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.errors import UserError
 
@@ -56,8 +58,9 @@ class Setup:
         _ = self.tasks
         check_sets(self.config, self.training, self.held_out, quiet=self._shares_data)
 
-    def evaluator(self, chat: Chat) -> Evaluator:
-        return Evaluator(self.config, self.team, chat, self.corpora, self.questions)
+    def evaluator(self, model: Model) -> Evaluator:
+        samplers = hosts.of(model.sampler_mesh)
+        return Evaluator(self.config, self.team, model.chat, self.corpora, self.questions, samplers)
 
     def training_rollouts(self, chat: Chat) -> RolloutConfig:
         corpus = self.corpora.for_sets(self.training)

@@ -66,6 +66,8 @@ def train(
             say("Stage 2: the student.")
         run.train(on_step)
     folder = RunFolder(fspath(workdir))  # Opened anew, for what the first host put in a bucket.
+    if config.mesh.sampler_devices:  # With no learner, every device can sample.
+        config = build_config(config, {"mesh": {"data": 1, "fsdp": -1, "sampler_devices": 0}})
     return TrainedTeam(config, folder, folder.step(None))
 
 

@@ -1,10 +1,8 @@
 """One training step, in stages: roll out, annotate, credit, update, publish."""
 
-import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -15,7 +13,6 @@ import numpy as np
 from jaxagents.config.recipes import Recipe, build_config
 from jaxagents.config.roles import (
     CRITIC,
-    FROZEN,
     START,
     TEACHER,
     samples_from_start,
@@ -31,14 +28,17 @@ from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
 from jaxagents.runs.scores import History
+from jaxagents.support import hosts
 from jaxagents.training.annotation import with_teacher, with_values
 from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.health import Health, refuse_outages
-from jaxagents.training.hosts import roll_out_together, share
 from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
 from jaxagents.training.model import Model, find_model
+from jaxagents.training.pipeline import Pipeline, Weights
 from jaxagents.training.setup import Setup
+from jaxagents.training.sharing import exchange
+from jaxagents.training.step_clock import StepClock
 from jaxagents.training.teacher import check_teacher, needs_teacher
 from jaxagents.training.warm_start import starting_weights
 from jaxagents.types.engine import Engine
@@ -59,11 +59,10 @@ class Trainer:
     def __init__(self, setup: Setup, model: Model, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise UserError("An engine needs counts, submit, advance, reset, publish and withdraw.")
-        self.config, self.engine, self.learner = setup.config, engine, model.learner()
+        self.config, self.learner = setup.config, model.learner()
+        self.pipeline = Pipeline(model, engine, setup.config.rollout.lag)
         self.rollout_config = setup.training_rollouts(model.chat)
         self.needs = setup.method.needs
-        self.step = 0
-        """How many updates have been made."""
         self.lowest_reward: float | None = None
         """The least that a finished episode earned, in the last step that had one."""
         self.states: dict[str, TrainState] = {}
@@ -73,7 +72,8 @@ class Trainer:
         self._policies = trained_weights(setup.config)
         self._base: Params | None = None
         self._fixed: dict[str, ScorePack] = {}
-        self._published = False
+        self._samplers, self._counts = hosts.of(model.sampler_mesh), Counter[str]()
+        self._own: frozenset[int] | None = None
         self._evals: list[dict[str, Any]] = []
         self._health = Health(setup.config, setup.team)
 
@@ -101,7 +101,8 @@ class Trainer:
         model.refuse_what_cannot_fit()
         trainer = cls(setup, model, engine or model.sampler())
         trainer.begin(
-            starting_weights(model, trainer.rollout_config), teacher.load() if teacher else None
+            starting_weights(model, trainer.rollout_config),
+            teacher.load() if teacher and model.learns else None,
         )
         return trainer
 
@@ -110,25 +111,34 @@ class Trainer:
         start: Params,
         teacher: ScorePack | None = None,
         states: Mapping[str, TrainState] | None = None,
+        older: Sequence[Weights] = (),
     ) -> None:
         """Consumes `start`, which is the KL reference and what frozen roles and adapters run on."""
         model = self._model
-        if samples_from_start(self.config):
-            self.engine.publish({FROZEN: start})
         self._base = start if model.lora else None
         if START in self.needs or self.config.teacher.source == START:
             self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
         if teacher := teacher or self._fixed.get(START):
             self._fixed[TEACHER] = teacher
         for name, learner in self._learners().items():
-            if states:
-                self.states[name] = states[name]
+            if states or not model.learns:
+                self.states[name] = (states or self.state_layouts())[name]
             elif model.lora or name == CRITIC:
                 key = np.array([self.config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
                 self.states[name] = learner.init(learner.programs.start(start, key))
             else:
                 self.states[name] = learner.init(start)
+        frozen = start if samples_from_start(self.config) else None
+        self.pipeline.begin(frozen, self._weights(), older)
         self.publish()
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        return self.pipeline.step
+
+    def _weights(self) -> Weights:
+        return {name: self.states[name].params for name in self._policies}
 
     def state_layouts(self) -> dict[str, TrainState]:
         return {name: learner.programs.state_layout for name, learner in self._learners().items()}
@@ -139,18 +149,26 @@ class Trainer:
         )
 
     def take_step(self, tasks: Sequence[Task] | None = None) -> StepResult:
-        """Every stage in turn."""
-        seconds: dict[str, float] = {}
-        with _timed(seconds, "rollout"):
+        """Every stage in turn. Its `trees` are those that this host learned from."""
+        clock = StepClock(self.pipeline.idleness, list(self._learners().values()))
+        with clock.phase("rollout"):
             trees = self.roll_out(tasks)
-        sampled = sum(map(Counter, share(self.engine.counts)), Counter[str]())
-        with _timed(seconds, "credit"):
-            batch = self.annotate(trees)
-            credits = self.credit(batch)
-            self._health.check_step(trees, batch, credits)
-        with _timed(seconds, "update"):
-            learned = self.update(batch, credits)
+        credits, learned = {}, {}
+        if self._model.learns:
+            with clock.phase("credit"):
+                batch = self.annotate(trees)
+                with clock.phase("learner_idle/credit"):
+                    credits = self.credit(batch)
+                    self._health.check_step(trees, batch, credits)
+            with clock.phase("update"):
+                learned = self.update(batch, credits)
+            self._health.check_update(learned)
+        else:
+            self._withdraw()
+            self.pipeline.before_update()
+            self.pipeline.after_update(self._weights())
         self.publish()
+        sampled = sum(map(Counter, hosts.share(self._counts)), Counter[str]())
         fused = self._model.fused_attention()
         metrics = {
             "step": self.step,
@@ -160,60 +178,71 @@ class Trainer:
             "tokens": sampled["prompt"] + sampled["decoded"],
             **{f"tokens/{name}": count for name, count in sorted(sampled.items())},
             **{f"fused_attention/{part}": int(on) for part, on in fused.items()},
-            **seconds,
+            **clock.metrics(self._samplers),
         }
-        return StepResult(trees, credits, metrics)
+        own = [tree for n, tree in enumerate(trees) if self._own is None or n in self._own]
+        return StepResult(own, credits, hosts.share(metrics if hosts.is_first() else None)[0])
 
     def roll_out(self, tasks: Sequence[Task] | None = None) -> list[Tree]:
-        """Scored trees, by default for the next step's tasks.
+        """Scored trees, by default for the next step's tasks. With a lag, later steps start too.
 
         Judges and counterfactual replays need the engine, so they run here, beside the episodes.
         """
-        if tasks is None:
-            tasks = self._setup.tasks.batch(self.step, self.config.rollout.tasks)
-        if not (tasks and all(isinstance(task, Task) for task in tasks)):
-            raise UserError("roll_out takes a list of jaxagents.Task.")
-        rollouts = self._method.rollouts(self.step + 1, tasks)
-        trees = roll_out_together(self.rollout_config, self._up_to_date_engine(), rollouts)
-        refuse_outages(trees, self.config.rollout.max_excluded)
+        config, pipeline, step = self.config, self.pipeline, self.step + 1
+        if tasks is not None:
+            if not (tasks and all(isinstance(task, Task) for task in tasks)):
+                raise UserError("roll_out takes a list of jaxagents.Task.")
+            pipeline.start(step, self.rollout_config, self._method.rollouts(step, tasks))
+        else:
+            for later in range(step, max(min(step + pipeline.lag, config.steps), step) + 1):
+                if not pipeline.has_started(later):
+                    own = self._setup.tasks.batch(later - 1, config.rollout.tasks)
+                    pipeline.start(later, self.rollout_config, self._method.rollouts(later, own))
+        rollouts, mine, self._counts = pipeline.finish(step)
+        whole = not all(rule.reach for rule in self._method.rules)
+        trees, self._own = exchange(
+            mine, rollouts, self._samplers, hosts.of(self._model.mesh), whole
+        )
+        refuse_outages(trees, config.rollout.max_excluded)
         episodes = [episode for tree in trees for episode in tree.scored]
         if (lowest := lowest_return(episodes)) is not None:
             self.lowest_reward = lowest
-        score_failures(
-            episodes, failure_outcome(self.config.rollout.failure_reward, self.lowest_reward)
-        )
+        score_failures(episodes, failure_outcome(config.rollout.failure_reward, self.lowest_reward))
         self._health.check_episodes(trees)
         return trees
 
     def annotate(self, trees: Sequence[Tree]) -> Batch:
         """The batch that credit rules read, with the teacher's and the critic's scores."""
-        model, batch = self._model, self._method.batch(self.step + 1, trees)
+        model, method, share = self._model, self._method, self.learner.share
+        batch = method.batch(self.step + 1, trees, self._own)
         if model.backend.frees_early:
             self._withdraw()
         if TEACHER in self.needs:
             batch = with_teacher(
-                batch, self._method, partial(self.learner.score, self._fixed[TEACHER])
+                batch, method, partial(self.learner.score, self._fixed[TEACHER]), share
             )
         if self._critic:
             weights = self._critic.scorer(overlay(self._base, self.states[CRITIC].params))
             critic, encode = partial(self._critic.score, weights), model.chat.vocabulary.encode
-            batch = with_values(batch, self._method, critic, encode, model.max_length)
+            batch = with_values(batch, method, critic, encode, model.max_length, share)
         return batch
 
     def credit(self, batch: Batch) -> dict[Call, Credit]:
         """Each role's credit rule. It changes nothing, so it can be called again."""
-        return self._method.credit(batch)
+        return self._method.credit(batch, self.learner.share)
 
-    def update(self, batch: Batch, credits: Credits) -> dict[str, float]:
+    def update(self, batch: Batch, credits: Credits) -> dict[str, Any]:
         """Trains on the calls in `credits`, which may be bare advantages. Returns the metrics."""
         config, schedule, given = self.config, self.config.optimizer, as_credits(credits)
         if strays := given.keys() - set(batch.calls):
             role = min(call.role for call in strays)
             raise UserError(f"A call of {role!r} has credit, but is not among `batch.calls`.")
-        targets = self._method.loss_table(batch, given)
-        value_targets = value_table(batch, given) if self._critic else {}
+        share, table = self.learner.share, self._method.loss_table(batch, given)
+        targets = [t for t in table if batch.own is None or t.tree_index in batch.own]
+        value_targets = value_table(batch, given, share) if self._critic else {}
         anchor: Anchor | None = self._fixed.get(config.loss.anchor)
-        if config.loss.anchor == TEACHER and batch.teacher and any(t.kl_weight for t in targets):
+        taught = any(TEACHER in rule.needs for rule in self._method.rules)
+        if config.loss.anchor == TEACHER and taught and any(t.kl_weight for t in table):
             rest = [target.call for target in targets if target.call not in batch.teacher]
             anchor = batch.teacher | self.learner.score(self._fixed[TEACHER], rest)
         scale = learning_rate(self.step + 1, 1.0, schedule.warmup_steps, schedule.decay_steps)
@@ -231,35 +260,37 @@ class Trainer:
             )
             return stats
 
-        all_stats = []
+        all_stats, lag = [], self.pipeline.lag
+        self.pipeline.before_update()
         for name in self._policies:
             own = [target for target in targets if target.call.weights == name]
             all_stats.append(fit(name, self.learner, own, schedule.learning_rate))
+        cap = self._model.importance_cap if lag else None
+        roles = {call.role for call in batch.calls}
         metrics = update_metrics(
-            UpdateStats.of_all(all_stats), {call.role for call in batch.calls}, anchor is not None
+            UpdateStats.of_all(all_stats), roles, anchor is not None, cap, share
         )
         if self._critic:
             stats = fit(
                 CRITIC, self._critic, [*value_targets.values()], config.critic.learning_rate
             )
-            metrics |= critic_metrics(batch.values, value_targets, stats)
+            metrics |= critic_metrics(batch.values, value_targets, stats, share)
             metrics["non_finite_updates"] += stats.non_finite
-        self.step += 1
+        metrics |= {"lag": min(self.step, lag)} if lag else {}
+        self.pipeline.after_update(self._weights())
         return metrics | {"learning_rate": scale * schedule.learning_rate}
 
     def publish(self) -> None:
         """Gives the engine the latest weights."""
-        trained = {name: self.states[name].params for name in self._policies}
-        self.engine.publish(trained, FROZEN if self._base else None)
-        self._published = True
+        self.pipeline.latest_engine()
 
     def evaluate(self) -> list[dict[str, Any]]:
         """A summary for each set in `data.eval`, as `jaxagents eval` prints it."""
-        setup, engine = self._setup, self._up_to_date_engine()
+        setup, engine = self._setup, self.pipeline.latest_engine()
         if not setup.held_out:
             raise UserError("There is no data to evaluate on. Set data.eval.")
         evaluator, history = (
-            setup.evaluator(self._model.chat),
+            setup.evaluator(self._model),
             History(self._evals, self.lowest_reward),
         )
         done = [
@@ -277,19 +308,6 @@ class Trainer:
         params, scale = self.states[name].params, self._model.arch.adapter_scale
         export_model(self._model, merged(self._base, params, scale) if self._base else params, path)
 
-    def _up_to_date_engine(self) -> Engine:
-        if not self._published:
-            self.publish()
-        return self.engine
-
     def _withdraw(self) -> None:
-        self.engine.withdraw(self._policies)
-        self._published = False
+        self.pipeline.withdraw()
         self._model.backend.after_freeing()
-
-
-@contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds[f"time/{phase}"] = time.perf_counter() - start

@@ -18,6 +18,7 @@ from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.support.caches import cache_folder, is_sound, new_entry
 from jaxagents.support.progress import counting, say
 from jaxagents.training.model import Model, is_tiny
+from jaxagents.training.sharing import dealt_out
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Call
 
@@ -28,6 +29,8 @@ _KEYED_STEPS = range(1, 5)  # One batch may lack the rare kind of example that a
 
 def starting_weights(model: Model, rollout_config: RolloutConfig) -> Params:
     """The model's weights, after the warm start if the config has one."""
+    if not model.learns:
+        return model.layout(model.start_dtype)
     if not model.config.warm_start.steps:
         return load_weights(model.folder, model.arch, model.mesh, model.start_dtype)
     params = _warm_start(model, rollout_config, model.config)
@@ -60,7 +63,7 @@ def _warm_start(model: Model, rollout_config: RolloutConfig, config: ConfigDict)
         for step in range(1, section.steps + 1):
             rate = learning_rate(step, section.learning_rate, warmup, section.steps - warmup)
             targets = imitation_table(calls_of(step), config.loss.average)
-            state, stats = learner.update(state, targets, rate)
+            state, stats = learner.update(state, dealt_out(targets, learner.share), rate)
             if stats.non_finite:
                 raise UserError(f"The warm start's gradient is not finite at step {step}.")
             advance(f"loss {stats.loss:.3f}")

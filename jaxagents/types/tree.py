@@ -88,6 +88,8 @@ class Call:
     trained: bool = True
     """False if its weights are frozen, or if the branching rule only needs its outcome."""
     weights: str = "policy"
+    version: int = 0
+    """How many updates those weights had had."""
     prompt: tuple[int, ...] = field(default=(), repr=False)
     temperature: float = 1.0
     log_probs: tuple[float, ...] = field(default=(), repr=False)

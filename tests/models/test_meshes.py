@@ -51,5 +51,12 @@ def test_each_tensor_group_is_inside_one_host(name, monkeypatch):
             assert len({device.process_index for device in group}) == 1
         samplers = [device for own in sharding.replica_meshes(mesh) for device in own.devices.flat]
         assert set(samplers) == {device for device in devices if device.process_index == 1}
+    learner, sampler = sharding.make_meshes(1, -1, 2, per_host, devices)
+    assert {device.process_index for device in sampler.devices.flat} == {
+        len(devices) // per_host - 1
+    }
+    assert {*learner.devices.flat} ^ {*sampler.devices.flat} == set(devices)
+    with pytest.raises(UserError, match="whole hosts"):
+        sharding.make_meshes(1, -1, 1, 2, devices)
     with pytest.raises(UserError, match=r"mesh\.tensor must divide"):
         sharding.replica_meshes(sharding.make_mesh(1, -1, 2 * per_host, devices))

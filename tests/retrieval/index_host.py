@@ -9,7 +9,7 @@ import time
 from jaxagents.data import corpus
 from jaxagents.retrieval import dense, vectors
 from jaxagents.retrieval.opening import check_source
-from jaxagents.training import hosts
+from jaxagents.support import hosts
 from jaxagents.types.errors import UserError
 
 hosts.connect()

@@ -1,4 +1,4 @@
-"""Two real processes with two devices each."""
+"""Real processes, by default two with two devices each."""
 
 import os
 import re
@@ -15,7 +15,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxagents
-from jaxagents.training import hosts
+from jaxagents.support import hosts
 from tests.quick import lines, weights
 from tests.training.test_methods import UNTRAINED
 
@@ -35,10 +35,16 @@ ONE_DEVICE = {"mesh.fsdp": 1, "mesh.tensor": 1}
 
 
 @contextmanager
-def launch(recipe, workdir, steps):
-    settings = RECIPES[recipe] | {"steps": steps}
+def launch(recipe, workdir, steps, processes=2, devices=2, **more):
+    settings = RECIPES[recipe] | {"steps": steps} | more
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    command = [sys.executable, LAUNCH / "local.py", "--devices", "2", recipe, "--workdir", workdir]
+    command = [
+        sys.executable,
+        LAUNCH / "local.py",
+        f"--processes={processes}",
+        f"--devices={devices}",
+    ]
+    command += [recipe, "--workdir", workdir]
     with (
         (workdir.parent / "log").open("w") as log,
         subprocess.Popen([*command, *flags], stderr=log) as launcher,
@@ -93,6 +99,63 @@ def test_two_hosts_take_the_step_that_one_takes(tmp_path):
         "mhgpo:demo", tmp_path / "one", RECIPES["mhgpo:demo"] | ONE_DEVICE | {"steps": 1}
     )
     assert_same_updates(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processes", "method"),
+    [
+        (4, {"rollout.tasks": 5, "learner.minibatches": 2, "warm_start.steps": 1}),
+        (2, {"credit.rule": "central"}),
+        (2, {"credit.rule": "tests.training.traced:by_text"}),
+    ],
+)
+def test_hosts_that_each_pack_their_share_train_as_one(processes, method, tmp_path):
+    with launch(
+        "mhgpo:demo",
+        tmp_path / "many",
+        2,
+        processes,
+        1,
+        **method,
+        **{"mesh.fsdp": processes, "mesh.tensor": 1},
+    ) as launcher:
+        assert launcher.wait(timeout=400) == 0, (tmp_path / "log").read_text()
+    jaxagents.train("mhgpo:demo", tmp_path / "one", RECIPES["mhgpo:demo"] | ONE_DEVICE | method)
+    assert_same_updates(tmp_path / "many", tmp_path / "one")
+    many, one = (lines(tmp_path / run / "metrics.jsonl")[-1] for run in ("many", "one"))
+    for name in ("critic/explained", "roles/answerer/entropy", "roles/reranker/trained_tokens"):
+        assert many.get(name) == pytest.approx(one.get(name), rel=1e-2, abs=1e-3), name
+
+
+@pytest.mark.slow
+def test_a_host_that_only_samples_decodes_during_the_gradient_and_its_death_is_survived(
+    tmp_path, monkeypatch
+):
+    run, log = tmp_path / "run", tmp_path / "log"
+    lagging = {"rollout.lag": 1, "credit.rule": "tests.training.traced:traced_backward"}
+    apart = lagging | {"mesh.sampler_devices": 4}
+    monkeypatch.setenv("TRACE", str(tmp_path / "trace"))
+    with launch("mhgpo:demo", run, 999, 2, 4, **apart) as launcher:
+        while not (run / "checkpoints/2").exists():
+            assert launcher.poll() is None, log.read_text()
+            time.sleep(0.05)
+        both = psutil.Process(launcher.pid).children()
+        next(h for h in both if h.environ()["JAXAGENTS_PROCESS_ID"] == "1").kill()
+        assert launcher.wait(timeout=180) == 1
+    assert re.search("All hosts stop|detected fatal errors", log.read_text()), log.read_text()
+    steps = jaxagents.load(run).step + 2
+    with launch("mhgpo:demo", run, steps, 2, 4, **apart) as launcher:
+        assert launcher.wait(timeout=300) == 0, log.read_text()
+
+    trace = lines(tmp_path / "trace")
+    assert {(span["name"], span["host"]) for span in trace} == {("gradient", 0), ("_decode", 1)}
+    gradients, decodes = ([s for s in trace if s["host"] == host] for host in (0, 1))
+    assert any(g["start"] < d["end"] < g["end"] for g in gradients for d in decodes)
+    monkeypatch.delenv("TRACE")
+    shared = RECIPES["mhgpo:demo"] | ONE_DEVICE | lagging | {"steps": steps}
+    jaxagents.train("mhgpo:demo", tmp_path / "shared", shared)
+    assert_same_updates(run, tmp_path / "shared")
 
 
 def test_hosts_that_read_different_data_are_refused(monkeypatch):

@@ -65,7 +65,7 @@ def test_adapters_start_at_the_reference_and_share_one_base(run):
     for role in ROLES[:2]:
         assert first[f"roles/{role}/kl"] < 1e-9 < 1e-3 < last[f"roles/{role}/kl"]
     assert last["log_prob_gap/max"] < 1e-3
-    weights = trainer.engine._replicas[0].weights
+    weights = trainer.pipeline.latest_engine()._replicas[0].weights
     assert len(weights) == 3
     assert len({id(one.params["layers"][0]["q"]) for one in weights.values()}) == 1
     assert trainer._fixed["start"].args[0] is trainer._base

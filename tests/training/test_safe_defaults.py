@@ -125,6 +125,7 @@ async def always_locked(team, task):
     [
         ({"team": long_winded}, r"has 7\d tokens.*role\.max_prompt_tokens", 0),
         ({"team": always_locked}, "every episode fails.*locked", 2),
+        ({"credit.rule": lambda batch: dict.fromkeys(batch.calls, 1e38)}, "not finite", 2),
         ({"branching.group": 1}, r"branching\.group is 1", 0),
         ({"branching.roles": ["critic"]}, "no group has two members", 9),
         ({"roles.editr.weights": "frozen"}, "'editr'.*Did you mean 'editor'", 0),

@@ -48,7 +48,7 @@ class Cpu(Rehearsal):
     def pool_attention(self, work: Workload) -> Choice:
         return Choice(TiledAttention(work.max_length), fused=False)
 
-    def stream(self, mesh: Mesh) -> Stream:
+    def stream(self, mesh: Mesh, beside_sampler: bool = False) -> Stream:
         """Collectives must start in one order on every device."""
         return TwoStreams() if mesh.size == 1 else Stream()
 

@@ -22,6 +22,7 @@ class TwoStreams(Stream):
     """Packs alternate in a fixed order, so a run still repeats exactly."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._emptied: Params | None = None
         """The second gradient, zeroed for the next update, since new pages are slow to get."""
 

@@ -47,8 +47,8 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
     tasks, paths = setup.training[0].tasks[: config.rollout.tasks], {}
     for path, (replica, learner) in reversed(PATHS.items()):
         say(f"Path: {path}")
-        trainer.engine, trainer.learner = model.sampler(replica), model.learner(kind=learner)
-        trainer.publish()
+        trainer.pipeline.use(model.sampler(replica))
+        trainer.learner = model.learner(kind=learner)
         paths[path] = _summary(
             [_time(trainer, model, 1, tasks) for _ in range(config.steps)], model
         )
@@ -73,7 +73,7 @@ def _start(setup: Setup) -> tuple[Model, Trainer]:
 
 
 def _time(trainer: Trainer, model: Model, number: int, tasks: Sequence[Task]) -> Step:
-    trainer.step, start = number - 1, time.perf_counter()
+    trainer.pipeline.step, start = number - 1, time.perf_counter()
     with rare_collections(), counting_compilations() as compiled, stopwatch.recording() as phases:
         metrics = trainer.take_step(tasks).metrics
     seconds = time.perf_counter() - start

@@ -1,0 +1,45 @@
+"""Where one step's time went."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from jaxagents.learning.learner import Learner
+from jaxagents.rollout.idleness import Idleness
+from jaxagents.support import hosts
+
+
+class StepClock:
+    def __init__(self, idleness: Idleness, learners: Sequence[Learner]) -> None:
+        self._idleness, self._learners = idleness, set(learners)
+        self._seconds: dict[str, float] = {}
+        self._waits: dict[str, float] = {}
+        self._traffic, self._packing = dict(hosts.traffic), self._packed()
+        idleness.take()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start, waited = time.perf_counter(), hosts.traffic["seconds"]
+        yield
+        self._seconds[name] = time.perf_counter() - start
+        self._waits[name] = hosts.traffic["seconds"] - waited
+
+    def metrics(self, samplers: Sequence[int]) -> dict[str, float]:
+        """The learner's are this host's, and the sampler's a mean over the hosts that sample."""
+        received, waited = (hosts.traffic[n] - self._traffic[n] for n in ("bytes", "seconds"))
+        own = [self._idleness.take(), received, self._packed() - self._packing]
+        idle, all_received, packing = zip(*hosts.share(own), strict=True)
+        # A host that only learns waits for its episodes by waiting for other hosts.
+        for_hosts = self._waits["rollout"] if hosts.index() in samplers else 0.0
+        seconds = self._seconds | {
+            "packing": max(packing),
+            "learner_idle/rollout": self._seconds["rollout"] - for_hosts,
+            "learner_idle/hosts": waited - self._waits["rollout"] + for_hosts,
+            **{f"sampler_idle/{on}": fmean(idle[host][on] for host in samplers) for on in idle[0]},
+        }
+        traffic = {} if hosts.is_alone() else {"received_bytes": max(all_received)}
+        return {f"time/{name}": value for name, value in seconds.items()} | traffic
+
+    def _packed(self) -> float:
+        return sum(learner.packing_seconds for learner in self._learners)
