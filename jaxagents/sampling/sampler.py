@@ -78,6 +78,8 @@ class Sampler:
             if not self._replicas:
                 return []
             weights = dispatch("publish", unstack, arch, self._mesh, dtype, *parts)
+            if apart:
+                jax.block_until_ready(weights)
         return [
             (replica, jax.tree.map(partial(on_replica, replica=replica.mesh), weights))
             for replica in self._replicas
@@ -100,18 +102,15 @@ class Sampler:
         self._replicas[request.tree_index % len(self._replicas)].waiting.append(request)
 
     def advance(self) -> list[tuple[Request, Completion]]:
-        for replica in self._replicas:
-            self._launch(replica)
         finished = []
-        for replica in self._replicas:
-            finished += replica.collect()
-            if self.settings.runs_ahead:
-                self._launch(replica)
-        return finished
-
-    def _launch(self, replica: Replica) -> None:
         with self._launching:
-            replica.launch()
+            for replica in self._replicas:
+                replica.launch()
+            for replica in self._replicas:
+                finished += replica.collect()
+                if self.settings.runs_ahead:
+                    replica.launch()
+        return finished
 
     def reset(self) -> None:
         self.counts.clear()

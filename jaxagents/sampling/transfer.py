@@ -30,6 +30,7 @@ def _across_hosts(leaf: Any, dtype: Any, source: Mesh, to: NamedSharding) -> Any
     gives = hosts.index() in hosts.of(source)
     own = flatten(leaf) if gives else flatten()
     crossed = cross(_with_shards(own, rows["both"], len(rows["both"].device_set)))
+    crossed.block_until_ready()  # One at a time, which bounds the memory that crossing takes.
     if gives:
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to)
     return unflatten(_with_shards(crossed, rows["target"], len(to.device_set)))
