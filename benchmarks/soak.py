@@ -28,8 +28,10 @@ def main() -> None:
     parser.add_argument("--recipe", default="mhgpo:demo")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--lag", type=int, default=0)
     args, rng = parser.parse_args(), random.Random(0)
     settings = {"steps": args.steps, "rollout.tasks": 4, "checkpoint.every": 5, "eval.every": 0}
+    settings["rollout.lag"] = args.lag
 
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken, memory = Path(scratch, "whole"), Path(scratch, "broken"), []

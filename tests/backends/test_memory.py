@@ -72,3 +72,22 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch
     with pytest.raises(UserError, match=r"activations takes .* lower learner\.pack_tokens"):
         train(tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_plan_counts_each_version_in_flight_on_the_devices_that_hold_it(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(MODEL_OF["mhgpo"]))
+
+    def plan(*settings):
+        given = [f"model.name={tmp_path}", "sampler.pool_tokens=32768", *settings]
+        assert main(["plan", "mhgpo", *(f"--config.{one}" for one in given)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    # One copy of the weights is 14.96 GB, and one pool 4.
+    shared = plan("rollout.lag=2")
+    assert (shared["rollout"]["sampler"], shared["rollout"]["kv_pool"]) == (44.87, 12)
+    assert (shared["update"]["sampler"], shared["update"]["kv_pool"]) == (29.92, 8)
+    assert shared["always"]["older_weights"] == pytest.approx(2 * 14.96 / 8, abs=0.01)
+    apart = plan("rollout.lag=2", "mesh.sampler_devices=4")
+    assert apart["rollout"]["kv_pool"] == 12
+    assert "kv_pool" not in apart["update"] | apart["always"]
+    assert apart["update"]["trained_state"] == pytest.approx(12 * 8.03e9 / 4 / GB, rel=0.01)
