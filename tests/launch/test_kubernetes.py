@@ -13,7 +13,7 @@ from jaxagents.cli import main, runs
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.storage import _LEASE_SECONDS
-from jaxagents.training import hosts
+from jaxagents.support import hosts
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "launch/kubernetes"

@@ -59,9 +59,9 @@ def test_a_run_says_once_how_each_file_was_read(file, train, capsys):
 
 
 def test_eval_says_it_too_and_reads_no_further_than_its_limit(file, capsys):
-    with pytest.raises(ReachedTheModelError):
-        main(["eval", "direct_answer:demo", "--data", file(SUMS * 100), "--limit", "2"])
-    assert "read the first 2 rows" in capsys.readouterr().err
+    main(["eval", "direct_answer:demo", "--data", file(SUMS * 100), "--limit", "2"])
+    said = capsys.readouterr().err
+    assert said.index("read the first 2 rows") < said.index("ReachedTheModelError")
 
 
 def test_gold_that_its_scorer_rejects_stops_the_run_with_its_row(file, train):

@@ -112,6 +112,8 @@ def test_devices_apart_train_the_weights_that_shared_ones_do(tmp_path, monkeypat
     for _ in range(3):
         batch = trainer.annotate(trainer.roll_out())
         trainer.update(batch, trainer.credit(batch))
+        for job in trainer.pipeline._jobs.values():  # Decoding does bring its tokens to the host.
+            job.result()
         with monkeypatch.context() as patch:  # Every way from an array to NumPy goes through this.
             patch.setattr(type(trainer.states["policy"].params["embed"]), "_value", None)
             trainer.publish()
