@@ -4,9 +4,9 @@ import argparse
 import json
 from dataclasses import replace
 
-from jaxagents.config.roles import START
 from jaxagents.runs.folder import RunFolder
-from jaxagents.training.model import Model
+from jaxagents.training.model import Models
+from jaxagents.training.restoring import start_weights
 from jaxagents.training.setup import Setup
 from jaxagents.training.trainer import Trainer
 
@@ -14,11 +14,14 @@ from jaxagents.training.trainer import Trainer
 def explained(folder: RunFolder) -> float:
     """It takes one more step, which is never saved. The critic gives its values before that."""
     config, step = folder.config(), folder.step(None)
-    setup, model = Setup(config), Model(folder.model, config)
-    trainer, corpus = Trainer(setup, model, model.sampler()), setup.corpora.for_sets(setup.held_out)
+    setup, models = Setup(config), Models(folder.checked_models(config), config)
+    trainer, corpus = (
+        Trainer(setup, models, models.sampler()),
+        setup.corpora.for_sets(setup.held_out),
+    )
     trainer.rollout_config = replace(trainer.rollout_config, open_search=corpus.open)
     trainer.pipeline.step = step
-    start = folder.checkpoints.weights(0, START, model.layout(model.start_dtype))
+    start = start_weights(folder, trainer, models)
     layouts = trainer.state_layouts().items()
     trainer.begin(
         start, states={name: folder.checkpoints.state(step, name, own) for name, own in layouts}

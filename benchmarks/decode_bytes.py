@@ -25,8 +25,8 @@ from jaxagents.backends.hlo import Instruction, Program
 from jaxagents.backends.offline import absent_devices
 from jaxagents.backends.placement import Placement
 from jaxagents.config.recipes import build_config
-from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import param_shapes
+from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.prefix_cache import PrefixCache
@@ -85,7 +85,7 @@ def _bytes(instructions: Sequence[Instruction]) -> int:
 
 
 def measure(config: dict[str, Any]) -> dict[str, Any]:
-    arch, mesh = Architecture.from_config(config), make_mesh(devices=absent_devices("h100", 1))
+    arch, mesh = read_architecture(config), make_mesh(devices=absent_devices("h100", 1))
     recipe = build_config("mhgpo", {"sampler.decode_rows": [len(PROMPTS) * GROUP]})
     placement = Placement(recipe, arch, mesh, Backend("gpu", 59 << 30, present=False))
     traced = next(traced for name, traced in traced_programs(placement) if name == "decode")

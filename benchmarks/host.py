@@ -98,7 +98,7 @@ def take_step(
 ) -> dict[str, Any]:
     config = build_config("mhgpo", overrides)
     method, search = Method(config), BatchedSearch(Unrepeating(hits))
-    rollout_config = TeamSpec(config).rollout_config(chat, training=True)
+    rollout_config = TeamSpec(config).rollout_config({"": chat}, training=True)
     rollout_config = replace(rollout_config, open_search=lambda: search)
     seconds: dict[str, float] = {}
 
@@ -124,7 +124,9 @@ def take_step(
             metrics = rollout_metrics(trees, credits)
         with timed("log"):
             log, shown = Path(folder, "episodes.jsonl"), trees[: config.log.trees]
-            write_lines(log, (tree_record(tree, credits, chat.vocabulary) for tree in shown))
+            write_lines(
+                log, (tree_record(tree, credits, rollout_config.vocabulary) for tree in shown)
+            )
         log_bytes = log.stat().st_size
     assert not metrics["failed"] + metrics["excluded"], trees[0].episodes[0].error
     lengths = [len(call.prompt) for tree in trees for call in tree.calls]

@@ -1,7 +1,8 @@
 """Collaborative coding (arXiv 2512.24609)."""
 
-from jaxagents.configs._collab import collab_recipe
 from ml_collections import ConfigDict
+
+from jaxagents.configs._collab import collab_recipe
 
 _MBPP = "hf:google-research-datasets/mbpp/full"
 _COMMON = {

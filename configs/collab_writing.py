@@ -1,7 +1,8 @@
 """Collaborative writing (arXiv 2512.24609). `data.train` must name titles and abstracts."""
 
-from jaxagents.configs._collab import collab_recipe
 from ml_collections import ConfigDict
+
+from jaxagents.configs._collab import collab_recipe
 
 _COMMON = {
     "team": "jaxagents.teams.collab.writing:writing_team",

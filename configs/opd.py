@@ -1,7 +1,8 @@
 """MultiAgent-OPD (arXiv 2610.23234). Stage 1 is the recipe `cmas`, which this one trains first."""
 
-from jaxagents.configs._shared import search_recipe
 from ml_collections import ConfigDict
+
+from jaxagents.configs._shared import search_recipe
 
 TEAM = {
     "team": "jaxagents.teams.hierarchy:leader_team",

@@ -1,15 +1,19 @@
 """Small random checkpoints made by transformers, the tests' independent reference."""
 
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Decoder, head_name
+from jaxagents.models.families import read_architecture
+from jaxagents.models.layer import Context
 from jaxagents.models.products import project
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.tree_attention import tree_attention
+from jaxagents.models.tree_delta import lay_out, tree_delta
 from jaxagents.models.weights import load_weights
 from jaxagents.support.hub import read_json
 
@@ -37,6 +41,37 @@ FAMILIES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
 }
+# Windows are shorter and longer than the tests' pages and tiles, and divide neither.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA3 = {
+    **{"num_hidden_layers": 3, "head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5},
+    **{"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "pad_token_id": None,
+}
+QWEN3_5 = {
+    **{"num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
+}
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+NEWER = {
+    "gemma3": ("gemma3_text", GEMMA3),
+    "mistral": ("mistral", {"sliding_window": 27}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "rope_parameters": YARN, "pad_token_id": None},
+    ),
+    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+}
+FAMILIES |= NEWER
+VARIANTS = {
+    "qwen2_window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen3_half_moe": ("qwen3_moe", MOE | {"mlp_only_layers": [0]}),
+}
 
 
 def write_tokenizer(folder, template=CHATML):
@@ -58,7 +93,7 @@ def write_checkpoint(folder, family, **save_options):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, own = FAMILIES[family]
+    model_type, own = (FAMILIES | VARIANTS)[family]
     shape = {
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -71,11 +106,14 @@ def write_checkpoint(folder, family, **save_options):
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | own))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **deepcopy(shape | own))
+    )
     with torch.no_grad():
         # Zero biases and unit scales would hide a tensor that is dropped.
         for name, tensor in model.named_parameters():
-            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            # A recurrent state that fades slowly shows a fault far back.
+            tensor.normal_(1.0 if "norm" in name else -3.0 if "A_log" in name else 0.0, 0.2)
     model.save_pretrained(folder, **save_options)
     return write_tokenizer(folder)
 
@@ -95,14 +133,20 @@ def reference_logits(model, ids):
 
 
 def load(folder, mesh=None):
-    arch = Architecture.from_config(read_json(folder / "config.json"))
+    arch = read_architecture(read_json(folder / "config.json"))
     return arch, load_weights(folder, arch, mesh or make_mesh(fsdp=1))
 
 
 def our_logits(arch, params, ids):
     def forward(params, tokens):
-        attend = tree_attention(jnp.full_like(tokens, len(ids)), int(np.gcd(len(ids), 8)))
-        hidden = Decoder(arch).apply({"params": params}, tokens, jnp.arange(len(ids)), attend)
+        positions = jnp.arange(len(ids))
+        attend = tree_attention(jnp.full_like(tokens, len(ids)), positions, np.gcd(len(ids), 8))
+        recur = None
+        if arch.delta:
+            layout = lay_out([(-1, 0, len(ids))], len(ids), arch.delta.taps)
+            recur = tree_delta(arch.delta, mesh, jax.tree.map(lambda x: x[None], layout))
+        hidden = Decoder(arch).apply({"params": params}, tokens, positions, Context(attend, recur))
         return project(hidden[0], params[head_name(arch)])
 
+    mesh = params["embed"].sharding.mesh
     return np.asarray(jax.jit(forward)(params, jnp.array([ids])))

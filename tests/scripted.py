@@ -63,7 +63,9 @@ def roll(chat, team, *forks, tasks=None, script=None, plans=None, reward=None, *
         for index, task in enumerate(tasks or [Task("q", ("gold",))])
         for number, plan in enumerate(plans or [Plan(forks)])
     ]
-    rollout_config = RolloutConfig(team, reward or (lambda episode, task: 1.0), chat, **settings)
+    rollout_config = RolloutConfig(
+        team, reward or (lambda episode, task: 1.0), {"": chat}, **settings
+    )
     return roll_out(rollout_config, sampler, rollouts), sampler
 
 

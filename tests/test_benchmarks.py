@@ -23,7 +23,7 @@ def results(folder, *words):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return list(map(json.loads, done.stdout.splitlines()))
 
 

@@ -38,7 +38,9 @@ def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
             exec("".join(cell["source"]), names)
     assert {(team.step, team._repr_html_()[:7]) for team in trained} == {(1, "<iframe")}
     if notebook.stem == "3_credit_assignment":
-        trained_roles = [name for name in names["metrics"] if name.endswith("trained_tokens")]
+        trained_roles = [
+            k for k, n in names["metrics"].items() if k.endswith("trained_tokens") and n
+        ]
         assert (trained_roles, names["trainer"].step) == (["roles/rewriter/trained_tokens"], 1)
 
 

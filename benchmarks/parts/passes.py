@@ -51,15 +51,15 @@ def run_jaxagents(shape: Shape) -> dict[str, Any]:
     from jaxagents.credit.table import Target
     from jaxagents.learning.learner import Learner
     from jaxagents.learning.optimizer import Optimizer
-    from jaxagents.models.architecture import Architecture
     from jaxagents.models.buckets import round_up
+    from jaxagents.models.families import read_architecture
     from jaxagents.models.sharding import make_mesh
     from jaxagents.sampling.sampler import Sampler
     from jaxagents.support import stopwatch
     from jaxagents.types.engine import Request
     from jaxagents.types.tree import Call, Reply
 
-    arch, mesh = Architecture.from_config(shape.config), make_mesh(fsdp=1)
+    arch, mesh = read_architecture(shape.config), make_mesh(fsdp=1)
     prompts = map(tuple, shape.prompts().tolist())
     requests = [Request(prompt, shape.new_tokens, seed) for seed, prompt in enumerate(prompts)]
     sizes = {
@@ -88,10 +88,16 @@ def run_jaxagents(shape: Shape) -> dict[str, Any]:
         sampling = time.perf_counter() - start
     sampler.withdraw(["policy"])
 
-    targets = [
-        Target(Call("", Reply("", ids=tuple(done[r].ids)), prompt=r.prompt), n % 2 - 0.5, 1e-3)
-        for n, r in enumerate(requests)
+    calls = [
+        Call(
+            "",
+            Reply("", ids=tuple(done[r].ids)),
+            prompt=r.prompt,
+            log_probs=tuple(done[r].log_probs),
+        )
+        for r in requests
     ]
+    targets = [Target(call, n % 2 - 0.5, 1e-3) for n, call in enumerate(calls)]
     tokens = shape.questions * (shape.prompt_tokens + shape.group * shape.new_tokens)
 
     def gradient(placement: Placement) -> tuple[Learner, Any, np.ndarray]:

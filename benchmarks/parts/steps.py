@@ -28,7 +28,7 @@ from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.replica import Replica
 from jaxagents.support import stopwatch
 from jaxagents.support.garbage import rare_collections
-from jaxagents.training.model import Model
+from jaxagents.training.model import Model, Models
 from jaxagents.training.setup import Setup
 from jaxagents.training.trainer import StepResult, Trainer
 from jaxagents.types.engine import Completion, Request
@@ -142,8 +142,9 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
     count = config.rollout.tasks * (3 + 2 * config.rollout.lag)
     tasks = [Task(_words(rng, vocab, rng.randrange(12, 32))) for _ in range(count)]
     setup = Setup(config := build_config(config, {"data.train": tasks}))
-    model = Model(folder, config, setup.method.needs)
-    model.refuse_what_cannot_fit()
+    models = Models({"": folder}, config, setup.method.needs)
+    models.check()
+    model = models.main
     corpus = [
         Passage(f"w{n % vocab}", _words(rng, vocab, _PASSAGE_TOKENS), str(n)) for n in range(10_000)
     ]
@@ -151,9 +152,9 @@ def _start(shape: str, overrides: Mapping[str, Any], folder: Path) -> tuple[Mode
     async def search(queries: Sequence[str], hits: int) -> list[list[Passage]]:
         return [random.Random(query).sample(corpus, hits) for query in queries]
 
-    trainer = Trainer(setup, model, model.sampler(_Metered))
+    trainer = Trainer(setup, models, model.sampler(_Metered))
     trainer.rollout_config = replace(trainer.rollout_config, open_search=lambda: search)
-    trainer.begin(random_weights(model.layout(model.start_dtype)))
+    trainer.begin({"": random_weights(model.layout(model.start_dtype))})
     return model, trainer
 
 

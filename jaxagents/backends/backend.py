@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jaxagents.learning.streams import Stream
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
-from jaxagents.models.kernels import Kernels
-from jaxagents.models.kernels.plain import PLAIN
-from jaxagents.models.kernels.trial import Heads, sampler_fault, update_fault
+from jaxagents.models.kernels import GroupedProduct, Kernels
+from jaxagents.models.kernels.plain import PLAIN, grouped
+from jaxagents.models.kernels.trial import Heads, grouped_fault, sampler_fault, update_fault
 from jaxagents.models.sharding import heads_axis, replica_shape
 from jaxagents.models.tree_attention import BlockwiseAttention
 from jaxagents.models.windowed_attention import WindowedAttention
@@ -61,13 +61,14 @@ class Backend:
     has_bfloat16: bool = True
     present: bool = True
     """False for a device that is only planned for, where no trial can run."""
+    is_hopper: bool = False
     logit_rows: int = 1024
     runs_ahead: bool = True
     """Whether the sampler decodes on while the host runs the teams."""
     frees_early: bool = True
     """Whether the sampler's memory is freed before the scoring passes, or only for the gradient."""
 
-    def pack_tokens(self, work: Workload, needs: Callable[[int], int]) -> tuple[int, ...]:
+    def pack_tokens(self, work: Workload, needs: Callable[[int], float]) -> tuple[int, ...]:
         """The largest pack whose update `needs` no more than there is, and one for the last few."""
         least = round_up(work.max_length, min(_PACK_TOKENS))
         fitting = (n for n in _PACK_TOKENS if n > least and needs(n) <= _USABLE * self.memory)
@@ -75,14 +76,14 @@ class Backend:
         return tuple(sorted({max(round_up(most // 4, min(_PACK_TOKENS)), least), most}))
 
     def sampler_sizes(
-        self, work: Workload, needs: Callable[[Sizes], int], pool: int | None
+        self, work: Workload, needs: Callable[[Sizes], float], pool: int | None
     ) -> Sizes:
         """Unless `pool` is given, it takes the memory that a rollout leaves, if rows can use it."""
         if pool is None:
             most = Sizes(0, _DECODE_ROWS, _PREFILL_TOKENS)
             others = needs(most)
             per_token = needs(most._replace(pool_tokens=1)) - others
-            room = int(_USABLE * self.memory - others) // per_token // 1024 * 1024
+            room = int((_USABLE * self.memory - others) / per_token) // 1024 * 1024
             indexed = (2**31 - 1) // (work.heads.keys * work.heads.size) // 2  # In 32 bits.
             pool = max(min(room, indexed, _DECODE_ROWS[0] * work.max_length), work.max_length)
         # Calls share prefixes and fall short of their limits, so a row takes a fraction of one.
@@ -98,6 +99,23 @@ class Backend:
     def pool_attention(self, work: Workload) -> Choice:
         kernels = self._kernels(work, sampler_fault, (1, TOGETHER, PagedAttention.tile))
         return Choice(self._paged(kernels, work), fused=kernels is not PLAIN)
+
+    def grouped_product(self, work: Workload) -> GroupedProduct:
+        """The experts' kernel. The plain one pads each expert's rows, and copies its weights."""
+        if not (experts := work.arch.experts) or work.dtype != jnp.bfloat16:
+            return grouped
+        tensor = work.mesh.shape["tensor"]
+        shape = experts.width // (1 if experts.width % tensor else tensor), work.arch.width
+        if self.platform == "tpu":
+            from jaxagents.models.kernels.pallas import grouped as fused
+        elif self.is_hopper and not any(size % 64 for size in shape):
+            from jaxagents.models.kernels.hopper import grouped as fused  # type: ignore[assignment]
+        else:
+            return grouped
+        passes = not self.present or _passes(
+            "The experts", self.platform, grouped_fault, fused, *shape
+        )
+        return fused if passes else grouped
 
     def stream(self, mesh: Mesh, beside_sampler: bool = False) -> Stream:
         return Stream(paced=beside_sampler)
@@ -117,7 +135,9 @@ class Backend:
         if not work.fused_attention or work.dtype != jnp.bfloat16:
             return PLAIN
         kernels = _fused_kernels(self.platform)
-        passes = not self.present or _passes(trial, kernels, work.heads, *options)
+        passes = not self.present or _passes(
+            "Attention", kernels.name, trial, kernels, work.heads, *options
+        )
         return kernels if passes else PLAIN
 
 
@@ -132,9 +152,7 @@ def _fused_kernels(platform: str) -> Kernels:
 
 
 @cache
-def _passes(trial: Callable[..., str], kernels: Kernels, *arguments: Any) -> bool:
-    if fault := trial(kernels, *arguments):
-        warnings.warn(
-            f"Attention will be slower, as the {kernels.name} kernel {fault}", stacklevel=2
-        )
+def _passes(what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
+    if fault := trial(*arguments):
+        warnings.warn(f"{what} will be slower, as the {name} kernel {fault}", stacklevel=2)
     return not fault

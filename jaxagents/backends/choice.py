@@ -23,7 +23,7 @@ def local_backend(name: str = "auto") -> Backend:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     before_ampere = device.platform == "gpu" and major.isdigit() and int(major) < 8
     memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-    return Backend(device.platform, memory, has_bfloat16=not before_ampere)
+    return Backend(device.platform, memory, not before_ampere, is_hopper=major == "9")
 
 
 @cache

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jaxagents.backends.hlo import Program
 from jaxagents.backends.memory import GB
 from jaxagents.backends.placement import Placement
-from jaxagents.config.roles import from_section, trained_weights
+from jaxagents.config.roles import from_section
 from jaxagents.learning.learner import programs
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.packing import to_pack
@@ -21,7 +21,6 @@ from jaxagents.models.sharding import (
     AXES,
     by_row,
     data_devices,
-    heads_axis,
     param_shardings,
     replicated,
 )
@@ -33,7 +32,8 @@ _TEMPORARY = ("activations", "attention", "logits")
 
 def traced_programs(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
     yield from _sampling(placement)
-    yield "gradient", _gradient(placement)
+    if placement.trained:
+        yield "gradient", _gradient(placement)
 
 
 def _placed(tree: Any, sharding: NamedSharding) -> Any:
@@ -50,11 +50,11 @@ def _sampling(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
         return jax.tree.map(_placed, shapes, layout)
 
     weights, adapters = published(param_shapes(arch)), list[str]()
-    if placement.lora and (adapters := trained_weights(placement.config)):
+    if placement.lora and (adapters := placement.trained):
         adapter = trained_shapes(placement.pass_settings(arch.vocab))
         weights = overlay(weights, published(*[adapter] * len(adapters)))
-    heads = NamedSharding(mesh, PartitionSpec(None, heads_axis(arch, mesh)))
-    state = (settings, weights, _placed(sampling.pool_maker(settings, mesh).eval_shape(), heads))
+    pool = sampling.pool_maker(settings, mesh).eval_shape()
+    state = (settings, weights, list(map(_placed, pool, sampling.pool_shardings(arch, mesh))))
     batch = prefill_batch(settings, [], prefill_sizes(settings)[-1], adapters)
     yield "prefill", sampling.prefill.trace(*state, *_placed(batch, replicated(mesh)))
     rows = decode_batch(settings, [], max(settings.decode_rows), adapters)
@@ -65,7 +65,8 @@ def _gradient(placement: Placement) -> jax.stages.Traced:
     config, mesh = placement.config, placement.mesh
     settings = placement.pass_settings(placement.arch.vocab)
     update = programs(settings, from_section(Optimizer, config.optimizer), mesh)
-    pack = _placed(to_pack([], data_devices(mesh), [max(placement.pack_tokens)]), by_row(mesh))
+    empty = to_pack([], data_devices(mesh), [max(placement.pack_tokens)], arch=placement.arch)
+    pack = _placed(empty, by_row(mesh))
     scores = pack.rows.advantage
     several = config.learner.minibatches * config.learner.epochs > 1
     fixed = Fixed(scores if several else None, scores if config.loss.kl else None)

@@ -3,12 +3,13 @@
 from importlib.util import find_spec
 from typing import Any
 
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 from jaxagents.backends.devices import DEVICES
 from jaxagents.types.errors import UserError
 
-_HOPPER = ("h100", "h200")
+HOPPER = ("h100", "h200")
 _CHIP = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -32,13 +33,15 @@ _CHIP = {
 
 
 def absent_devices(name: str, count: int) -> list[Any]:
-    if name not in _HOPPER:
-        raise UserError(f"--compile knows the devices {' and '.join(_HOPPER)}, and not {name}.")
+    if name not in HOPPER:
+        raise UserError(f"--compile knows the devices {' and '.join(HOPPER)}, and not {name}.")
     if not find_spec("jax_cuda13_plugin"):
         raise UserError(
             "--compile needs the CUDA compiler, on Linux with Python 3.12 or later. "
             "In a clone of the project, run: pip install '.[compile]'"
         )
+    # JAX would ask this machine's GPU whether cuDNN takes heads of 256.
+    cudnn.check_compute_capability = lambda capability: float(capability) <= 9
     device = DEVICES[name]
     memory = {
         "memory_bandwidth": int(device.bandwidth),

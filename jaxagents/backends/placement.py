@@ -1,6 +1,6 @@
 """A model's shape on a mesh of devices: its sizes, its memory and the settings of its programs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -13,14 +13,14 @@ from ml_collections import ConfigDict
 from jaxagents.backends.backend import Backend, Sizes, Workload
 from jaxagents.backends.memory import Footprint, Memory
 from jaxagents.config.defaults import AUTO
-from jaxagents.config.roles import ENDPOINT, all_roles, from_section
+from jaxagents.config.roles import CRITIC, all_roles, from_section, roles_on, trained_weights
 from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.passes import PassSettings
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
 from jaxagents.models.decoder import Params, param_shapes
 from jaxagents.models.lora import Lora
-from jaxagents.models.sharding import param_shardings
+from jaxagents.models.sharding import param_shardings, replica_shape
 from jaxagents.retrieval.exact_search import SHARE_OF_MEMORY
 from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.types.errors import UserError
@@ -35,6 +35,7 @@ class Placement:
         needs: `Method.needs`, or None if the model only samples.
         index: Gives the bytes of a dense index on one device, or None if they are unknown. It is
             called only once a size is needed, by when the corpus may have been counted.
+        key: Which of the config's models it is. None for a teacher.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Placement:
         needs: Collection | None = None,
         index: Callable[[], int | None] = lambda: 0,
         sampler_mesh: Mesh | None = None,
+        key: str | None = "",
     ) -> None:
         self.sampler_mesh = sampler_mesh or mesh
         self.lag = 0 if needs is None else config.rollout.lag
@@ -55,16 +57,24 @@ class Placement:
                 "devices, the sampler's collectives and the learner's could wait for each other."
             )
         self.config, self.mesh, self.backend = config, mesh, backend
-        self._needs, self._index = needs, cache(index)
+        self._needs, self._index, self.key = needs, cache(index), key or ""
+        self.peers: Sequence[Placement] = (self,)
+        """All the models on these devices."""
+        self.teacher: Architecture | None = None
+        self.trained = trained_weights(config, self.key)
         rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
         self.lora = Lora(rank, targets) if rank else None
         self.arch = replace(arch, adapter_scale=config.lora.alpha / rank) if rank else arch
         usual = "bfloat16" if backend.has_bfloat16 else "float32"
         self.dtype = jnp.dtype(usual if config.model.dtype == AUTO else config.model.dtype)
-        self.start_dtype = self.dtype if self.lora else jnp.dtype("float32")
-        """Under adapters the starting weights are never trained, so they need no more."""
-        local = [role for role in all_roles(config) if role.weights != ENDPOINT]
-        self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in local), default=2)
+        self.start_dtype = jnp.dtype("float32")
+        if self.lora or (key and not self.trained):  # Its weights never change.
+            self.start_dtype = self.dtype
+        self._roles = [] if key is None else roles_on(config, key)
+        # A teacher and the critic read the calls of every model.
+        reads_all = key is None or (not key and CRITIC in (needs or ()))
+        read = self._roles + [role for role in all_roles(config) if reads_all and role.trained]
+        self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in read), default=2)
         if self.max_length > arch.max_positions:
             raise UserError(
                 f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
@@ -75,38 +85,42 @@ class Placement:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return Footprint(self.config, self._work, self.lora, self.backend)
+        return Footprint(self.config, self.key, self._work, self.lora, self.backend)
 
-    def _memory(self, sizes: Sizes, tokens: int) -> Memory:
+    def _memory(self, sizes: Sequence[Sizes], update: dict[str, float]) -> Memory:
         """Each rollout in flight has its own weights and pool. All but one outlast an update."""
-        footprint = self.footprint
-        learner = {} if self._needs is None else footprint.training(self._needs)
-        sampler, index = (
-            {"frozen_sampler": footprint.frozen_sampler()},
-            {"index": self._index() or 0},
-        )
-        one, update = footprint.rollout(sizes), footprint.update(tokens)
+        needs, peers = self._needs, self.peers
+        learner = _sum(p.footprint.training(needs, p.teacher) for p in peers if needs is not None)
+        sampler = _sum({"frozen_sampler": peer.footprint.frozen_sampler()} for peer in peers)
+        index: dict[str, float] = {"index": self._index() or 0}
+        each = [peer.footprint.rollout(own) for peer, own in zip(peers, sizes, strict=True)]
+        one = _sum(each) | {"sampling": max(own["sampling"] for own in each)}
         rollout = {name: (self.lag + 1) * size for name, size in one.items()}
         if self.config.mesh.sampler_devices:
             return Memory(index, sampler | rollout, learner | update)
         in_flight = {name: self.lag * size for name, size in one.items() if self.lag}
         return Memory(learner | sampler | index, rollout, update | in_flight)
 
-    def _needed(self, memory: Memory, phase: dict[str, int]) -> int:
+    def _needed(self, memory: Memory, phase: dict[str, float]) -> float:
         """An index of unknown size is left all the room that it may take."""
         unknown = int(SHARE_OF_MEMORY * self.backend.memory) if self._index() is None else 0
         return sum(memory.always.values()) + unknown + sum(phase.values())
 
     def memory(self) -> Memory:
-        return self._memory(self.sampler_sizes, max(self.pack_tokens))
+        """Of all the models, which update one at a time."""
+        updates = [p.footprint.update(max(p.pack_tokens)) for p in self.peers if p.trained]
+        largest = max(updates, key=lambda update: sum(update.values()), default={})
+        return self._memory([peer.sampler_sizes for peer in self.peers], largest)
 
     @cached_property
     def pack_tokens(self) -> tuple[int, ...]:
         """The config's or the device's, and as many larger ones as the longest call needs."""
         given = self.config.learner.pack_tokens
 
-        def needs(tokens: int) -> int:
-            memory = self._memory(self.sampler_sizes, tokens)
+        def needs(tokens: int) -> float:
+            memory = self._memory(
+                [peer.sampler_sizes for peer in self.peers], self.footprint.update(tokens)
+            )
             return self._needed(memory, memory.update)
 
         if given == AUTO:
@@ -124,12 +138,31 @@ class Placement:
             if (value := self.config.sampler[key]) != AUTO
         }
 
-        def needs(sizes: Sizes) -> int:
-            memory = self._memory(sizes._replace(**given), self.max_length)
+        def needs(sizes: Sizes) -> float:
+            """The others' pools grow with this one's, each in proportion to its demand."""
+            pools: Any = (sizes.pool_tokens * peer._demand / self._demand for peer in self.peers)
+            memory = self._memory(
+                [sizes._replace(pool_tokens=n)._replace(**given) for n in pools], {}
+            )
             return self._needed(memory, memory.rollout)
 
         pool = given.get("pool_tokens")
         return self.backend.sampler_sizes(self._work, needs, pool)._replace(**given)
+
+    @property
+    def _demand(self) -> int:
+        """The tokens of one longest call of each of its roles."""
+        return sum(r.max_prompt_tokens + r.max_tokens for r in self._roles) or self.max_length
+
+    def cramped(self) -> str:
+        """What to do if the memory leaves so small a pool that few calls decode together."""
+        chosen = self.config.sampler.pool_tokens != AUTO or not self.backend.memory
+        if chosen or all(p.sampler_sizes.pool_tokens >= 4 * p.max_length for p in self.peers):
+            return ""
+        return (
+            "The KV pool has room for only a few calls, so decoding will be slow. On a GPU, set "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95. Or raise mesh.tensor, or set mesh.sampler_devices"
+        )
 
     def fused_attention(self) -> dict[str, bool]:
         """Where a fused kernel is in use. On a device, that follows a trial of the kernel."""
@@ -145,10 +178,13 @@ class Placement:
             stop_ids,
             self.max_length,
             self.dtype,
+            replica_shape(self.mesh),
             self.backend.pool_attention(self._work).attention,
             *self.sampler_sizes,
             self.config.sampler.steps_per_dispatch,
             self.backend.runs_ahead,
+            self.backend.grouped_product(self._work),
+            max((r.top_k or vocab * (r.top_p < 1) for r in self._roles), default=0),
         )
 
     @property
@@ -174,6 +210,8 @@ class Placement:
             self.backend.logit_rows,
             from_section(LossSettings, loss),
             self.lora,
+            self.backend.grouped_product(self._work),
+            config.model.replay_routing,
         )
 
     def layout(self, dtype: Any) -> Params:
@@ -184,3 +222,10 @@ class Placement:
             shapes,
             param_shardings(shapes, self.arch, self.mesh),
         )
+
+
+def _sum(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for part in parts:
+        total |= {name: total.get(name, 0) + size for name, size in part.items()}
+    return total

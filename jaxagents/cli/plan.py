@@ -34,12 +34,13 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _plan(args: argparse.Namespace) -> None:
     from jaxagents.backends.compiling import compiled_figures
 
-    placement = _placement(args)
+    placements = _placements(args)
+    placement, *others = placements.values()
     memory, device = placement.memory(), DEVICES[args.device]
     most = device.gigabytes * (_MOST_OF_A_GPU if device.platform == "gpu" else 1)
 
     def verdict(peak_gb: float) -> dict[str, Any]:
-        advice = memory.advice() if peak_gb > most else ""
+        advice = memory.advice() if peak_gb > most else placement.cramped()
         if most >= peak_gb > _gigabytes(placement.backend.memory):
             advice = f"Set {_FRACTION}={_MOST_OF_A_GPU}"
         return {"fits": peak_gb <= most, "advice": advice}
@@ -48,47 +49,53 @@ def _plan(args: argparse.Namespace) -> None:
     result = {
         "mesh": dict(placement.mesh.shape),
         "dtype": str(placement.dtype),
-        "sizes": {**placement.sampler_sizes._asdict(), "pack_tokens": placement.pack_tokens},
+        "sizes": _sizes(placement),
+        **({"models": {name: _sizes(own) for name, own in placements.items()}} if others else {}),
         **{when: {k: _gigabytes(v) for k, v in parts.items()} for when, parts in phases},
         "peak_gb": _gigabytes(memory.peak),
         "device_gb": device.gigabytes,
     }
     print(json.dumps(result | verdict(memory.peak / 2**30)), flush=True)
-    for figures in compiled_figures(placement) if args.compile else ():
-        print(json.dumps(figures | verdict(figures["peak_gb"])), flush=True)
+    for name, own in placements.items() if args.compile else ():
+        for figures in compiled_figures(own):
+            print(json.dumps(figures | {"model": name} | verdict(figures["peak_gb"])), flush=True)
+
+
+def _sizes(placement: "Placement") -> dict[str, Any]:
+    packs = {"pack_tokens": placement.pack_tokens} if placement.trained else {}
+    return placement.sampler_sizes._asdict() | packs
 
 
 def _gigabytes(size: float) -> float:
     return round(size / 2**30, 2)
 
 
-def _placement(args: argparse.Namespace) -> "Placement":
+def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
+    """By the model's name."""
     import jax
 
     from jaxagents.backends.backend import Backend
-    from jaxagents.backends.offline import absent_devices
+    from jaxagents.backends.offline import HOPPER, absent_devices
     from jaxagents.backends.placement import Placement
     from jaxagents.config.recipes import build_config
-    from jaxagents.models.architecture import Architecture
+    from jaxagents.config.roles import model_names
     from jaxagents.models.sharding import AXES, make_meshes, mesh_shapes
-    from jaxagents.support.hub import model_config
     from jaxagents.support.progress import say
     from jaxagents.training.corpora import index_bytes
     from jaxagents.training.method import Method
-    from jaxagents.training.model import find_model, is_tiny
+    from jaxagents.training.model import architecture_of
+    from jaxagents.training.teacher import teacher_architecture
 
     if args.devices < 1 or (args.passages is not None and args.passages < 1):
         raise UserError("--devices and --passages must be at least 1.")
     config, device = build_config(args.recipe, parse_flags(args.overrides)), DEVICES[args.device]
+    jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and may fail.
     meshes: Any = [
         jax.sharding.AbstractMesh(shape, AXES) for shape in mesh_shapes(args.devices, **config.mesh)
     ]
     if args.compile:
-        jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and fail.
         meshes = make_meshes(**config.mesh, devices=absent_devices(args.device, args.devices))
     mesh, sampler_mesh = meshes
-    name = config.model.name
-    arch = Architecture.from_config(model_config(str(find_model(name)) if is_tiny(name) else name))
     share = (
         float(os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU)) if device.platform == "gpu" else 1
     )
@@ -99,5 +106,18 @@ def _placement(args: argparse.Namespace) -> "Placement":
     index = index_bytes(config, local, args.passages, device_bytes=limit)
     if index is None:
         say("The dense index is not counted, as its size is unknown. Give --passages.")
-    backend = Backend(device.platform, limit, device.has_bfloat16, present=False)
-    return Placement(config, arch, mesh, backend, Method(config).needs, lambda: index, sampler_mesh)
+    backend = Backend(
+        device.platform, limit, device.has_bfloat16, present=False, is_hopper=args.device in HOPPER
+    )
+    needs = Method(config).needs
+    placements = {
+        name: Placement(
+            config, architecture_of(name), mesh, backend, needs, lambda: index, sampler_mesh, key
+        )
+        for key, name in model_names(config).items()
+    }
+    for placement in placements.values():
+        placement.peers = list(placements.values())
+    main = placements[config.model.name]
+    main.teacher = teacher_architecture(config, needs, main.arch)
+    return placements

@@ -24,6 +24,7 @@ _POSITIVE = (
     *("rollout.tasks", "rollout.tool_timeout", "rollout.max_calls", "optimizer.eps"),
     *("learner.minibatches", "learner.epochs", "sampler.pool_tokens", "sampler.steps_per_dispatch"),
     *("eval.samples", "checkpoint.keep", "lora.alpha", "critic.clip"),
+    *("role.top_p", "role.learning_rate"),
 )
 _BELOW_ONE = ("optimizer.beta1", "optimizer.beta2", "loss.clip_low")
 _SIGNED = ("rollout.failure_reward", "mesh.data", "mesh.fsdp", "mesh.tensor")
@@ -75,6 +76,7 @@ def _unmet_need(key: str, value: Any) -> str:
         "above zero": value > 0 or key not in _POSITIVE,
         "zero or more": value >= 0 or key in _SIGNED,
         "below 1": value < 1 or key not in _BELOW_ONE,
+        "at most 1": value <= 1 or key != "role.top_p",
         "above 1, or 0 for off": value > 1 or value == 0 or key != "loss.dual_clip",
     }
     return next((need for need, holds in needs.items() if not holds), "")

@@ -16,6 +16,7 @@ def defaults() -> dict[str, Any]:
             "dtype": AUTO,
             "remat": "light",
             "fused_attention": True,
+            "replay_routing": True,
         },
         "lora": {"rank": 0, "alpha": 16.0, "targets": ["q", "k", "v", "o", "gate", "up", "down"]},
         "team": "",
@@ -28,6 +29,8 @@ def defaults() -> dict[str, Any]:
         "role": {
             "system": "",
             "temperature": 1.0,
+            "top_p": 1.0,
+            "top_k": 0,
             "max_tokens": 128,
             "max_prompt_tokens": 1024,
             "weights": "policy",
@@ -122,8 +125,8 @@ AUTOMATIC = {
 }
 """Keys that the device decides unless they are given, each with a value of the right type."""
 
-ROLE_ONLY = {"kl": 0.0, "credit": ""}
-"""Keys of `roles.NAME` that otherwise come from `loss.kl` and `credit.rule`."""
+ROLE_ONLY = {"kl": 0.0, "credit": "", "learning_rate": 0.0}
+"""Keys of `roles.NAME` that otherwise come from `loss`, `credit` and `optimizer`."""
 
 OPEN_SECTIONS = (
     r"(eval\.)?(team|reward)_options|(credit|branching)\.options|data\.fields|tool_options\.[^.]+"

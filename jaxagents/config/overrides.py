@@ -90,11 +90,6 @@ def _items(text: str) -> list[str]:
 
 def _default_of(key: str, schema: Mapping[str, Any]) -> Any:
     steps = key.split(".")
-    if steps[-1] in ("top_p", "top_k"):
-        raise UserError(
-            f"{key} is not offered: the trainer would score another distribution than the one "
-            "that was sampled. Use temperature."
-        )
     if steps[0] == "roles" and len(steps) > 1:
         own = {**defaults()["role"], **ROLE_ONLY}
         schema = {f"roles.{steps[1]}.{name}": value for name, value in flatten(own)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.defaults import defaults
+from jaxagents.config.defaults import ROLE_ONLY, defaults
 from jaxagents.config.overrides import flatten
 from jaxagents.config.recipes import Recipe, build_config, shipped_name
 from jaxagents.config.roles import ENDPOINT, FROZEN
@@ -91,7 +91,7 @@ def _unused_servers(config: Config) -> dict[str, str]:
         f"{name}.{key}": f"{name}.{key} names a server's model, so set {name}.weights=endpoint."
         for name, own in local.items()
         for key in _SERVER
-        if own.get(key)
+        if own.get(key) and (key != "model" or name == "role")
     }
 
 
@@ -145,7 +145,7 @@ def harmless(config: Config) -> dict[str, str]:
         idle += [key for key in _changed(config, "eval") if key == "eval.every"]
     for name, own in config["roles"].items():
         if (config["role"] | own)["weights"] in (FROZEN, ENDPOINT):
-            idle += [f"roles.{name}.{key}" for key in ("kl", "credit") if own.get(key)]
+            idle += [f"roles.{name}.{key}" for key in ROLE_ONLY if own.get(key)]
     listed = {getattr(tool, "__name__", str(tool).rpartition(":")[2]) for tool in config["tools"]}
     options = {name: own for name, own in config["tool_options"].items() if name not in listed}
     idle += [key for key, _ in flatten(options, "tool_options.")]

@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import init_params
+from jaxagents.models.families import read_architecture
 from jaxagents.models.weights import save_weights
 
 _CONTROLS = ["<|unknown|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -58,5 +58,5 @@ def write_tiny_model(folder: Path, words: Sequence[str]) -> None:
         "eos_token_id": ids[_CONTROLS[1]],
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    arch = Architecture.from_config(config)
+    arch = read_architecture(config)
     save_weights(jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0)), arch, folder)

@@ -98,6 +98,8 @@ class UpdateStats:
     """The trainer's, under the weights that sampled. For a critic, its values."""
     anchor_log_probs: list[float] = field(default_factory=list)
     """NaN where no reference pass ran."""
+    expert_load: list[list[int]] = field(default_factory=list)
+    """For each layer, the tokens of each expert."""
 
     @classmethod
     def of_all(cls, all_stats: Sequence["UpdateStats"]) -> "UpdateStats":
@@ -115,6 +117,7 @@ class Prepared:
     pack: Pack
     fixed: Fixed
     sampled_log_probs: np.ndarray
+    expert_load: np.ndarray | None
     log_probs: Any = None
 
 
@@ -128,7 +131,7 @@ class Learner:
         stream: Stream | None = None,
     ) -> None:
         self.programs = programs(settings, optimizer, mesh)
-        self._mesh = mesh
+        self._mesh, self._arch = mesh, settings.arch
         self._buckets = buckets
         self._stream = stream or Stream()
         self.share = partial(hosts.share, among=hosts.of(mesh))
@@ -139,7 +142,11 @@ class Learner:
         return TrainState(params, self.programs.init(params))
 
     def scorer(self, params: Params) -> ScorePack:
-        return partial(self.programs.score, params)
+        """For other weights than the sampler's, which go by their own router."""
+        return partial(self._without_routes, params)
+
+    def _without_routes(self, params: Params, pack: Pack) -> jax.Array:
+        return self.programs.score(params, pack._replace(routes=None))
 
     def score(self, scorer: ScorePack, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
         """A score for each token of each reply. Forced tokens have zero."""
@@ -168,7 +175,8 @@ class Learner:
         `make_room` is called just before the gradient takes its memory.
         """
         parts = _split(targets, minibatches, self.share([*{t.tree_index for t in targets}]))
-        old = self.scorer(overlay(base, state.params)) if len(parts) * epochs > 1 else None
+        several = len(parts) * epochs > 1
+        old = partial(self.programs.score, overlay(base, state.params)) if several else None
         batches = [self.prepare(part, anchor, old) for part in parts]
         make_room()
         results = []
@@ -191,9 +199,18 @@ class Learner:
         scored = partial(self._scored_packs, targets, [old, anchor])
         packs = dispatch("reference", scored) if old or anchor is not None else scored()
         return [
-            Prepared(tries, pack, Fixed(*scores), on_host.rows.sampled_log_prob)
+            Prepared(
+                tries, pack, Fixed(*scores), on_host.rows.sampled_log_prob, self._load(on_host)
+            )
             for tries, on_host, pack, scores in packs
         ]
+
+    def _load(self, pack: Pack) -> np.ndarray | None:
+        """[layers, experts]: the tokens that the sampler sent to each."""
+        if not (experts := self._arch.experts):
+            return None
+        layers = np.moveaxis(pack.routes, 2, 0)
+        return np.stack([np.bincount(one[one >= 0], minlength=experts.total) for one in layers])
 
     def _scored_packs(
         self, targets: Sequence[Target], scorers: Sequence[Anchor | None]
@@ -218,14 +235,14 @@ class Learner:
     def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
         """Each host packs its own targets, and all agree on the shape of each dispatch."""
         start, count = time.thread_time(), len(own_rows(self._mesh))
-        tries = build_tries(targets, self._buckets, count)
+        tries = build_tries(targets, self._buckets, count, bool(self._arch.delta))
         dispatches = [tries[first : first + count] for first in range(0, len(tries), count)]
         needed = [(max(trie.size for trie in some), widest_set(some)) for some in dispatches]
         self.packing_seconds += time.thread_time() - start
         for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=(0, 0))):
             start, (size, widest) = time.thread_time(), map(max, zip(*shapes, strict=True))
             some = dispatches[number] if number < len(dispatches) else []
-            pack = to_pack(some, count, [fitting(size, self._buckets)], widest)
+            pack = to_pack(some, count, [fitting(size, self._buckets)], widest, self._arch)
             self.packing_seconds += time.thread_time() - start
             yield some, pack
 
@@ -267,6 +284,8 @@ def _stats(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> Update
     stats = UpdateStats(updates=len(finite), non_finite=len(results) - len(finite))
     if finite:
         stats.loss, stats.grad_norm = np.mean(finite, axis=0).tolist()
+    if loads := [one.expert_load for one in packs if one.expert_load is not None]:
+        stats.expert_load = np.sum(loads, axis=0).tolist()
     for prepared in packs:
         old, anchor = prepared.fixed
         log_probs = to_this_host(prepared.log_probs if old is None else old)

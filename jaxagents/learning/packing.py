@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
+from jaxagents.models.architecture import Architecture, Experts
 from jaxagents.models.buckets import fitting, pad_sets, round_up
+from jaxagents.models.tree_delta import chunks_in, lay_out, room_for
 from jaxagents.support.prefixes import shared_prefixes
 
 _ROW_MULTIPLE = 256
@@ -40,6 +43,8 @@ class Pack(NamedTuple):
     ends: Any  # the end of a token's subtree
     rows: Rows
     row_counts: Any  # [tries]
+    chunks: Any = None  # the `Layout` of each trie, for a model with recurrent layers
+    routes: Any = None  # [tries, length, layers, chosen]: the sampler's experts, or -1
 
 
 @dataclass
@@ -49,10 +54,12 @@ class Trie:
     ends: list[int] = field(default_factory=list)
     rows: list[tuple[Target, int, int]] = field(default_factory=list)
     """A target, the index of a token in its reply, and the index of the predicting token."""
-
-    @property
-    def size(self) -> int:
-        return max(len(self.tokens), len(self.rows))
+    runs: list[tuple[int, int, int]] = field(default_factory=list)
+    """What each sequence added: the token that it hangs from or -1, its start and its end."""
+    routes: list[tuple[int, Sequence[bytes]]] = field(default_factory=list)
+    """The sampler's, for the tokens from a run's start."""
+    size: int = 0
+    """The shortest pack that holds it."""
 
 
 class _Sequence(NamedTuple):
@@ -69,13 +76,16 @@ class _Part:
     sequences: list[_Sequence]
     tokens: int
     rows: int
+    chunks: int
 
     @property
     def size(self) -> int:
-        return max(self.tokens, self.rows)
+        return max(self.tokens, self.rows, room_for(self.chunks))
 
 
-def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int = 1) -> list[Trie]:
+def build_tries(
+    targets: Sequence[Target], buckets: Sequence[int], devices: int = 1, recurrent: bool = False
+) -> list[Trie]:
     """Tries whose tokens and rows fit a bucket. A split repeats the ancestors that it needs.
 
     Each `devices` of them make a dispatch. All are full but the last, which is laid out again to
@@ -83,7 +93,7 @@ def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int 
     """
     inputs = [t.call.prompt + t.call.reply.ids[: decided(t.call)[-1]] for t in targets]
     sequences = [_Sequence(targets[i], inputs[i], n) for i, _, n in shared_prefixes(inputs)]
-    parts = _fill(sequences, max(buckets))
+    parts = _fill(sequences, max(buckets), recurrent)
     if not parts:
         return []
     full = parts[: (len(parts) - 1) // devices * devices]
@@ -99,25 +109,30 @@ def build_tries(targets: Sequence[Target], buckets: Sequence[int], devices: int 
         sizes = [max(part.size for part in some[first : first + devices]) for first in starts]
         return sum(fitting(size, buckets) + min(buckets) // 2 for size in sizes), sum(sizes)
 
-    best = min([last, *(_fill(rest, budget) for budget in budgets)], key=cost)
-    return [_trie(part.sequences) for part in full + best]
+    best = min([last, *(_fill(rest, budget, recurrent) for budget in budgets)], key=cost)
+    return [_trie(part) for part in full + best]
 
 
-def _fill(sequences: list[_Sequence], budget: int) -> list[_Part]:
+def _fill(sequences: list[_Sequence], budget: int, recurrent: bool) -> list[_Part]:
     parts: list[_Part] = []
     for one in sequences:
         new, rows = len(one.ids) - one.shared, len(decided(one.target.call))
-        if parts and max(parts[-1].tokens + new, parts[-1].rows + rows) <= budget:
-            parts[-1].sequences.append(one)
-            parts[-1].tokens += new
-            parts[-1].rows += rows
-        else:
-            parts.append(_Part([one], len(one.ids), rows))
+        if parts:
+            last = parts[-1]
+            chunks = last.chunks + recurrent * chunks_in(new)
+            if (
+                more := _Part(last.sequences, last.tokens + new, last.rows + rows, chunks)
+            ).size <= budget:
+                more.sequences.append(one)
+                parts[-1] = more
+                continue
+        parts.append(_Part([one], len(one.ids), rows, recurrent * chunks_in(len(one.ids))))
     return parts
 
 
-def _trie(sequences: list[_Sequence]) -> Trie:
-    trie, path = Trie(), list[int]()  # The nodes of the last sequence, which the next branches off.
+def _trie(part: _Part) -> Trie:
+    trie = Trie(size=part.size)
+    path: list[int] = []  # The nodes of the last sequence, which the next branches off.
 
     def leave_past(depth: int) -> None:
         end = len(trie.tokens)
@@ -125,12 +140,15 @@ def _trie(sequences: list[_Sequence]) -> Trie:
             trie.ends[node] = end
         del path[depth:]
 
-    for target, ids, shared in sequences:
+    for target, ids, shared in part.sequences:
         leave_past(shared)
         depth, start = len(path), len(trie.tokens)
         trie.tokens += ids[depth:]
         trie.positions += range(depth, len(ids))
         trie.ends += [0] * (len(ids) - depth)
+        trie.runs.append((path[-1] if path else -1, start, len(trie.tokens)))
+        if routes := target.call.routes[depth : len(ids)]:
+            trie.routes.append((start, routes))
         path += range(start, len(trie.tokens))
         before = len(target.call.prompt) - 1
         trie.rows += [(target, index, path[before + index]) for index in decided(target.call)]
@@ -138,7 +156,13 @@ def _trie(sequences: list[_Sequence]) -> Trie:
     return trie
 
 
-def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int], widest: int = 0) -> Pack:
+def to_pack(
+    tries: Sequence[Trie],
+    count: int,
+    buckets: Sequence[int],
+    widest: int = 0,
+    arch: Architecture | None = None,
+) -> Pack:
     """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
     length = fitting(max((trie.size for trie in tries), default=0), buckets)
     room = round_up(length, min(length, _ROW_MULTIPLE))
@@ -159,7 +183,23 @@ def to_pack(tries: Sequence[Trie], count: int, buckets: Sequence[int], widest: i
         numbers[:, i, :rows] = columns[4:]
     sets = pad_sets(allowed, count * room, widest).reshape(count, room, -1)
     table = Rows(source, token, temperature, sets, *numbers)
-    return Pack(tokens, positions, ends, table, row_counts)
+    pack = Pack(tokens, positions, ends, table, row_counts)
+    padded = [*tries, *[Trie()] * (count - len(tries))]
+    if arch and arch.delta:
+        layouts = [lay_out(trie.runs, length, arch.delta.taps) for trie in padded]
+        pack = pack._replace(chunks=jax.tree.map(lambda *each: np.stack(each), *layouts))
+    if arch and arch.experts:
+        routes = [_routes_of(trie, length, arch.layers, arch.experts) for trie in padded]
+        pack = pack._replace(routes=np.stack(routes))
+    return pack
+
+
+def _routes_of(trie: Trie, length: int, layers: int, experts: Experts) -> np.ndarray:
+    routes = np.full((length, layers, experts.chosen), -1, np.int16)
+    for start, run in trie.routes:
+        given = np.frombuffer(b"".join(run), np.int16)
+        routes[start : start + len(run)] = given.reshape(len(run), layers, -1)
+    return routes
 
 
 def widest_set(tries: Sequence[Trie]) -> int:
@@ -170,6 +210,8 @@ def widest_set(tries: Sequence[Trie]) -> int:
 
 def _row(target: Target, index: int, source: int) -> Rows:
     call = target.call
+    # The token was drawn 1 / kept times as often as the policy would draw it.
+    kept = call.kept[index] if call.kept else 1.0
     return Rows(
         source,
         call.reply.ids[index],
@@ -177,8 +219,8 @@ def _row(target: Target, index: int, source: int) -> Rows:
         call.allowed[index] if call.allowed else (),
         call.log_probs[index] if call.log_probs else 0.0,
         _of_token(target.advantage, index),
-        target.policy_weight,
-        target.kl_weight,
+        kept * target.policy_weight,
+        kept * target.kl_weight,
         target.entropy_weight,
         target.imitation_weight,
         target.value_weight,

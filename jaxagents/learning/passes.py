@@ -15,10 +15,14 @@ from jaxagents.learning.losses import LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Decoder, Params, head_name, init_params
+from jaxagents.models.experts import GroupedExperts
 from jaxagents.models.head import log_prob_and_entropy, policy_logits, values
+from jaxagents.models.kernels import GroupedProduct, plain
+from jaxagents.models.layer import Context
 from jaxagents.models.lora import Lora, init_adapter, overlay
 from jaxagents.models.sharding import data_devices, gathered, param_shardings
 from jaxagents.models.tree_attention import BlockwiseAttention, TreeAttention
+from jaxagents.models.tree_delta import tree_delta
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class PassSettings:
     loss: LossSettings = field(default_factory=LossSettings)
     lora: Lora | None = None
     """If set, only an adapter is trained, on a base that stays as it is."""
+    grouped: GroupedProduct = plain.grouped
+    replay_routing: bool = True
     critic: bool = False
     """A row's score is then a value, not a log-prob."""
 
@@ -63,11 +69,16 @@ class Fixed(NamedTuple):
 
 
 def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
-    attend = settings.attention(pack.ends, pack.positions)
     arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
-    fetch = partial(gathered, arch, mesh, settings.dtype)
-    decoder = Decoder(arch, settings.dtype, settings.remat, fetch)
-    hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, attend)
+    context = Context(
+        settings.attention(pack.ends, pack.positions),
+        tree_delta(arch.delta, mesh, pack.chunks) if arch.delta else None,
+        GroupedExperts(settings.grouped, mesh),
+        partial(gathered, arch, mesh, settings.dtype),
+    )
+    routes = pack.routes if settings.replay_routing else None
+    decoder = Decoder(arch, settings.dtype, settings.remat)
+    hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, context, routes)
     return jax.vmap(lambda states, source: states[source])(hidden, pack.rows.source)
 
 

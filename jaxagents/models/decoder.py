@@ -1,24 +1,18 @@
-"""The decoder. Its caller supplies attention: over a packed tree, or over the KV pool."""
+"""The decoder, as a scan over stacked layers."""
 
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxagents.models.architecture import Architecture
-from jaxagents.models.products import project
+from jaxagents.models.layer import KEPT, Context, Layer, PerLayer, init_matrix, init_norm, rms_norm
+from jaxagents.models.rope import Turn, rotation
 
 Params = dict[str, Any]
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Queries [tokens, heads, size], keys and values [tokens, kv_heads, size] to the queries' shape."""
-Fetch = Callable[[str, jax.Array], jax.Array]
-"""A matrix's name and stored form, to the form that its product takes."""
 
-KEPT = "kept"
-"""Marks the activations that are costly to compute again."""
 _CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"  # Its results cannot be given a name.
 
 REMAT_POLICIES = {
@@ -30,80 +24,14 @@ REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
-# Only tiny models start from random weights. They learn to match far sooner than from 0.02.
-_init_matrix = nn.initializers.normal(0.08)
+
+def stacks(layers: Params) -> list[Params]:
+    """The weights of each layer of a period, stacked over the periods."""
+    return [layers[str(n)] for n in range(len(layers))] if "0" in layers else [layers]
 
 
-def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + eps)
-    return normed.astype(x.dtype) * scale.astype(x.dtype)
-
-
-def rotation(arch: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The cosines and sines of the rotary embedding, [..., 1, head_size / 2] each."""
-    angles = positions[..., None, None] * jnp.asarray(arch.rope_frequencies, jnp.float32)
-
-    def in_a_loop(angles: jax.Array) -> tuple[jax.Array, jax.Array]:
-        # Only a loop keeps a CPU from computing each sine again for every head of every layer.
-        cos, sin = jax.lax.map(
-            lambda i: jnp.where(i, jnp.sin(angles), jnp.cos(angles)), jnp.arange(2)
-        )
-        return cos, sin
-
-    return jax.lax.platform_dependent(
-        angles, cpu=in_a_loop, default=lambda angles: (jnp.cos(angles), jnp.sin(angles))
-    )
-
-
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    low, high = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
-
-
-def as_stored(name: str, weight: jax.Array) -> jax.Array:
-    return weight
-
-
-class Layer(nn.Module):
-    arch: Architecture
-    attend: Attend
-    fetch: Fetch = as_stored
-    adapters: jax.Array | None = None
-    """If several adapters are joined along their rank: [tokens, adapters], true for a token's."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, turn: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        arch = self.arch
-        normed = self._norm("attention_norm", x)
-        q, k, v = (
-            self._linear(name, normed, heads * arch.head_size).reshape(*x.shape[:-1], heads, -1)
-            for name, heads in (("q", arch.heads), ("k", arch.kv_heads), ("v", arch.kv_heads))
-        )
-        if arch.qk_norm:
-            q, k = self._norm("q_norm", q), self._norm("k_norm", k)
-        attended = self.attend(_rotate(q, *turn), _rotate(k, *turn), v)
-        x = x + self._linear("o", attended.reshape(*x.shape[:-1], -1), arch.width)
-
-        normed = self._norm("mlp_norm", x)
-        gate, up = (self._linear(name, normed, arch.mlp_width) for name in ("gate", "up"))
-        return x + self._linear("down", nn.silu(gate) * up, arch.width), None
-
-    def _linear(self, name: str, x: jax.Array, size: int) -> jax.Array:
-        y = project(x, self.fetch(name, self.param(name, _init_matrix, (size, x.shape[-1]))))
-        if self.has_variable("params", f"{name}_a"):
-            down, up = (self.variables["params"][f"{name}_{half}"] for half in "ab")
-            low = project(x, down)
-            if self.adapters is not None:
-                low *= jnp.repeat(self.adapters, len(down) // self.adapters.shape[1], axis=1)
-            y += project(low, up) * self.arch.adapter_scale
-        if name in self.arch.biased:
-            y += self.param(f"{name}_bias", nn.initializers.zeros, (size,)).astype(y.dtype)
-        return checkpoint_name(y, KEPT)
-
-    def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        scale = self.param(name, nn.initializers.ones, x.shape[-1:])
-        return rms_norm(x, scale, self.arch.norm_eps)
+def from_stacks(some: list[Params]) -> Params:
+    return {str(n): stack for n, stack in enumerate(some)} if len(some) > 1 else some[0]
 
 
 @jax.custom_vjp
@@ -118,34 +46,72 @@ _look_up.defvjp(
 )
 
 
+def _layer_class(remat: str, prevent_cse: bool) -> Any:
+    policy = REMAT_POLICIES[remat]
+    return nn.remat(Layer, policy=policy, prevent_cse=prevent_cse) if policy else Layer
+
+
+class _Period(nn.Module):
+    arch: Architecture
+    context: Context
+    remat: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, turn: Turn, own: PerLayer) -> tuple[jax.Array, None]:
+        # A scan of one period is no loop, and XLA would then undo the remat.
+        layer = _layer_class(self.remat, prevent_cse=True)
+        for n in range(self.arch.period):
+            one = jax.tree.map(lambda values, n=n: values[n], own)
+            x, _ = layer(self.arch, self.context, n, name=str(n))(x, turn, one)
+        return x, None
+
+
 class Decoder(nn.Module):
-    """Token ids to final hidden states. `model.head` turns those into log-probs."""
+    """Token ids to final hidden states. `models.head` turns those into log-probs."""
 
     arch: Architecture
     dtype: Any = jnp.float32
     remat: str = "none"
-    fetch: Fetch = as_stored
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        arch = self.arch
-        embed = self.param("embed", _init_matrix, (arch.vocab, arch.width))
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, context: Context, routes: Any = None
+    ) -> jax.Array:
+        """`routes` may give each token's experts, as [..., layers, chosen]."""
+        arch, period = self.arch, self.arch.period
+        embed = self.param("embed", init_matrix, (arch.vocab, arch.width))
         if not arch.tied:
-            self.param("head", _init_matrix, (arch.vocab, arch.width))
-        policy = REMAT_POLICIES[self.remat]
+            self.param("head", init_matrix, (arch.vocab, arch.width))
+        # With a batch axis, XLA transposes each activation's gradient before its product.
+        x = _look_up(embed, tokens.ravel()).astype(self.dtype) * arch.embed_scale
+        turn, own = _per_layer(arch, positions.ravel(), routes)
+        block, fields = _layer_class(self.remat, prevent_cse=False), [arch, context]
+        if period > 1:
+            block, fields = _Period, [arch, context, self.remat]
+            own = jax.tree.map(lambda values: values.reshape(-1, period, *values.shape[1:]), own)
         layers = nn.scan(
-            nn.remat(Layer, policy=policy, prevent_cse=False) if policy else Layer,
+            block,
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=nn.broadcast,
-            length=arch.layers,
+            in_axes=(nn.broadcast, 0),
+            length=arch.layers // period,
         )
-        # With a batch axis, XLA transposes each activation's gradient before its product.
-        x = _look_up(embed, tokens.ravel()).astype(self.dtype)
-        turn = rotation(arch, positions.ravel())
-        x, _ = layers(arch, attend, self.fetch, name="layers")(x, turn)
-        x = rms_norm(x, self.param("norm", nn.initializers.ones, (arch.width,)), arch.norm_eps)
+        x, _ = layers(*fields, name="layers")(x, turn, own)
+        x = rms_norm(arch, x, self.param("norm", init_norm(arch), (arch.width,)))
         return x.reshape(*tokens.shape, -1)
+
+
+def _per_layer(arch: Architecture, positions: jax.Array, routes: Any) -> tuple[Turn, PerLayer]:
+    turn, *others = (rotation(rope, positions) for rope in arch.ropes)
+    own = PerLayer()
+    if others:
+        turn = jax.tree.map(lambda *values: jnp.stack(values), turn, *others)
+        own = own._replace(rope=jnp.array([arch.ropes.index(kind.rope) for kind in arch.kinds]))
+    if any(kind.window for kind in arch.kinds):
+        own = own._replace(window=jnp.array([k.window or arch.max_positions for k in arch.kinds]))
+    if routes is not None:
+        own = own._replace(routes=routes.reshape(len(positions), arch.layers, -1).swapaxes(0, 1))
+    return turn, own
 
 
 def head_name(arch: Architecture) -> str:
@@ -153,9 +119,15 @@ def head_name(arch: Architecture) -> str:
 
 
 def init_params(arch: Architecture, key: jax.Array) -> Params:
-    one_token = jnp.zeros((1, 1), jnp.int32)
-    return dict(Decoder(arch).init(key, one_token, one_token, lambda q, k, v: q)["params"])
+    one_token, values = jnp.zeros((1, 1), jnp.int32), 2 * arch.delta.key_size if arch.delta else 0
+    alone = Context(lambda q, k, v, window=None: q, lambda inputs: inputs.mixed[..., values:])
+    return dict(Decoder(arch).init(key, one_token, one_token, alone)["params"])
 
 
 def param_shapes(arch: Architecture) -> Params:
+    return jax.tree.map(lambda leaf: leaf, _traced_shapes(arch))
+
+
+@cache
+def _traced_shapes(arch: Architecture) -> Params:
     return jax.eval_shape(lambda: init_params(arch, jax.random.key(0)))

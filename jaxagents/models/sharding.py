@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.architecture import Architecture, DeltaNet
 from jaxagents.types.errors import UserError
 
 AXES = ("data", "fsdp", "tensor")
@@ -17,7 +17,8 @@ ROWS = ("data", "fsdp")
 # The mesh axis of each (out, in) dimension. Vectors are small, and are replicated.
 _MATRIX_AXES = {
     **dict.fromkeys(("embed", "head", "q", "k", "v", "gate", "up"), ("tensor", "fsdp")),
-    **dict.fromkeys(("o", "down"), ("fsdp", "tensor")),
+    **dict.fromkeys(("expert_gate", "expert_up", "delta_qkv", "delta_gate"), ("tensor", "fsdp")),
+    **dict.fromkeys(("o", "down", "expert_down", "delta_out"), ("fsdp", "tensor")),
 }
 
 
@@ -98,6 +99,10 @@ def replica_shape(mesh: Mesh) -> AbstractMesh:
 
 def heads_axis(arch: Architecture, mesh: Mesh) -> str | None:
     return None if arch.kv_heads % mesh.shape["tensor"] else "tensor"
+
+
+def delta_axis(delta: DeltaNet, mesh: Mesh | AbstractMesh) -> str | None:
+    return None if delta.key_heads % mesh.shape["tensor"] else "tensor"
 
 
 def data_devices(mesh: Mesh) -> int:

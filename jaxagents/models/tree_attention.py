@@ -1,21 +1,21 @@
 """Attention over a trie of tokens laid out depth first.
 
-Token i sees token j when `j <= i < ends[j]`, where `ends[j]` is the end of j's subtree. Work goes
-block by block with a running softmax, and visits only blocks that hold a visible pair.
-No tokens x tokens array exists, forward or backward.
+Token i sees token j when `j <= i < ends[j]`, where `ends[j]` is the end of j's subtree. A sliding
+window counts depth in the trie. Work goes block by block with a running softmax, and visits only
+blocks that hold an ancestor. No tokens x tokens array exists, forward or backward.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxagents.models.decoder import KEPT, Attend
+from jaxagents.models.layer import KEPT, Attend
 from jaxagents.models.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
 
 TreeAttention = Callable[[jax.Array, jax.Array], Attend]
@@ -29,22 +29,28 @@ class BlockwiseAttention:
     block: int
 
     def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
-        return tree_attention(ends, math.gcd(self.block, ends.shape[1]))
+        return tree_attention(ends, positions, math.gcd(self.block, ends.shape[1]))
 
 
 class _Blocks(NamedTuple):
     ends: jax.Array  # [blocks, batch, block]
+    depths: jax.Array  # [blocks, batch, block]
     needed: jax.Array  # [blocks, blocks]: for each query block, its key blocks come first
     counts: jax.Array  # [blocks]
+    window: Any = None
 
     def visible(self, query_block: jax.Array, key_block: jax.Array, rows: int) -> jax.Array:
         block = self.ends.shape[-1]
         i = (query_block * block + jnp.arange(rows) // (rows // block))[:, None]
         j = key_block * block + jnp.arange(block)
-        return (j <= i) & (i < self.ends[key_block][:, None, None, :])
+        visible = (j <= i) & (i < self.ends[key_block][:, None, None, :])
+        if self.window is None:
+            return visible
+        depths = jnp.repeat(self.depths[query_block], rows // block, axis=1)[:, None, :, None]
+        return visible & (depths - self.depths[key_block][:, None, None, :] < self.window)
 
 
-def tree_attention(ends: jax.Array, block: int) -> Attend:
+def tree_attention(ends: jax.Array, positions: jax.Array, block: int) -> Attend:
     """Attention for a batch of packed tries. `ends` is [batch, tokens]; `block` divides tokens."""
     batch, tokens = ends.shape
     ends = ends.ravel()
@@ -55,11 +61,12 @@ def tree_attention(ends: jax.Array, block: int) -> Attend:
 
     reach = in_blocks(ends).max((1, 2))
     needed = (index <= index[:, None]) & (reach > index[:, None] * block)
-    blocks = _Blocks(in_blocks(ends), jnp.argsort(~needed, axis=1), needed.sum(1))
+    depths = in_blocks(positions.ravel())
+    blocks = _Blocks(in_blocks(ends), depths, jnp.argsort(~needed, axis=1), needed.sum(1))
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None) -> jax.Array:
         folded = (fold_heads(in_blocks(x), k.shape[1]) for x in (q, k, v))
-        out = unfold_heads(_attend(*folded, blocks), block)
+        out = unfold_heads(_attend(*folded, blocks._replace(window=window)), block)
         return jnp.swapaxes(out, 0, 1).reshape(q.shape)
 
     return attend

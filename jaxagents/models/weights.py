@@ -16,30 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxagents.models.architecture import Architecture
-from jaxagents.models.decoder import Params, param_shapes
+from jaxagents.models.decoder import Params, param_shapes, stacks
 from jaxagents.models.sharding import param_shardings
+from jaxagents.models.tensor_names import in_text_model, module_of, stored_names
 from jaxagents.support.hub import read_json
 from jaxagents.types.errors import UserError
 
 _INDEX = "model.safetensors.index.json"
-_OUTER = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
-_IN_LAYER = {
-    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
-    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-}
-
-
-def _stored_names(path: tuple, arch: Architecture) -> list[str]:
-    """The checkpoint's names for a parameter: one for each layer, if it is stacked."""
-    name = path[-1].key
-    if len(path) == 1:
-        return [f"{_OUTER[name]}.weight"]
-    kind = "bias" if name.endswith("_bias") else "weight"
-    module = _IN_LAYER[name.removesuffix("_bias")]
-    return [f"model.layers.{layer}.{module}.{kind}" for layer in range(arch.layers)]
 
 
 def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -> Params:
@@ -50,12 +33,13 @@ def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.
         _check_tensors(stored, shapes, arch, folder)
 
         def load(path: tuple, shape: Any, sharding: Any) -> jax.Array:
-            tensors = [stored[name] for name in _stored_names(path, arch)]
+            names = stored_names(path, arch)
 
             def share(index: Any) -> np.ndarray:
-                if len(path) == 1:
-                    return np.asarray(tensors[0][index], dtype)
-                return np.stack([np.asarray(tensor[index[1:]], dtype) for tensor in tensors])
+                own = np.empty(sharding.shard_shape(shape.shape), dtype)
+                for place, name in np.ndenumerate(names):
+                    own[place] = stored[name][index[names.ndim :]]
+                return own
 
             return jax.make_array_from_callback(shape.shape, sharding, share)
 
@@ -76,20 +60,19 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
             file = files.enter_context(safe_open(folder / name, "numpy"))
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read the weights in {folder / name}: {error}") from error
-        keys = file.keys()
-        tensors |= {key: file.get_slice(key) for key in keys if file_of.get(key, name) == name}
+        keys = {in_text_model(key): key for key in file.keys() if file_of.get(key, name) == name}  # noqa: SIM118
+        tensors |= {own: file.get_slice(key) for own, key in keys.items() if own}
     return tensors
 
 
 def _check_tensors(stored: dict, shapes: Params, arch: Architecture, folder: Path) -> None:
     wanted = {
-        name: list(leaf.shape[len(path) - 1 :])
+        name: list(leaf.shape[len(place) :])
         for path, leaf in jax.tree.leaves_with_path(shapes)
-        for name in _stored_names(path, arch)
+        for place, name in np.ndenumerate(stored_names(path, arch))
     }
-    # Older checkpoints store the rotary frequencies, which the config already determines.
-    unused = {name for name in stored.keys() - wanted.keys() if "rotary_emb.inv_freq" not in name}
-    head, embed = (stored.get(f"{_OUTER[name]}.weight") for name in ("head", "embed"))
+    unused = stored.keys() - wanted.keys()
+    head, embed = map(stored.get, ("lm_head.weight", "model.embed_tokens.weight"))
     if arch.tied and head and embed and np.array_equal(head[:], embed[:]):
         unused.remove("lm_head.weight")
     problems = {
@@ -136,16 +119,19 @@ def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
-def save_adapter(adapter: Params, arch: Architecture, folder: Path, base: str | None) -> None:
-    """Writes a LoRA adapter as peft does. `base` names the model that it goes on."""
+def save_adapter(
+    adapter: Params, arch: Architecture, folder: Path, base: str | None, inside: str = "model"
+) -> None:
+    """Writes a LoRA adapter as peft does, for the model `base`, whose layers are `inside`."""
     tensors, modules = {}, set()
-    for key, leaf in adapter["layers"].items():
-        name, half = key.split("_")
-        modules.add(f"{name}_proj")
-        for layer, matrix in enumerate(np.asarray(leaf)):
-            module = f"base_model.model.model.layers.{layer}.{_IN_LAYER[name]}"
-            tensors[f"{module}.lora_{half.upper()}.weight"] = np.ascontiguousarray(matrix)
-            rank = matrix.shape[half == "b"]
+    for first, stack in enumerate(stacks(adapter["layers"])):
+        for key, leaf in stack.items():
+            name, _, half = key.rpartition("_")
+            for period, matrix in enumerate(np.asarray(leaf)):
+                module = f"{inside}.layers.{period * arch.period + first}.{module_of(name, arch)}"
+                tensors[f"base_model.model.{module}.lora_{half.upper()}.weight"] = matrix.copy()
+                modules.add(module.rpartition(".")[2])
+                rank = matrix.shape[half == "b"]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -162,8 +148,8 @@ def _in_files(params: Params, arch: Architecture, limit: int) -> Iterator[dict[s
     tensors: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(params):
         whole = np.asarray(leaf)
-        pieces = [whole] if len(path) == 1 else whole
-        for name, tensor in zip(_stored_names(path, arch), pieces, strict=True):
+        for place, name in np.ndenumerate(stored_names(path, arch)):
+            tensor = whole[place]
             if tensors and sum(t.nbytes for t in tensors.values()) + tensor.nbytes > limit:
                 yield tensors
                 tensors = {}

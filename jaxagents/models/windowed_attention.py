@@ -1,22 +1,23 @@
 """Tree attention around a fused kernel.
 
 In a trie laid out depth first, a block of tokens sees only itself and the ancestors of its first
-token. So each block gets a window of keys: its own, then those ancestors'. The windows are one
-batch for the kernel. Their masks grow with the pack times the longest call, and all shapes and
-trip counts are static.
+token. So each block gets a window of keys: its own, then those ancestors', nearest first. The
+windows are one batch for the kernel. Their masks grow with the pack times the longest call, and all
+shapes and trip counts are static.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxagents.models.buckets import round_up
-from jaxagents.models.decoder import REMAT_POLICIES, Attend
+from jaxagents.models.decoder import REMAT_POLICIES
 from jaxagents.models.kernels import Kernels
+from jaxagents.models.layer import Attend
 from jaxagents.models.sharding import ROWS
 
 _LANES = 128
@@ -43,6 +44,7 @@ def window_shape(
 class _Windows(NamedTuple):
     keys: jax.Array  # [blocks, window]: indices of tokens; padding is past the last token
     ends: jax.Array  # [blocks, window]
+    depths: jax.Array  # [blocks, window]
     lengths: jax.Array  # [blocks]
 
 
@@ -61,9 +63,10 @@ class WindowedAttention:
         rows, heads = PartitionSpec(ROWS), PartitionSpec(ROWS, self.heads_axis)
         on_each = partial(jax.shard_map, mesh=self.mesh, check_vma=False)
         windows = on_each(self._windows, in_specs=rows, out_specs=rows)(ends, positions)
-        attend = on_each(self._attend, in_specs=(rows, heads, heads, heads), out_specs=heads)
+        specs = (rows, heads, heads, heads, PartitionSpec())
         # Outside a checkpoint, JAX would lift every turn's mask out of the loop over layers.
-        return _keeping_only_results(partial(attend, windows))
+        attend = _keeping_only_results(on_each(self._attend, in_specs=specs, out_specs=heads))
+        return lambda q, k, v, window=None: attend(windows, q, k, v, window)
 
     def _windows(self, ends: jax.Array, positions: jax.Array) -> _Windows:
         tries, length = ends.shape
@@ -75,20 +78,28 @@ class WindowedAttention:
         ends = jnp.maximum(ends, index + 1)  # Padding sees itself.
         own = index.reshape(-1, block)
         firsts = own[:, :1]
-        places = jnp.where((index < firsts) & (firsts < ends), block + positions, window)
+        lengths = block + positions[firsts]
+        places = jnp.where((index < firsts) & (firsts < ends), lengths - 1 - positions, window)
         keys = jnp.pad(own, ((0, 0), (0, window - block)), constant_values=tokens)
         keys = jax.vmap(lambda row, to: row.at[to].set(index, mode="drop"))(keys, places)
-        return _Windows(keys, ends.at[keys].get(mode="clip"), block + positions[firsts[:, 0]])
+        ends, depths = (x.at[keys].get(mode="clip") for x in (ends, positions))
+        return _Windows(keys, ends, depths, lengths[:, 0])
 
-    def _attend(self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def _attend(
+        self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array, sliding: Any
+    ) -> jax.Array:
         tokens, dtype = len(q), q.dtype
         together, block, _ = window_shape(tokens, self.depth, self.block, self.mask_size)
 
         @_keeping_only_results
         def turn(kv: list[jax.Array], blocks: tuple[jax.Array, _Windows]) -> jax.Array:
-            queries, (keys, ends, lengths) = blocks
+            queries, (keys, ends, depths, lengths) = blocks
             rows = keys[:, :block, None]
             mask = (keys[:, None] <= rows) & (rows < ends[:, None])
+            if sliding is not None:
+                mask &= depths[:, :block, None] - depths[:, None] < sliding
+                highest = depths[:, :block].min(1) - sliding + 1
+                lengths -= jnp.clip(highest, 0, lengths - block)
             k, v = (x.at[keys].get(mode="fill", fill_value=0).astype(dtype) for x in kv)
             return self.kernels.masked(queries, k, v, mask, lengths)
 

@@ -6,11 +6,12 @@ from functools import cached_property
 from inspect import signature
 from typing import Any
 
-from jaxagents.config.roles import ENDPOINT, Role
+from jaxagents.config.roles import ENDPOINT, Role, model_of
 from jaxagents.rollout.toolbox import Tool
 from jaxagents.text.chat import Chat, Prompt, PromptOverflow
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.tree import Passage
 
 Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
@@ -20,7 +21,8 @@ Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
 class RolloutConfig:
     team: Callable[..., Awaitable[Any]]
     reward: Callable[..., Any] | None
-    chat: Chat
+    chats: Mapping[str, Chat]
+    """By the model's key."""
     roles: Mapping[str, Role] = field(default_factory=dict)
     default_role: Role = field(default_factory=Role)
     open_search: Callable[[], Search | None] = lambda: None
@@ -39,6 +41,12 @@ class RolloutConfig:
     def role(self, name: str) -> Role:
         return self.roles.get(name, self.default_role)
 
+    def chat(self, role: str) -> Chat:
+        return self.chats[model_of(self.role(role).weights)]
+
+    def vocabulary(self, role: str) -> Vocabulary:
+        return self.chat(role).vocabulary
+
     def prompt(
         self, name: str, parts: Sequence[Any], prefix: str = "", renderer: Renderer | None = None
     ) -> Prompt:
@@ -46,7 +54,9 @@ class RolloutConfig:
         messages = as_messages(parts, role.system)
         template = role.template_args if role.chat and role.weights != ENDPOINT else None
         try:
-            return self.chat.prompt(messages, role.max_prompt_tokens, prefix, template, renderer)
+            return self.chat(name).prompt(
+                messages, role.max_prompt_tokens, prefix, template, renderer
+            )
         except PromptOverflow as error:
             own = role.max_prompt_tokens != self.default_role.max_prompt_tokens
             key = f"roles.{name}" if own else "role"

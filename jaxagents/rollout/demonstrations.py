@@ -26,7 +26,7 @@ class Demonstration:
 
 
 def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
-    role, vocabulary = config.role(shown.role), config.chat.vocabulary
+    role, vocabulary = config.role(shown.role), config.vocabulary(shown.role)
     prompt = config.prompt(shown.role, [shown.prompt], shown.prefix)
     allowed: tuple[tuple[int, ...], ...] = ()
     if isinstance(shown.reply, str) != (shown.choices is None):
@@ -42,7 +42,9 @@ def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
             f"A demonstration for {shown.role!r} has {len(ids)} tokens, "
             f"and that role's max_tokens is {role.max_tokens}."
         )
-    return Call(shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed)
+    return Call(
+        shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed, weights=role.weights
+    )
 
 
 def one_of(options: Sequence[T], rng: np.random.Generator) -> T:

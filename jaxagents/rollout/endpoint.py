@@ -111,6 +111,8 @@ class Endpoint:
             "model": self._model,
             "messages": [*earlier, {**last, "content": last["content"] + _instruction(request)}],
             **{name: values[name] for name in self._fields},
+            **({"top_p": request.top_p} if request.top_p < 1 else {}),
+            **({"top_k": request.top_k} if request.top_k else {}),
         }
 
     def _read(self, request: Request, body: Any) -> Reply:

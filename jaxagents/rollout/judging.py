@@ -26,7 +26,7 @@ def judge_prompt(rubric: str, given: str, reply: str) -> list:
 
 async def grade_trajectories(state: EpisodeState, task: Task, role: str, *, rubric: str) -> None:
     """Notes a score from 0 to 1 on each call. With no verdict, the episode has failed."""
-    team, vocabulary = Team(state.step_aside(JUDGE, role), task), state.config.chat.vocabulary
+    team, vocabulary = Team(state.step_aside(JUDGE, role), task), state.config.vocabulary(role)
 
     async def grade(calls: list[Call]) -> None:
         # The last prompt holds the trajectory's task and all that it found.

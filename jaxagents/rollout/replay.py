@@ -20,6 +20,7 @@ from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.scheduler import Pending, Scheduler
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import Outage, UserError
 from jaxagents.types.tree import Call, Place
@@ -38,7 +39,7 @@ class Replay:
         self,
         scheduler: Scheduler,
         config: RolloutConfig,
-        renderer: Renderer,
+        renderer: Callable[[Vocabulary], Renderer],
         plan: Plan,
         key: tuple,
         tree_index: int,
@@ -65,7 +66,7 @@ class Replay:
             wanted = branches != inherited or not self.plan.train_forks_only
             call = Call(
                 request.role,
-                self.config.chat.vocabulary.read(request, done),
+                self.config.vocabulary(request.role).read(request, done),
                 place,
                 tuple(parents),
                 tuple(sorted(branches)),
@@ -79,6 +80,8 @@ class Replay:
                 allowed=request.choices.along(done.ids) if request.choices else (),
                 trimmed=request.trimmed,
                 inputs=request.inputs,
+                kept=tuple(done.kept) if request.top_k or request.top_p < 1 else (),
+                routes=tuple(done.routes),
             )
             self._turns[call] = turns + Counter([request.role])
             return call

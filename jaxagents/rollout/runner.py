@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
@@ -64,11 +65,10 @@ async def rolling_out(
                 for annotator in rollout.annotators_of(role):
                     scheduler.start(annotator(state, rollout.task, role))
 
-        renderer = Renderer(config.chat.vocabulary)
         replay = Replay(
             scheduler,
             config,
-            renderer,
+            cache(Renderer),
             rollout.plan,
             rollout.key,
             tree_index,

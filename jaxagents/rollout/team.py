@@ -133,7 +133,7 @@ class Team:
         max_tokens: int | None,
     ) -> Request:
         config = self._state.config
-        role, vocabulary = config.role(name), config.chat.vocabulary
+        role, vocabulary = config.role(name), config.vocabulary(name)
         if "" in stop or isinstance(options, str):
             raise UserError("A stop string cannot be empty, and `choices` is a list of strings.")
         if role.trained and self._state.aside:
@@ -141,7 +141,7 @@ class Team:
                 f"A judge must not be trained. Set roles.{name}.weights to frozen or endpoint."
             )
             raise self._state.replay.scheduler.crash(UserError(message))
-        prompt = config.prompt(name, parts, prefix, self._state.replay.renderer)
+        prompt = config.prompt(name, parts, prefix, self._state.replay.renderer(vocabulary))
         budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
         choices = None if options is None else vocabulary.choices(list(map(str, options)), pick)
         if choices and role.weights != ENDPOINT:
@@ -154,12 +154,14 @@ class Team:
             prompt.ids,
             budget,
             temperature=role.temperature,
+            top_p=role.top_p,
+            top_k=role.top_k,
             weights=role.weights,
             ignore_eos=role.ignore_eos,
             choices=choices,
             stop_at=partial(vocabulary.stop_length, stop=stop, thinks=thinks) if stop else None,
             role=name,
-            messages=partial(config.chat.as_text, prompt),
+            messages=partial(config.chat(name).as_text, prompt),
             prefix=prefix,
             stop=stop,
             thinks=thinks,

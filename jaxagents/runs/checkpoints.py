@@ -1,7 +1,8 @@
 """Orbax checkpoints, written in the background, to a file system or a bucket.
 
-Step 0 holds `start`, the whole model before training. A later step holds, for each thing that is
-trained, `NAME` and `NAME.optimizer`. With a lag, `NAME.lagN` has the weights of N steps before.
+Step 0 holds `start`, the whole model before training, and `start@KEY` for each other model. A later
+step holds, for each thing that is trained, `NAME` and `NAME.optimizer`. With a lag, `NAME.lagN` has
+the weights of N steps before.
 """
 
 import errno
@@ -17,7 +18,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxagents.config.roles import START
+from jaxagents.config.roles import START, on_model
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.runs.orbax_noise import filter_noise
@@ -62,8 +63,11 @@ class Checkpoints:
                 if writer:
                     writer.close()
 
-    def save_start(self, params: Params) -> None:
-        self._save(0, {START: params})
+    def save_start(self, starts: Mapping[str, Params]) -> None:
+        self._save(0, {on_model(START, key): params for key, params in starts.items()})
+
+    def start(self, key: str, layout: Params) -> Params:
+        return self.weights(0, on_model(START, key), layout)
 
     def save(
         self,

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import flatten
 from jaxagents.config.recipes import Recipe, build_config, shipped_name
+from jaxagents.config.roles import model_names, model_of, on_model
 from jaxagents.runs import backups, migration, stored_config, trust
 from jaxagents.runs.checkpoints import Checkpoints
 from jaxagents.runs.formats import read_stored
@@ -30,7 +31,7 @@ _BY_STEP = ("episodes", "evals", "eval_episodes")
 class RunFolder:
     def __init__(self, location: epath.PathLike) -> None:
         self._storage = storage_at(location)
-        self._storage.fetch("*.json", "*.jsonl", "model/*", "backup/*")
+        self._storage.fetch("*.json", "*.jsonl", "model/*", "model/@*/*", "backup/*")
         self.location, self.path = self._storage.location, self._storage.path
         """`path` is always local. For a bucket it is a copy, with no checkpoints."""
         self.config_file = self.path / "config.json"
@@ -84,19 +85,23 @@ class RunFolder:
         *_, last = [{}, *self.metrics_until(step)]
         return History(earlier, last.get("lowest_reward"))
 
-    def checked_model(self) -> Path:
+    def model_files(self, key: str) -> Path:
+        return self.model / on_model("", key)
+
+    def checked_models(self, config: ConfigDict) -> dict[str, Path]:
         """A lost template or a cut tokenizer would else change every prompt in silence."""
         if before := self.inputs().model:
             for name in changed_files(before, self.model_digests()):
-                source = self.stored()["config"]["model"]["name"]
+                source = model_names(self.config()).get(model_of(name.rpartition("/")[0]))
                 raise UserError(
                     f"{self.location}/model/{name} is not as the run stored it. Copy that file "
                     f"from the model {source}."
                 )
-        return self.model
+        return {key: self.model_files(key) for key in model_names(config)}
 
     def model_digests(self) -> dict[str, str]:
-        return {file.name: file_digest(file) for file in sorted(self.model.glob("[!.]*"))}
+        files = sorted([*self.model.glob("[!.@]*"), *self.model.glob("@*/[!.]*")])
+        return {file.relative_to(self.model).as_posix(): file_digest(file) for file in files}
 
     def config_to_train(
         self, recipe: Recipe, overrides: Mapping[str, Any] | None, trusted: bool = False

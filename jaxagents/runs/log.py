@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,14 @@ def is_due(step: int, every: int) -> bool:
 
 class Log:
     def __init__(
-        self, config: ConfigDict, folder: RunFolder, vocabulary: Vocabulary, done: int
+        self,
+        config: ConfigDict,
+        folder: RunFolder,
+        vocabulary_of: Callable[[str], Vocabulary],
+        done: int,
     ) -> None:
         """Sets aside what was logged after step `done`, as those steps will be taken again."""
-        self._config, self._folder, self._vocabulary = config, folder, vocabulary
+        self._config, self._folder, self._vocabulary_of = config, folder, vocabulary_of
         folder.forget_after(done)
         self._reported, self._secrets = time.monotonic(), secrets_of(config)
         self._board = Board(folder.path / "tensorboard", done + 1)
@@ -114,7 +118,7 @@ class Log:
         folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
 
     def _record(self, tree: Tree, credits: Mapping[Call, Credit]) -> dict[str, Any]:
-        return tree_record(tree, credits, self._vocabulary, self._secrets)
+        return tree_record(tree, credits, self._vocabulary_of, self._secrets)
 
     def close(self) -> None:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten, holds_function, with_defaults
+from jaxagents.config.roles import own_models
 from jaxagents.config.unused import misspelt, names_teacher, unused, unused_by_roles
 from jaxagents.support.files import read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
@@ -70,6 +71,7 @@ def _ignored(config: Mapping[str, Any], folder: Path) -> list[str]:
     called, roles = roles_with("reply_tokens"), config["roles"]
     typos = {name: roles[name] for name in roles.keys() - called if misspelt(name, called)}
     return [
+        *(f"roles.{name}.model" for name in own_models(config)),
         *unused(config, names_teacher(config)),
         *unused_by_roles(config, roles_with("trained_tokens")),
         *(key for key, _ in flatten(typos, "roles.")),

@@ -1,14 +1,18 @@
 """The files that a stored config names. Those of the run's project move with it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxagents.config.defaults import SOURCES
 from jaxagents.config.overrides import holds_function, is_open
+from jaxagents.config.roles import own_models
 
-PATH_KEYS = (*SOURCES, "model.name", "teacher.source")
+
+def path_keys(config: Mapping[str, Any]) -> tuple[str, ...]:
+    models = (f"roles.{name}.model" for name in own_models(config))
+    return (*SOURCES, "model.name", "teacher.source", *models)
 
 
 def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
                 return path if path.startswith("../") else f"./{path}"
         return name
 
-    return _with_paths(config, relative)
+    return _with_paths(config, relative, path_keys(config))
 
 
 def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dict[str, Any]:
@@ -40,7 +44,7 @@ def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dic
         paths = [os.path.abspath(start / name) for start in starts]
         return next(filter(os.path.exists, paths), paths[0])
 
-    return _with_paths(config, absolute)
+    return _with_paths(config, absolute, path_keys(config))
 
 
 def _names_of(run: Path) -> tuple[Path, Path]:
@@ -48,16 +52,19 @@ def _names_of(run: Path) -> tuple[Path, Path]:
     return Path(os.path.abspath(run)), run.resolve()
 
 
-def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+def _with_paths(
+    value: Any, change: Callable[[str], str], paths: Collection[str], key: str = ""
+) -> Any:
     if is_open(key):
         return value
     if isinstance(value, Mapping):
         return {
-            n: _with_paths(item, change, f"{key}.{n}" if key else n) for n, item in value.items()
+            n: _with_paths(item, change, paths, f"{key}.{n}" if key else n)
+            for n, item in value.items()
         }
     if isinstance(value, list):
-        return [_with_paths(item, change, key) for item in value]
-    if key in PATH_KEYS:
+        return [_with_paths(item, change, paths, key) for item in value]
+    if key in paths:
         return change(value)
     if key == "tools" or holds_function(key):
         file, _, name = value.rpartition(":")

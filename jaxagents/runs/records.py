@@ -1,7 +1,7 @@
 """Trees as the JSON that `episodes/` holds."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,22 +19,30 @@ _CONTEXT_TOKENS = 8
 def tree_record(
     tree: Tree,
     credits: Mapping[Call, Credit],
-    vocabulary: Vocabulary,
+    vocabulary_of: Callable[[str], Vocabulary],
     secrets: Collection[str] = (),
 ) -> dict:
-    """Each call and tool use stands once, and is referred to by its index."""
+    """Each call and tool use stands once, and is referred to by its index.
+
+    `vocabulary_of` takes a role.
+    """
     index_of = {call: index for index, call in enumerate(tree.calls)}
     secrets = secrets_with(tree, secrets)
-    prompts = _prompt_records([call.prompt for call in index_of], vocabulary)
+    prompts: dict[int, dict] = {}
+    for vocabulary in dict.fromkeys(vocabulary_of(call.role) for call in index_of):
+        own = {n: c.prompt for c, n in index_of.items() if vocabulary_of(c.role) is vocabulary}
+        prompts |= _prompt_records(own, vocabulary)
     # A secret could lie across the edge between a shared start and the rest.
     for index, call in enumerate(index_of) if secrets else ():
-        if any(secret in (text := vocabulary.decode(call.prompt)) for secret in secrets):
+        if any(
+            secret in (text := vocabulary_of(call.role).decode(call.prompt)) for secret in secrets
+        ):
             prompts[index] = {"base": None, "keep": 0, "add": text}
     uses: dict[str, int] = {}
 
     def call_record(call: Call) -> dict[str, Any]:
         credit, ids = credits.get(call), call.reply.ids
-        tokens = [vocabulary.decode([token]) for token in ids]
+        tokens = [vocabulary_of(call.role).decode([token]) for token in ids]
         if any(secret in "".join(tokens) for secret in secrets):
             ids, tokens = (0,) * len(ids), ["*"] * len(ids)
         return {
@@ -104,16 +112,20 @@ def _use_json(use: ToolUse, episode: Episode) -> str:
     )
 
 
-def _prompt_records(prompts: Sequence[tuple[int, ...]], vocabulary: Vocabulary) -> dict[int, dict]:
+def _prompt_records(
+    prompts: Mapping[int, tuple[int, ...]], vocabulary: Vocabulary
+) -> dict[int, dict]:
     """A prompt's text is the first `keep` characters of its `base` call's, and then `add`."""
     records: dict[int, dict] = {}
-    for index, base, shared in shared_prefixes(prompts):
-        if base is None:
+    indices = list(prompts)
+    for number, other, shared in shared_prefixes(list(prompts.values())):
+        index = indices[number]
+        if other is None:
             records[index] = {"base": None, "keep": 0, "add": vocabulary.decode(prompts[index])}
             continue
         # A token's text can depend on those before it, so decoding starts a little early, and
         # never inside a character.
-        ids, start = prompts[index], max(shared - _CONTEXT_TOKENS, 0)
+        base, ids, start = indices[other], prompts[index], max(shared - _CONTEXT_TOKENS, 0)
         while start and vocabulary.decode(ids[start:shared]).startswith("\ufffd"):
             start -= 1
         theirs, own = vocabulary.decode(prompts[base][start:]), vocabulary.decode(ids[start:])

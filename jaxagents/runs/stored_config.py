@@ -15,7 +15,7 @@ from jaxagents.config.overrides import flatten, holds_function, is_open, with_de
 from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import all_roles
 from jaxagents.rollout.tools import describe
-from jaxagents.runs.paths import PATH_KEYS
+from jaxagents.runs.paths import path_keys
 from jaxagents.support.progress import say
 from jaxagents.support.secrets import distinctive, secrets_in, without_secrets
 from jaxagents.types.errors import UserError
@@ -30,10 +30,12 @@ _MAY_CHANGE = (
 
 
 def _as_json(config: ConfigDict) -> Mapping[str, Any]:
+    paths = path_keys(config)
+
     def plain(key: str, value: Any) -> Any:
         if is_open(key):
             return value if _is_json(value) else f"{IN_MEMORY}:{describe(value)}"
-        if key in PATH_KEYS:
+        if key in paths:
             return _source(value)
         if key == "tools":
             return [reference_to(tool) for tool in value]

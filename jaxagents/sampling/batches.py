@@ -10,6 +10,8 @@ from jaxagents.sampling.picking import Picking
 from jaxagents.sampling.pool import Span, slots_in
 from jaxagents.sampling.prefix_cache import SCRATCH
 from jaxagents.sampling.programs import DecodeRows, PrefillRows, SamplerSettings
+from jaxagents.sampling.recurrent import plan_tiles
+from jaxagents.sampling.state_cache import Stretch
 
 
 def prefill_sizes(settings: SamplerSettings) -> list[int]:
@@ -18,8 +20,13 @@ def prefill_sizes(settings: SamplerSettings) -> list[int]:
 
 
 def prefill_batch(
-    settings: SamplerSettings, tiles: Sequence[Sequence[Span]], count: int, adapters: Sequence[str]
+    settings: SamplerSettings,
+    tiles: Sequence[Sequence[Span]],
+    count: int,
+    adapters: Sequence[str],
+    stretches: Sequence[Stretch] = (),
 ) -> tuple[PrefillRows, Any]:
+    """A model with recurrent layers has one of `stretches` for each tile."""
     attention, size = settings.attention, count * settings.attention.tile
     tokens, positions = np.zeros((2, size), np.int32)
     slots, own = np.full(size, SCRATCH, np.int32), np.zeros((size, len(adapters)), bool)
@@ -30,7 +37,9 @@ def prefill_batch(
             tokens[rows], positions[rows] = call.request.prompt[start:stop], np.arange(start, stop)
             slots[rows] = slots_in(call.held.prefix, start, stop, attention.page)
             own[rows] = [name == call.request.weights for name in adapters]
-    batch = PrefillRows(tokens, positions, slots, own if adapters else None)
+    delta = settings.arch.delta
+    states = delta and plan_tiles(stretches, count, attention.tile, delta.taps)
+    batch = PrefillRows(tokens, positions, slots, own if adapters else None, states)
     return batch, attention.plan_prefill(tiles, count)
 
 
@@ -47,7 +56,10 @@ def decode_batch(
         positions=np.zeros(size, np.int32),
         budgets=np.zeros(size, np.int32),
         temperatures=np.ones(size, np.float32),
+        top_k=np.zeros(size, np.int32),
+        top_p=np.ones(size, np.float32),
         ignore_eos=np.zeros(size, bool),
+        states=np.zeros(size, np.int32),
         adapters=np.zeros((size, len(adapters)), bool) if adapters else None,
         picking=Picking.of(calls, size, steps),
         slots=np.full((steps, size), SCRATCH, np.int32),
@@ -58,7 +70,8 @@ def decode_batch(
         request, position, drawn = call.request, call.position, len(call.completion.ids)
         budget = min(steps, request.max_tokens - drawn)
         rows.tokens[row], rows.positions[row] = call.last_token, position
-        rows.budgets[row] = budget
+        rows.budgets[row], rows.states[row] = budget, call.slot
+        rows.top_k[row], rows.top_p[row] = request.top_k, request.top_p
         rows.temperatures[row], rows.ignore_eos[row] = request.temperature, request.ignore_eos
         rows.slots[:budget, row] = slots_in(call.held.pages, position, position + budget, page)
         rows.uniforms[:budget, row] = call.uniforms[drawn : drawn + budget]

@@ -15,6 +15,8 @@ class LiveCall:
         self.completion = Completion()
         self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
         self.finished = False
+        self.slot = 0
+        """Of its recurrent state, if the model has one."""
         self._fed = len(request.prompt) - 1
 
     @property
@@ -31,18 +33,19 @@ class LiveCall:
         """The tokens whose keys and values are in its pages."""
         return (*self.request.prompt, *self.completion.ids)[: self._fed]
 
-    def extend(
-        self, ids: list[int], log_probs: list[float], entropies: list[float], stops: Sequence[int]
-    ) -> None:
+    def extend(self, more: Completion, stops: Sequence[int]) -> None:
         request, done = self.request, self.completion
-        done.ids += ids
-        done.log_probs += log_probs
-        done.entropies += entropies
+        done.ids += more.ids
+        done.log_probs += more.log_probs
+        done.entropies += more.entropies
+        done.kept += more.kept
+        done.routes += more.routes
         self._fed = self.position
         if request.choices:
             self._finish_if_forced()
         elif request.stop_at and (length := request.stop_at(done.ids)) is not None:
             del done.ids[length:], done.log_probs[length:], done.entropies[length:]
+            del done.kept[length:]
             self.finished = True
         elif done.ids[-1] in stops and not request.ignore_eos:
             self.finished = True
@@ -60,4 +63,5 @@ class LiveCall:
             done.ids += forced
             done.log_probs += [0.0] * len(forced)
             done.entropies += [0.0] * len(forced)
+            done.kept += [1.0] * len(forced) * bool(done.kept)
             self.finished = True

@@ -3,10 +3,14 @@
 Every token attends in two parts, which are merged by their log-sum-exp. In a prefill, a tile of one
 prompt reads the pages before it, and itself causally. In decoding, rows that begin with the same
 pages read those together, so that they leave memory once, and each row reads the rest alone.
+
+The kernels have no sliding window. So with one, they read the pages that are wholly inside it, and
+plain code takes the few tokens at its edges.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxagents.models.kernels import Kernels, Partial
+from jaxagents.models.kernels import Kernels, Partial, plain
 from jaxagents.models.softmax import fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import LayerPool, Span, Tokens
@@ -38,6 +42,7 @@ class DecodingReads(NamedTuple):
     seats: Any  # [rows]: each row's index in the flattened `members`
     own: Any  # [rows, width]: the pages after those that its group reads
     skipped: Any  # [rows]: the tokens that its group reads
+    paths: Any  # [rows, width]: all its pages
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class PagedAttention:
             members[index, : len(group)] = group
             seats[group] = index * TOGETHER + np.arange(len(group))
         own = [path[n // self.page :] for path, n in zip(paths, skipped.tolist(), strict=False)]
-        return DecodingReads(common, members, seats, self._table(own, rows), skipped)
+        return DecodingReads(common, members, seats, self._table(own, rows), skipped, table)
 
     def _table(self, paths: Sequence[np.ndarray], rows: int) -> np.ndarray:
         table = np.full((rows, -(-self.max_length // self.page)), SCRATCH, np.int32)
@@ -88,18 +93,22 @@ class PagedAttention:
         return table
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
+        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
     ) -> tuple[jax.Array, LayerPool]:
         heads = PartitionSpec(None, self.heads_axis)
         specs: dict[str, Any] = {"in_specs": (*[heads] * 4, PartitionSpec()), "out_specs": heads}
-        on_each = jax.shard_map(self._on_device, mesh=self.mesh, check_vma=False, **specs)
+        on_each = jax.shard_map(
+            partial(self._on_device, window), mesh=self.mesh, check_vma=False, **specs
+        )
         return on_each(q, k, v, pool, tokens)
 
     def _on_device(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
+        self, window: int, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
     ) -> tuple[jax.Array, LayerPool]:
         pool = LayerPool(_write(pool.keys, tokens.slots, k), _write(pool.values, tokens.slots, v))
         reads = tokens.reads
+        if 0 < window < self.max_length:
+            return self._in_window(window, q, k, v, pool, tokens), pool
         if isinstance(reads, DecodingReads):
             lengths = tokens.positions + 1 - reads.skipped
             own = _in_rows(self._read(q[:, None], pool, Tables(reads.own, lengths)))
@@ -111,6 +120,39 @@ class PagedAttention:
             earlier = _in_rows(self._read(q, pool, reads))
             counts = jnp.repeat(reads.lengths, self.tile)
         return _merge(own, earlier, counts > 0), pool
+
+    def _in_window(
+        self, window: int, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
+    ) -> jax.Array:
+        reads, page = tokens.reads, self.page
+        decoding = isinstance(reads, DecodingReads)
+        rows, paths = (1, reads.paths) if decoding else (self.tile, reads.pages)
+        starts = tokens.positions if decoding else reads.lengths
+        q, k, v = (x.reshape(-1, rows, *x.shape[1:]) for x in (q, k, v))
+
+        def pages_from(first: jax.Array, count: int) -> jax.Array:
+            return jnp.take_along_axis(paths, first[:, None] + jnp.arange(count), 1, mode="clip")
+
+        # Every row of a read sees the tokens from page `inner` to the read's start.
+        inner = jnp.maximum(-(-jnp.minimum(starts + rows - window, starts) // page), 0)
+        lengths = starts - inner * page
+        whole = self._read(q, pool, Tables(pages_from(inner, window // page + 1), lengths))
+        count = -(-(rows - 1) // page) + 1
+        first = jnp.maximum(inner - count, 0)
+        edge = first[:, None] * page + jnp.arange(count * page)
+        own = starts[:, None] + jnp.arange(rows)
+        edge = jnp.where(
+            edge < jnp.minimum(inner * page, starts)[:, None], edge, self.max_length + rows
+        )
+        behind = own[..., None] - jnp.concatenate([edge, own], 1)[:, None]
+        k, v = (
+            jnp.concatenate(
+                [jax.lax.collapse(x[pages_from(first, count)].swapaxes(2, 3), 1, 3), new], 1
+            )
+            for x, new in zip(pool, (k, v), strict=True)
+        )
+        edges = plain.attend(q, k, v, (behind >= 0) & (behind < window))
+        return _merge(_in_rows(edges), _in_rows(whole), jnp.repeat(lengths > 0, rows))
 
     def _read(self, q: jax.Array, pool: LayerPool, tables: Tables) -> Partial:
         """Queries and results are [reads, rows, heads, ...]."""

@@ -62,9 +62,12 @@ class PoolAttention(Protocol):
         ...
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
+        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
     ) -> tuple[jax.Array, LayerPool]:
-        """Writes `k` and `v`, and then attends. Arrays are [tokens, heads, size]."""
+        """Writes `k` and `v`, and then attends. Arrays are [tokens, heads, size].
+
+        A token sees the last `window` of its path, or with 0 all of it.
+        """
         ...
 
 

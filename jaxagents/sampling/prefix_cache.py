@@ -1,6 +1,6 @@
 """Which tokens of which prefix each page of the KV pool holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +36,8 @@ def pages_needed(tokens: int, page: int) -> int:
 class PrefixCache:
     """A trie of pages. Those that no request holds stay cached until they are needed."""
 
-    def __init__(self, size: int, page: int) -> None:
-        self._page = page
+    def __init__(self, size: int, page: int, on_evict: Callable[[int], None] | None = None) -> None:
+        self._page, self._on_evict = page, on_evict
         self._free = list(range(size - 1, SCRATCH, -1))
         self._page_of: dict[_Edge, int] = {}
         self._edge_of: dict[int, _Edge] = {}
@@ -111,4 +111,6 @@ class PrefixCache:
         for page in idle[order[: max(count, len(self._holders) // 8)]].tolist():
             del self._page_of[self._edge_of.pop(page)]
             self._free.append(page)
+            if self._on_evict:
+                self._on_evict(page)
         return True

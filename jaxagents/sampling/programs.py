@@ -10,18 +10,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxagents.models.architecture import Architecture
-from jaxagents.models.decoder import Layer, Params, head_name, rms_norm, rotation
+from jaxagents.models.decoder import Params, head_name, stacks
+from jaxagents.models.delta import DeltaInputs
+from jaxagents.models.experts import GroupedExperts
 from jaxagents.models.head import log_prob_and_entropy, policy_logits
+from jaxagents.models.kernels import GroupedProduct, plain
+from jaxagents.models.layer import Context, Layer, PerLayer, rms_norm
 from jaxagents.models.lora import joined
-from jaxagents.models.sharding import heads_axis, param_shardings
+from jaxagents.models.rope import rotation
+from jaxagents.models.sharding import delta_axis, heads_axis, param_shardings
+from jaxagents.sampling.drawing import draw, truncated
 from jaxagents.sampling.picking import Picking
 from jaxagents.sampling.pool import LayerPool, PoolAttention, Tokens
 from jaxagents.sampling.prefix_cache import SCRATCH, pages_needed
+from jaxagents.sampling.recurrent import LayerStates, recur
+from jaxagents.sampling.state_cache import state_slots
 
-Pool = list[LayerPool]
+Pool = list[LayerPool | LayerStates]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class SamplerSettings:
     max_length: int
     """The longest prompt plus reply."""
     dtype: Any
+    mesh: AbstractMesh
+    """Of one replica."""
     attention: PoolAttention
     pool_tokens: int
     decode_rows: tuple[int, ...]
@@ -39,6 +49,9 @@ class SamplerSettings:
     steps_per_dispatch: int
     runs_ahead: bool = False
     """Whether the next dispatch starts before the host has dealt with the replies of this one."""
+    grouped: GroupedProduct = plain.grouped
+    candidates: int = 0
+    """How many of the likeliest tokens top-k and top-p look at. Zero if no role truncates."""
 
     @property
     def pages(self) -> int:
@@ -46,12 +59,17 @@ class SamplerSettings:
         page = self.attention.page
         return 1 + max(self.pool_tokens // page, pages_needed(self.max_length, page))
 
+    @property
+    def state_slots(self) -> int:
+        return int(state_slots(self.pool_tokens, self.max_length, max(self.decode_rows)))
+
 
 class PrefillRows(NamedTuple):
     tokens: Any  # [rows]
     positions: Any
     slots: Any
     adapters: Any  # [rows, adapters]: true for the row's own, if it has one. None with no adapters
+    tiles: Any  # `Tiles`, for a model with recurrent layers
 
 
 class DecodeRows(NamedTuple):
@@ -61,7 +79,10 @@ class DecodeRows(NamedTuple):
     positions: Any  # [rows]
     budgets: Any  # [rows]: tokens to draw at most; 0 for padding
     temperatures: Any  # [rows]
+    top_k: Any  # [rows]
+    top_p: Any  # [rows]
     ignore_eos: Any  # [rows]
+    states: Any  # [rows]: slots, for a model with recurrent layers
     adapters: Any  # as in a prefill
     picking: Picking
     slots: Any  # [steps, rows]: where each step writes
@@ -73,7 +94,8 @@ class Drawn(NamedTuple):
     tokens: Any  # [steps, rows]
     log_probs: Any
     entropies: Any
-    counts: Any  # [rows]
+    kept: Any  # None if no role truncates
+    routes: Any  # [steps, rows, layers, chosen], or None with no experts
 
 
 @cache
@@ -82,17 +104,29 @@ def pool_maker(settings: SamplerSettings, mesh: Mesh) -> Any:
     arch = settings.arch
     shape = (settings.pages, *settings.attention.page_shape(arch.kv_heads, arch.head_size))
 
-    def empty_pool() -> Pool:
-        zeros = partial(jnp.zeros, shape, settings.dtype)
-        return [LayerPool(zeros(), zeros()) for _ in range(arch.layers)]
+    def empty(recurrent: bool) -> LayerPool | LayerStates:
+        if recurrent and arch.delta:
+            return LayerStates.empty(arch.delta, settings.state_slots, settings.dtype)
+        return LayerPool(jnp.zeros(shape, settings.dtype), jnp.zeros(shape, settings.dtype))
 
-    heads = NamedSharding(mesh, PartitionSpec(None, heads_axis(arch, mesh)))
-    return jax.jit(empty_pool, out_shardings=heads)
+    return jax.jit(
+        lambda: [empty(kind.recurrent) for kind in arch.kinds],
+        out_shardings=pool_shardings(arch, mesh),
+    )
 
 
-@partial(jax.jit, donate_argnums=0)
-def copy_pages(pool: Pool, sources: jax.Array, targets: jax.Array) -> Pool:
-    return jax.tree.map(lambda pages: pages.at[targets].set(pages[sources]), pool)
+def pool_shardings(arch: Architecture, mesh: Mesh) -> list[NamedSharding]:
+    axes = heads_axis(arch, mesh), arch.delta and delta_axis(arch.delta, mesh)
+    return [NamedSharding(mesh, PartitionSpec(None, axes[kind.recurrent])) for kind in arch.kinds]
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_within(kind: type, pool: Pool, sources: jax.Array, targets: jax.Array) -> Pool:
+    """Copies pages or states, in the layers of that `kind`."""
+    return [
+        kind(*(x.at[targets].set(x[sources]) for x in one)) if isinstance(one, kind) else one
+        for one in pool
+    ]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -103,8 +137,12 @@ def unstack(arch: Architecture, mesh: Mesh, dtype: Any, *parts: Params) -> Param
     """
     cast = jax.tree.map(lambda leaf: leaf.astype(dtype), parts)
     params = joined(cast) if len(cast) > 1 else cast[0]
-    stacked = {name: jnp.unstack(leaf) for name, leaf in params["layers"].items()}
-    layers = [dict(zip(stacked, one, strict=True)) for one in zip(*stacked.values(), strict=True)]
+    parted = [jax.tree.map(jnp.unstack, stack) for stack in stacks(params["layers"])]
+    layers = [
+        {name: each[period] for name, each in stack.items()}
+        for period in range(arch.layers // arch.period)
+        for stack in parted
+    ]
     weights = {**params, "layers": layers}
     # Pinning the shards first makes the cast come before the gather.
     for fsdp in (True, False):
@@ -113,19 +151,27 @@ def unstack(arch: Architecture, mesh: Mesh, dtype: Any, *parts: Params) -> Param
     return weights
 
 
-@partial(jax.jit, static_argnums=0)  # So that it is traced once, not once for each layer.
+@partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once, not once for each layer.
 def _layer(
-    settings: SamplerSettings, weights: Params, pool: LayerPool, x: jax.Array, where: tuple
-) -> tuple[jax.Array, LayerPool]:
-    turn, tokens, adapters = where
+    settings: SamplerSettings, index: int, weights: Params, pool: Any, x: jax.Array, where: tuple
+) -> tuple[jax.Array, Any, jax.Array | None]:
+    arch, (turn, tokens, adapters, states) = settings.arch, where
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None) -> jax.Array:
         nonlocal pool
-        out, pool = settings.attention.attend(q, k, v, pool, tokens)
+        out, pool = settings.attention.attend(q, k, v, pool, tokens, window)
         return out
 
-    x, _ = Layer(settings.arch, attend, adapters=adapters).apply({"params": weights}, x, turn)
-    return x, pool
+    def recur_in_pool(inputs: DeltaInputs) -> jax.Array:
+        nonlocal pool
+        assert arch.delta
+        out, pool = recur(arch.delta, settings.mesh, inputs, pool, states)
+        return out
+
+    experts = GroupedExperts(settings.grouped, settings.mesh)
+    layer = Layer(arch, Context(attend, recur_in_pool, experts, adapters=adapters), index)
+    x, routes = layer.apply({"params": weights}, x, turn, PerLayer(window=arch.kinds[index].window))
+    return x, pool, routes  # type: ignore[return-value]
 
 
 def _forward(
@@ -134,82 +180,63 @@ def _forward(
     pool: Pool,
     ids: jax.Array,
     tokens: Tokens,
-    adapters: jax.Array | None,
-) -> tuple[jax.Array, Pool]:
-    x, written = weights["embed"][ids], []
-    where = (rotation(settings.arch, tokens.positions), tokens, adapters)
-    for layer_weights, layer_pool in zip(weights["layers"], pool, strict=True):
-        x, layer_pool = _layer(settings, layer_weights, layer_pool, x, where)
-        written.append(layer_pool)
-    return rms_norm(x, weights["norm"], settings.arch.norm_eps), written
+    *rest: Any,
+) -> tuple[jax.Array, Pool, jax.Array | None]:
+    """`rest` is the tokens' adapters and states. The last result is their experts in each layer."""
+    arch, written, routes = settings.arch, [], []
+    x = weights["embed"][ids] * arch.embed_scale
+    turns = {rope: rotation(rope, tokens.positions) for rope in arch.ropes}
+    for kind, own, before in zip(arch.kinds, weights["layers"], pool, strict=True):
+        where = (turns[kind.rope], tokens, *rest)
+        x, after, experts = _layer(settings, arch.kinds.index(kind), own, before, x, where)
+        written.append(after)
+        if arch.experts:
+            routes.append(experts if kind.sparse else jnp.full((len(x), arch.experts.chosen), -1))
+    stacked = jnp.stack(routes, 1).astype(jnp.int16) if routes else None
+    return rms_norm(arch, x, weights["norm"]), written, stacked
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
 def prefill(
     settings: SamplerSettings, weights: Params, pool: Pool, rows: PrefillRows, reads: Any
-) -> Pool:
-    """Writes keys and values."""
+) -> tuple[Pool, jax.Array | None]:
+    """Writes keys, values and states. Also gives the tokens' experts."""
     tokens = Tokens(rows.positions, rows.slots, reads)
-    return _forward(settings, weights, pool, rows.tokens, tokens, rows.adapters)[1]
-
-
-def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array:
-    """Inverts the distribution function, first over blocks of tokens and then within one.
-
-    That takes one random number for each row, where Gumbel noise takes one for each token. A
-    greedy row gets the first of its likeliest tokens.
-    """
-    rows, size = logits.shape
-    block = int(size**0.5) + 1
-    shifted = logits - logits.max(-1, keepdims=True)
-    weights = jnp.where(greedy[:, None], shifted == 0, jnp.exp(shifted))
-    blocks = jnp.pad(weights, ((0, 0), (0, -size % block))).reshape(rows, -1, block)
-
-    def invert(masses: jax.Array, share: jax.Array) -> tuple[jax.Array, jax.Array]:
-        above = jnp.cumsum(masses, -1)
-        point = share[:, None] * above[:, -1:]
-        # Rounding must never land on a token with no mass.
-        last = masses.shape[1] - 1 - jnp.argmax(masses[:, ::-1] > 0, -1)
-        passed = (above > point) & (masses > 0)
-        index = jnp.where(passed.any(-1), passed.argmax(-1), last)
-        mass, top = (x[jnp.arange(rows), index] for x in (masses, above))
-        return index, 1 - (top - point[:, 0]) / mass
-
-    outer, share = invert(blocks.sum(-1), jnp.where(greedy, 0, uniforms))
-    inner, _ = invert(blocks[jnp.arange(rows), outer], share)
-    return outer * block + inner
+    return _forward(settings, weights, pool, rows.tokens, tokens, rows.adapters, rows.tiles)[1:]
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
     settings: SamplerSettings, weights: Params, pool: Pool, rows: DecodeRows, reads: Any
-) -> tuple[Pool, Drawn]:
-    greedy, picks = rows.temperatures == 0, rows.picking.left > 0
+) -> tuple[Pool, Drawn, jax.Array]:
+    """The last result is how many tokens each row drew."""
+    arch, greedy, picks = settings.arch, rows.temperatures == 0, rows.picking.left > 0
     temperatures = jnp.where(greedy, 1.0, rows.temperatures)
-    head, stop_ids = weights[head_name(settings.arch)], jnp.array(settings.stop_ids, jnp.int32)
+    head, stop_ids = weights[head_name(arch)], jnp.array(settings.stop_ids, jnp.int32)
 
     def one_step(state: tuple) -> tuple:
-        step, ids, live, picking, pool, drawn = state
+        step, ids, live, picking, pool, drawn, counts = state
         # A row that has ended goes back to its start, so that it reads no page past its own.
-        positions = rows.positions + drawn.counts * live
+        positions = rows.positions + counts * live
         tokens = Tokens(positions, jnp.where(live, rows.slots[step], SCRATCH), reads)
-        hidden, pool = _forward(settings, weights, pool, ids, tokens, rows.adapters)
+        states = jnp.where(live, rows.states, SCRATCH)
+        hidden, pool, routes = _forward(settings, weights, pool, ids, tokens, rows.adapters, states)
         logits = policy_logits(hidden, head, temperatures, picking.allowed(), settings.vocab)
-        ids = draw(logits, rows.uniforms[step], greedy)
-        log_probs, entropies = log_prob_and_entropy(logits, ids)
-        drawn = Drawn(
-            drawn.tokens.at[step].set(ids),
-            drawn.log_probs.at[step].set(log_probs),
-            drawn.entropies.at[step].set(entropies),
-            drawn.counts + live,
-        )
+        cut, kept = logits, None
+        if settings.candidates:
+            cut, kept = truncated(logits, rows.top_k, rows.top_p, settings.candidates)
+        ids = draw(cut, rows.uniforms[step], greedy)
+        new = Drawn(ids, *log_prob_and_entropy(logits, ids), kept, routes)
+        drawn, counts = jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new), counts + live
         picking = picking.after(ids)
         stopped = jnp.where(picks, picking.settled(), jnp.isin(ids, stop_ids) & ~rows.ignore_eos)
-        live &= ~stopped & (drawn.counts < rows.budgets)
-        return step + 1, ids, live, picking, pool, drawn
+        live &= ~stopped & (counts < rows.budgets)
+        return step + 1, ids, live, picking, pool, drawn, counts
 
     zeros = jnp.zeros_like(rows.uniforms)
-    nothing = Drawn(jnp.zeros_like(rows.slots), zeros, zeros, jnp.zeros_like(rows.budgets))
-    start = (0, rows.tokens, rows.budgets > 0, rows.picking, pool, nothing)
-    end = jax.lax.while_loop(lambda state: state[2].sum() > rows.keep_above, one_step, start)
-    return end[-2], end[-1]
+    routes = arch.experts and jnp.zeros((*zeros.shape, arch.layers, arch.experts.chosen), jnp.int16)
+    kept = zeros if settings.candidates else None
+    nothing = Drawn(jnp.zeros_like(rows.slots), zeros, zeros, kept, routes)
+    counts = jnp.zeros_like(rows.budgets)
+    start = (0, rows.tokens, rows.budgets > 0, rows.picking, pool, nothing, counts)
+    return jax.lax.while_loop(lambda state: state[2].sum() > rows.keep_above, one_step, start)[-3:]

@@ -21,6 +21,9 @@ from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import UserError
 
+# Samplers launch from several threads, and collectives must start in one order everywhere.
+_LAUNCHING = threading.Lock()
+
 
 class Sampler:
     def __init__(
@@ -40,14 +43,12 @@ class Sampler:
         """Tokens of each kind since the last reset."""
         self.settings, self._mesh, self._source = settings, mesh, source or mesh
         self._kind = replica
-        # Forks launch from several threads, and collectives must start in one order everywhere.
-        self._launching: Any = threading.Lock() if mesh.shape["tensor"] > 1 else nullcontext()
+        self._launching: Any = _LAUNCHING if mesh.shape["tensor"] > 1 else nullcontext()
         self._replicas = [replica(settings, part, self.counts) for part in replica_meshes(mesh)]
 
     def fork(self) -> "Sampler":
         """One with a pool of its own, which shares the weights that this one has now."""
         other = Sampler(self.settings, self._mesh, self._kind, self._source)
-        other._launching = self._launching
         for theirs, ours in zip(other._replicas, self._replicas, strict=True):
             theirs.weights = dict(ours.weights)
         return other

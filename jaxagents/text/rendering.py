@@ -98,6 +98,8 @@ class Renderer:
         )
 
     def _reply(self, reply: Reply, own_turn: bool) -> str:
+        if reply.tokenizer != self._vocabulary.name:  # Its ids would mean other text here.
+            reply = Reply(reply.text, prefix=reply.prefix)
         start, end = reply.spoken
         spoken = reply.ids[start:end]
         if not own_turn:

@@ -43,6 +43,11 @@ class Vocabulary:
         self.special_tokens = self.tokenizer.special_tokens_map
         self.size: int = len(self.tokenizer)
         self.stop_ids = self._read_stop_ids(folder)
+        self.name = ""
+        """Among a run's models, those whose ids mean the same have the same name."""
+
+    def agrees_with(self, other: "Vocabulary") -> bool:
+        return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
     def _read_stop_ids(self, folder: Path) -> tuple[int, ...]:
         """The tokenizer's end id, then every other that a config file names."""
@@ -119,6 +124,7 @@ class Vocabulary:
             ids=tuple(ids),
             spoken=(start, end),
             prefix=prefix,
+            tokenizer=self.name,
         )
 
 

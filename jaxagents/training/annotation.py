@@ -9,6 +9,7 @@ import numpy as np
 from jaxagents.credit.assignment import batch_of_each
 from jaxagents.credit.rules import Batch
 from jaxagents.training.method import BoundRule, Method
+from jaxagents.training.model import Models
 from jaxagents.training.sharing import Share, dealt_out
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Annotations, Call, Reply
@@ -49,6 +50,17 @@ def with_values(
     values = Annotations("critic", _scored(wanted, critic, share))
     read = {key: call for some in wanted.values() for key, call in some.items()}
     return replace(batch, values=values, critic_inputs=read)
+
+
+def refuse_unreadable(models: Models, method: Method) -> None:
+    """The critic is a copy of `model.name`, and knows only that model's ids."""
+    reads_all = any(rule.critic_inputs for rule in method.rules)
+    for key, model in models.items():
+        if model.chat.vocabulary.name and (model.trained or reads_all):
+            raise UserError(
+                f"The critic cannot read the calls of {key!r}, whose model has another tokenizer "
+                "than model.name. Use a credit rule that needs no critic."
+            )
 
 
 def _seen_by(rule: BoundRule, batch: Batch) -> Batch:

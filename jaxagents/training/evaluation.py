@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -68,7 +68,7 @@ class Evaluator:
         self,
         config: ConfigDict,
         team: TeamSpec,
-        chat: Chat,
+        chats: Mapping[str, Chat],
         corpora: Corpora,
         trained_on: Collection[str],
         samplers: Sequence[int] = (),
@@ -82,7 +82,7 @@ class Evaluator:
             trained_on,
         )
         sampled = config.eval.samples > 1 or config.eval.sample
-        rollout_config = team.rollout_config(chat)
+        rollout_config = team.rollout_config(chats)
         self._rollout_config = rollout_config if sampled else greedy(rollout_config)
         self._health = Health(config, team)
 

@@ -8,13 +8,12 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.roles import ENDPOINT, FROZEN, POLICY, roles_of, trained_weights
 from jaxagents.models.decoder import Params
+from jaxagents.models.families import text_config
 from jaxagents.models.weights import save_weights
 from jaxagents.support.files import building, local_path
 from jaxagents.support.hub import read_json
 from jaxagents.training.model import Model
 from jaxagents.types.errors import UserError, unknown
-
-_SHARED = (POLICY, FROZEN, ENDPOINT)
 
 
 def new_folder(name: str | PathLike) -> Path:
@@ -28,8 +27,8 @@ def weights_of(config: ConfigDict, role: str | None) -> str:
     """The name of the weights to export."""
     named, trained = roles_of(config)[1], trained_weights(config)
     if role is None and len(trained) > 1:
-        own = [name for name, one in named.items() if one.weights not in _SHARED]
-        raise UserError(f"The roles {own} have adapters of their own. Name a role to export.")
+        own = [name for name, one in named.items() if one.trained and one.weights != POLICY]
+        raise UserError(f"The roles {own} have weights of their own. Name a role to export.")
     if role is None:
         return trained[0] if trained else FROZEN
     # Were it not a known role, a misspelt name would export another role's weights.
@@ -44,7 +43,7 @@ def export_model(model: Model, params: Params, folder: Path) -> None:
     """In float32, as rounding could erase a short run's changes."""
     with building(folder) as draft:
         model.describe_in(draft)
-        config = read_json(draft / "config.json")
+        config = text_config(read_json(draft / "config.json"))
         config.update(dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, "float32"))
         # `generate` reads stop ids from this file alone.
         generation = read_json(draft / "generation_config.json")

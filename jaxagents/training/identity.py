@@ -1,7 +1,7 @@
 """Whether a command asks for the run that its folder holds, and what is stored to tell."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -71,7 +71,7 @@ class Identity:
                 return replace(held_out, data=replace(held_out.data, name=line["dataset"]))
         return held_out
 
-    def store(self, step: int, start: Params, held_out: Sequence[HeldOut]) -> None:
+    def store(self, step: int, start: Mapping[str, Params], held_out: Sequence[HeldOut]) -> None:
         """For a run that goes on after `step`."""
         setup, folder, inputs, before = self._setup, self._folder, self.inputs, self._before
         code = setup.team.fingerprint.digest + setup.method.fingerprint.digest
@@ -80,7 +80,7 @@ class Identity:
             say(f"The code of the team, its reward or its rules has changed since step {step}.")
         if step and before.start is not None:
             inputs.start = before.start
-        elif isinstance(start["embed"], jax.Array):  # A host that only samples has shapes.
+        elif isinstance(start[""]["embed"], jax.Array):  # A host that only samples has shapes.
             inputs.start = int(checksum(start))
         inputs.ways = [one.way for one in held_out]
         if hosts.is_first():

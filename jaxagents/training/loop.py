@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -11,7 +13,6 @@ from typing import Any
 
 import jax
 
-from jaxagents.learning.learner import ScorePack
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.log import Log, is_due
@@ -21,15 +22,15 @@ from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import read_json
 from jaxagents.support.interrupts import noting_interrupts
 from jaxagents.support.progress import counting, say
+from jaxagents.training.annotation import Score
 from jaxagents.training.evaluation import HeldOut
 from jaxagents.training.identity import Identity
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.model import Models, find_models
 from jaxagents.training.restoring import latest_states, start_weights
 from jaxagents.training.setup import Setup
 from jaxagents.training.stored_weights import StoredWeights
-from jaxagents.training.teacher import Teacher, check_teacher, needs_teacher
+from jaxagents.training.teacher import Teacher, check_teacher, needs_teacher, teacher_architecture
 from jaxagents.training.trainer import Trainer
-from jaxagents.training.warm_start import starting_weights
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 
@@ -43,33 +44,34 @@ class Run:
         setup.check_data()
         self._identity = identity = Identity(setup, folder)
         self._resumes = identity.resumes()
-        name = setup.config.model.name
-        files = hosts.patiently(
-            folder.checked_model if self._resumes else partial(find_model, name)
-        )
-        self._model = model = Model(files, setup.config, setup.method.needs)
+        self._models = self._open_models()
         # A teacher's run may have gone on since, and the student must keep its target.
         record = read_json(sound(folder.teacher_record)) if self._resumes else {}
         self._teacher_step = record.get("step")
         self._teacher: Teacher | None = None
         if needs_teacher(setup) and (source := setup.config.teacher.source):
-            self._teacher = check_teacher(source, self._teacher_step, model)
+            self._teacher = check_teacher(source, self._teacher_step, setup, self._models)
         hosts.patiently(setup.corpora.check)  # It may read a corpus, whose size the rest needs.
-        model.refuse_what_cannot_fit()
+        self._models.check()
         identity.add_corpus()
         if self._resumes and not identity.resumes():  # Nothing was trained, so it begins anew.
-            self._resumes, self._model = (
-                False,
-                Model(find_model(name), setup.config, setup.method.needs),
-            )
-            self._model.refuse_what_cannot_fit()
-        self._evaluator = setup.evaluator(self._model)
+            self._resumes = False
+            self._models = self._open_models()
+            self._models.check()
+        self._evaluator = setup.evaluator(self._models)
         self._held_out = [identity.named(self._evaluator.held_out(data)) for data in setup.held_out]
-        self._trainer = Trainer(setup, self._model, engine or self._model.sampler())
+        self._trainer = Trainer(setup, self._models, engine or self._models.sampler())
         self._log: Log | None = None
         self._keys: dict[str, None] = {}
         self._tokens: float = 0
         self._stops: list[int] = []
+
+    def _open_models(self) -> Models:
+        config, needs = self._config, self._setup.method.needs
+        find = self._folder.checked_models if self._resumes else find_models
+        models = Models(hosts.patiently(partial(find, config)), config, needs)
+        models.main.teacher = teacher_architecture(config, needs, models.main.arch)
+        return models
 
     @contextmanager
     def opened(self) -> Iterator["Run"]:
@@ -86,13 +88,16 @@ class Run:
                 folder.clear()
                 folder.store(self._config, self._identity.inputs)
                 with writing(folder.model):
-                    folder.model.mkdir()
-                    self._model.describe_in(folder.model)
+                    for key, model in self._models.items():
+                        folder.model_files(key).mkdir()
+                        model.describe_in(folder.model_files(key))
                 folder.publish()
             yield self
         hosts.meet()
         if self._stops:
             signal.raise_signal(self._stops[0])
+            if os.getpid() == 1:  # A container's first process is immune to that.
+                sys.exit(128 + self._stops[0])
 
     def awaits_teacher(self) -> bool:
         """Whether the folder lacks the teacher that it needs."""
@@ -107,14 +112,14 @@ class Run:
                 self._resume() if self._resumes else self._begin()
                 done = self._trainer.step
                 if hosts.is_first():
-                    log = Log(self._config, folder, self._model.chat.vocabulary, done)
+                    log = Log(self._config, folder, self._trainer.rollout_config.vocabulary, done)
                     self._log = stack.enter_context(closing(log))
                 # Embedding may take hours, so it comes after all else that can fail.
                 if not self._is_last(done):
                     self._setup.corpora.open_together(self._setup.training, hosts)
                 stack.enter_context(rare_collections())
                 if done and self._unscored(0):  # A gain needs a start that is scored the same way.
-                    StoredWeights(self._model, folder, 0).publish_to(pipeline.latest_engine())
+                    StoredWeights(self._models, folder, 0).publish_to(pipeline.latest_engine())
                     self._evaluate(0)
                     pipeline.forget()
                 self._evaluate_and_prune(done)
@@ -160,28 +165,28 @@ class Run:
         finished = self._resumes and self._is_last(self._trainer.step)
         return needs_teacher(self._setup) and not finished
 
-    def _load_teacher(self) -> ScorePack | None:
+    def _load_teacher(self) -> Score | None:
         if not self._uses_teacher():
             return None
         folder = self._folder
         teacher = self._teacher or check_teacher(
-            str(folder.teacher), self._teacher_step, self._model
+            str(folder.teacher), self._teacher_step, self._setup, self._models
         )
         if hosts.is_first() and not self._resumes:
             write_text(folder.teacher_record, json.dumps(teacher.record))
-        return teacher.load() if self._model.learns else None
+        return teacher.load() if self._models.main.learns else None
 
     def _begin(self) -> None:
         teacher = self._load_teacher()
-        start = starting_weights(self._model, self._trainer.rollout_config)
+        start = self._trainer.starting_weights()
         self._identity.store(0, start, self._held_out)
         self._folder.checkpoints.save_start(start)
         self._trainer.begin(start, teacher)
 
     def _resume(self) -> None:
         folder, trainer = self._folder, self._trainer
-        start = start_weights(folder, trainer, self._model)
-        step, states, older = latest_states(folder, trainer, self._model)
+        start = start_weights(folder, trainer, self._models)
+        step, states, older = latest_states(folder, trainer, self._models)
         self._go_to(step)
         say(f"Resuming from step {step}.")
         teacher = self._load_teacher()

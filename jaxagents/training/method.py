@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
-from jaxagents.config.roles import roles_of
+from jaxagents.config.roles import TEACHER, model_of, roles_of
 from jaxagents.credit import assignment
 from jaxagents.credit.rules import Batch, Credit, CreditRule, CriticInputs
 from jaxagents.credit.table import Target, loss_table
@@ -84,6 +84,8 @@ class Method:
         for name, role in {"role": default, **named}.items():
             if role.trained and role.temperature == 0:
                 raise UserError(f"{name!r} is trained, so its temperature must be above zero.")
+            if role.trained and role.top_k == 1:
+                raise UserError(f"{name!r} is trained, so its top_k cannot be 1.")
         if "judge" in self.needs and named.get(JUDGE, default).trained:
             raise UserError(f"Credit by a judge needs roles.{JUDGE}.weights: frozen or endpoint.")
 
@@ -132,6 +134,17 @@ class Method:
             entropy=loss.entropy,
             drop_flat=loss.drop_flat,
         )
+
+    def students(self) -> set[str]:
+        """The keys of the models whose tokens a teacher scores."""
+        default, named = roles_of(self._config)
+        anchored = self._config.loss.anchor == TEACHER
+        return {
+            model_of(role.weights)
+            for name, role in {"": default, **named}.items()
+            if role.trained
+            and (TEACHER in self.rule_of(name).needs or (anchored and self._kl(name)))
+        }
 
     def rule_of(self, role: str) -> BoundRule:
         return self._role_rules.get(role, self._rule)

@@ -101,6 +101,17 @@ def update_metrics(
         **{name: sum(one[name] for one in all_counts) for name in counts},
         **{name: mean(name) for name in means},
         "log_prob_gap/max": None if mean("log_prob_gap/mean") is None else float(max(largest)),
+        **_expert_metrics(share(stats.expert_load)),
+    }
+
+
+def _expert_metrics(of_hosts: Sequence[list[list[int]]]) -> dict[str, float]:
+    layers = (np.sum(loads, axis=0) for loads in zip(*of_hosts, strict=True))
+    if not (used := [load for load in layers if load.any()]):
+        return {}
+    return {
+        "experts/busiest": fmean(load.max() / load.mean() for load in used),
+        "experts/idle": fmean((load == 0).mean() for load in used),
     }
 
 

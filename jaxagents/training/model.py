@@ -1,8 +1,8 @@
-"""A model's files, and the sampler and learner that a config asks for."""
+"""A run's models: their files, and the samplers and learners that a config asks for."""
 
 import hashlib
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,28 @@ from ml_collections import ConfigDict
 from jaxagents.backends.choice import keep_compiled_programs, local_backend
 from jaxagents.backends.memory import refuse_above
 from jaxagents.backends.placement import Placement
-from jaxagents.config.roles import from_section
+from jaxagents.config.roles import FROZEN, from_section, model_names, model_of, on_model
 from jaxagents.demo import tiny, worlds
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.models.architecture import Architecture
-from jaxagents.models.decoder import Params
+from jaxagents.models.decoder import Params, param_shapes, stacks
+from jaxagents.models.families import has_vision, read_architecture
+from jaxagents.models.lora import adapted
 from jaxagents.models.sharding import make_meshes
 from jaxagents.models.weights import cast
 from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
+from jaxagents.sampling.samplers import Samplers
 from jaxagents.support import hosts
 from jaxagents.support.caches import cache_folder, is_sound, new_entry
-from jaxagents.support.hub import model_folder, read_json
+from jaxagents.support.hub import model_config, model_folder, read_json
+from jaxagents.support.progress import say
 from jaxagents.text.chat import Chat
 from jaxagents.text.tokenizer import DESCRIPTION_FILES
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.training.corpora import index_bytes
+from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 
 
@@ -45,6 +50,20 @@ def find_model(name: str) -> Path:
     return folder
 
 
+def find_models(config: ConfigDict) -> dict[str, Path]:
+    folders = {}
+    for key, name in model_names(config).items():
+        folders[key] = find_model(name)
+        if has_vision(read_json(folders[key] / "config.json")):
+            say(f"{name} also holds a vision tower. Only its text model is loaded.")
+    return folders
+
+
+def architecture_of(name: str) -> Architecture:
+    """It fetches no weights."""
+    return read_architecture(model_config(str(find_model(name)) if is_tiny(name) else name))
+
+
 def is_tiny(name: str) -> bool:
     return name.partition(":")[0] == "tiny"
 
@@ -52,27 +71,27 @@ def is_tiny(name: str) -> bool:
 class Model(Placement):
     """All of a model but its weights, on this job's devices. A run that trains gives `needs`."""
 
-    def __init__(self, folder: Path, config: ConfigDict, needs: Collection | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: ConfigDict,
+        needs: Collection | None = None,
+        key: str | None = "",
+    ) -> None:
         keep_compiled_programs()
-        arch = Architecture.from_config(read_json(folder / "config.json"))
+        arch = read_architecture(read_json(folder / "config.json"))
         backend = local_backend(config.backend)
 
         def index() -> int | None:
             return index_bytes(config, jax.local_device_count()) if backend.memory else 0
 
         mesh, sampler_mesh = make_meshes(**config.mesh)
-        super().__init__(config, arch, mesh, backend, needs, index, sampler_mesh)
+        super().__init__(config, arch, mesh, backend, needs, index, sampler_mesh, key)
         self.learns = hosts.index() in hosts.of(mesh)
         """False on a host that only samples. It holds shapes in place of the learner's weights."""
         self.folder, self.chat = folder, Chat(Vocabulary(folder))
         if self.chat.vocabulary.size > self.arch.vocab:
             raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
-
-    def refuse_what_cannot_fit(self) -> None:
-        """Every host must call it. They may have different room, and must make the same packs."""
-        self.pack_tokens = tuple(min(hosts.share(self.pack_tokens), key=max))
-        if self.backend.memory:
-            refuse_above(self.memory(), self.backend.memory)
 
     def sampler(self, replica: type[Replica] = Replica) -> Sampler:
         vocabulary = self.chat.vocabulary
@@ -97,3 +116,57 @@ class Model(Placement):
         for name in DESCRIPTION_FILES:
             if (self.folder / name).is_file():
                 shutil.copyfile(self.folder / name, folder / name)
+
+
+class Models(dict[str, Model]):
+    """By key. They share the devices, and `main` is the one that `model.name` names."""
+
+    def __init__(
+        self, folders: Mapping[str, Path], config: ConfigDict, needs: Collection | None = None
+    ) -> None:
+        super().__init__({key: Model(path, config, needs, key) for key, path in folders.items()})
+        self.config, self.main = config, self[""]
+        self.chats = {key: model.chat for key, model in self.items()}
+        earlier: list[Vocabulary] = []
+        for key, model in self.items():
+            model.peers, own = list(self.values()), model.chat.vocabulary
+            own.name = next((other.name for other in earlier if own.agrees_with(other)), key)
+            earlier.append(own)
+
+    def of(self, weights: str) -> Model:
+        return self[model_of(weights)]
+
+    def check(self) -> None:
+        """Refuses what cannot be trained here. Every host must call it."""
+        for key, model in self.items():
+            # Hosts may have different room, and must make the same packs.
+            model.pack_tokens = tuple(min(hosts.share(model.pack_tokens), key=max))
+            if model.lora and model.trained and model.arch.experts:
+                layers, name = (
+                    stacks(param_shapes(model.arch)["layers"]),
+                    model_names(self.config)[key],
+                )
+                if not any(adapted(model.lora, stack) for stack in layers):
+                    raise UserError(
+                        f"Experts get no adapters, so lora.targets names nothing in {name}."
+                    )
+                say(f"The experts and routers of {name} get no adapters, and stay as they are.")
+        if limit := self.main.backend.memory:
+            refuse_above(self.main.memory(), limit)
+        if advice := self.main.cramped():
+            say(f"Warning: {advice}.")
+
+    def sampler(self, replica: type[Replica] = Replica) -> Engine:
+        if len(self) == 1:
+            return self.main.sampler(replica)
+        return Samplers({key: model.sampler(replica) for key, model in self.items()})  # type: ignore[return-value]
+
+    def publish(self, engine: Engine, trained: Mapping[str, Params]) -> None:
+        for key, model in self.items():
+            if own := {name: trained[name] for name in model.trained}:
+                engine.publish(own, on_model(FROZEN, key) if model.lora else None)
+
+    def fused_attention(self) -> dict[str, bool]:
+        """Where every model has it."""
+        each = [model.fused_attention() for model in self.values()]
+        return {part: all(one[part] for one in each) for part in each[0]}

@@ -9,21 +9,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxagents.config.roles import FROZEN
 from jaxagents.models.decoder import Params
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.idleness import Idleness
 from jaxagents.rollout.runner import Rollout, rolling_out
 from jaxagents.support import hosts
 from jaxagents.support.threads import Job
-from jaxagents.training.model import Model
+from jaxagents.training.model import Models
 from jaxagents.training.sharing import own_share
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Tree
 
 Weights = Mapping[str, Params]
-"""Of each trained policy, by name."""
+"""By name."""
 
 
 class Sampled(NamedTuple):
@@ -34,7 +33,7 @@ class Sampled(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, model: Model, engine: Engine, lag: int) -> None:
+    def __init__(self, models: Models, engine: Engine, lag: int) -> None:
         if lag and not hasattr(engine, "fork"):
             raise UserError("With rollout.lag, an engine needs a `fork` method.")
         self.lag, self.idleness = lag, Idleness()
@@ -42,15 +41,15 @@ class Pipeline:
         """The version of the latest weights."""
         self.older: deque[Weights] = deque(maxlen=lag)
         """The versions before that, oldest first. A checkpoint holds them too."""
-        self._model, self._engines = model, [engine]
+        self._models, self._engines = models, [engine]
         self._latest: Weights = {}
         self._versions: list[int | None] = [None] * (lag + 1)
         self._jobs: dict[int, Job[Sampled]] = {}
 
-    def begin(self, frozen: Params | None, latest: Weights, older: Sequence[Weights]) -> None:
+    def begin(self, frozen: Weights, latest: Weights, older: Sequence[Weights]) -> None:
         engine = self._engines[0]
         if frozen:
-            engine.publish({FROZEN: frozen})
+            engine.publish(frozen)
         self.use(engine)
         self._latest = latest
         if self.lag:
@@ -75,7 +74,7 @@ class Pipeline:
         self.cancel(step)
         engine = self._engine_of(step)
         config = replace(config, version=self._version_of(step))
-        own = own_share(rollouts, hosts.of(self._model.sampler_mesh))
+        own = own_share(rollouts, hosts.of(self._models.main.sampler_mesh))
 
         async def sample() -> Sampled:
             trees = await rolling_out(config, engine, own, self.idleness, alone=not self.lag)
@@ -119,9 +118,9 @@ class Pipeline:
         lane, version = step % len(self._engines), self._version_of(step)
         if self._versions[lane] != version:
             weights = [*self.older, self._latest][version - self.step - 1]
-            self._engines[lane].publish(weights, FROZEN if self._model.lora else None)
+            self._models.publish(self._engines[lane], weights)
             self._versions[lane] = version
         return self._engines[lane]
 
     def _copy(self) -> Weights:
-        return {name: self._model.frozen(params) for name, params in self._latest.items()}
+        return {name: self._models.of(name).frozen(params) for name, params in self._latest.items()}

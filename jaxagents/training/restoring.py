@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from jaxagents.config.roles import CRITIC, START
+from jaxagents.config.roles import CRITIC
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
@@ -12,7 +12,7 @@ from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.support import hosts
 from jaxagents.support.progress import say
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.model import Models, find_models
 from jaxagents.training.pipeline import Weights
 from jaxagents.training.trainer import Trainer
 from jaxagents.training.warm_start import starting_weights
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def latest_states(
-    folder: RunFolder, trainer: Trainer, model: Model
+    folder: RunFolder, trainer: Trainer, models: Models
 ) -> tuple[int, dict[str, TrainState], list[Weights]]:
     """The step, its states, and the older weights of its lag. Step 0 has neither."""
     checkpoints, layouts = folder.checkpoints, trainer.state_layouts()
@@ -30,7 +30,7 @@ def latest_states(
     def read(step: int) -> tuple[dict[str, TrainState], list[Weights]]:
         states = {name: checkpoints.state(step, name, layout) for name, layout in layouts.items()}
         policies = {name: layouts[name].params for name in layouts if name != CRITIC}
-        return states, checkpoints.older(step, trainer.pipeline.lag, policies, model.dtype)
+        return states, checkpoints.older(step, trainer.pipeline.lag, policies, models.main.dtype)
 
     for step in reversed([step for step in checkpoints.steps() if step]):
         if CRITIC in layouts and not checkpoints.holds(step, CRITIC):
@@ -44,19 +44,22 @@ def latest_states(
     return 0, {}, []
 
 
-def start_weights(folder: RunFolder, trainer: Trainer, model: Model) -> Params:
+def start_weights(folder: RunFolder, trainer: Trainer, models: Models) -> dict[str, Params]:
     """Damaged ones are made again, if the model and the warm start still give the same."""
-    layout = model.layout(model.start_dtype)
-    if start := _on_every_host(lambda: folder.checkpoints.weights(0, START, layout)):
+
+    def read() -> dict[str, Params]:
+        return {k: folder.checkpoints.start(k, m.layout(m.start_dtype)) for k, m in models.items()}
+
+    if start := _on_every_host(read):
         return start
     problem = f"{folder.location}/checkpoints/0 is damaged, and cannot be rebuilt"
     way_out = "Restore it from a copy, or export a later step and train that in a new folder."
     try:
-        source = Model(find_model(model.config.model.name), model.config, trainer.needs)
-        start = starting_weights(source, trainer.rollout_config)
+        sources = Models(find_models(models.config), models.config, trainer.needs)
+        start = {key: starting_weights(one, trainer.rollout_config) for key, one in sources.items()}
     except UserError as error:
         raise UserError(f"{problem}: {error} {way_out}") from error
-    if model.learns and int(checksum(start)) != folder.inputs().start:
+    if models.main.learns and int(checksum(start)) != folder.inputs().start:
         raise UserError(f"{problem}: the model is not known to give the same weights. {way_out}")
     if 0 in folder.checkpoints.steps():
         _set_aside(folder, 0)

@@ -5,18 +5,17 @@ from functools import cached_property
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.roles import trained_weights
+from jaxagents.config.roles import learning_rates
 from jaxagents.data.mixing import TaskStream, question_key
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support import hosts
-from jaxagents.text.chat import Chat
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.data_checks import check_sets
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator
 from jaxagents.training.method import Method
-from jaxagents.training.model import Model
+from jaxagents.training.model import Models
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.errors import UserError
 
@@ -29,7 +28,8 @@ class Setup:
     ) -> None:
         self.config, self.team, self.method = config, TeamSpec(config, stored), Method(config)
         self.team.check_reward()
-        if config.steps and not trained_weights(config):
+        self.learning_rates = learning_rates(config)
+        if config.steps and not self.learning_rates:
             raise UserError("No role is trained, so there is nothing to take steps for.")
         self.corpora = corpora or Corpora(config)
         self._shares_data = corpora is not None
@@ -58,10 +58,14 @@ class Setup:
         _ = self.tasks
         check_sets(self.config, self.training, self.held_out, quiet=self._shares_data)
 
-    def evaluator(self, model: Model) -> Evaluator:
-        samplers = hosts.of(model.sampler_mesh)
-        return Evaluator(self.config, self.team, model.chat, self.corpora, self.questions, samplers)
+    def evaluator(self, models: Models) -> Evaluator:
+        samplers = hosts.of(models.main.sampler_mesh)
+        return Evaluator(
+            self.config, self.team, models.chats, self.corpora, self.questions, samplers
+        )
 
-    def training_rollouts(self, chat: Chat) -> RolloutConfig:
+    def training_rollouts(self, models: Models) -> RolloutConfig:
         corpus = self.corpora.for_sets(self.training)
-        return replace(self.team.rollout_config(chat, training=True), open_search=corpus.open)
+        return replace(
+            self.team.rollout_config(models.chats, training=True), open_search=corpus.open
+        )

@@ -7,48 +7,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents.config.roles import FROZEN, POLICY, START, samples_from_start, trained_weights
+from jaxagents.config.roles import (
+    FROZEN,
+    POLICY,
+    kind_of,
+    on_model,
+    samples_from_start,
+    trained_weights,
+)
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged
 from jaxagents.runs.folder import RunFolder
-from jaxagents.training.model import Model
+from jaxagents.training.model import Model, Models
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 
 
 @dataclass(frozen=True)
 class StoredWeights:
-    model: Model
-    folder: RunFolder | Callable[[], Params]
-    """For a recipe that has no run, a function that gives its starting weights."""
+    models: Models
+    folder: RunFolder | Callable[[Model], Params]
+    """For a recipe that has no run, a function that gives a model's starting weights."""
     step: int
 
-    def start(self) -> Params:
+    def start(self, model: Model) -> Params:
         if callable(self.folder):
-            return self.folder()
-        return self.folder.checkpoints.weights(0, START, self.model.layout(self.model.start_dtype))
+            return self.folder(model)
+        return self.folder.checkpoints.start(model.key, model.layout(model.start_dtype))
 
     def trained(self, name: str) -> Params:
         """What was trained under this name: a whole model, or an adapter."""
-        programs = self.model.learner().programs
+        model = self.models.of(name)
+        programs = model.learner().programs
         if self.step and not callable(self.folder):
             return self.folder.checkpoints.weights(self.step, name, programs.state_layout.params)
-        return programs.start({}, np.zeros(2, np.uint32)) if self.model.lora else self.start()
+        return programs.start({}, np.zeros(2, np.uint32)) if model.lora else self.start(model)
 
     def whole(self, name: str = POLICY) -> Params:
         """A plain model in float32, with any adapter merged."""
-        if name == FROZEN:
-            return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), self.start())
-        if name not in trained_weights(self.model.config):
-            raise UserError("The run has no shared policy, as each trained role has an adapter.")
-        if self.model.lora:
-            return merged(self.start(), self.trained(name), self.model.arch.adapter_scale)
+        model = self.models.of(name)
+        if kind_of(name) == FROZEN:
+            return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), self.start(model))
+        if name not in model.trained:
+            raise UserError(
+                "The run has no shared policy, as each trained role has its own weights."
+            )
+        if model.lora:
+            return merged(self.start(model), self.trained(name), model.arch.adapter_scale)
         return self.trained(name)
 
     def publish_to(self, engine: Engine) -> Engine:
-        config = self.model.config
-        if samples_from_start(config):
-            engine.publish({FROZEN: self.start()})
-        trained = {name: self.trained(name) for name in trained_weights(config)}
-        engine.publish(trained, FROZEN if self.model.lora else None)
+        config = self.models.config
+        for key, model in self.models.items():
+            if samples_from_start(config, key):
+                engine.publish({on_model(FROZEN, key): self.start(model)})
+        self.models.publish(engine, {name: self.trained(name) for name in trained_weights(config)})
         return engine

@@ -1,23 +1,27 @@
 """The teacher: a frozen model that scores the student's tokens, and is not needed afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxagents.config.roles import POLICY, START, TEACHER, trained_weights
-from jaxagents.learning.learner import ScorePack
+from ml_collections import ConfigDict
+
+from jaxagents.config.roles import POLICY, START, TEACHER, model_names, trained_weights
+from jaxagents.models.architecture import Architecture
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.storage import in_bucket
 from jaxagents.support.hub import read_json
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.annotation import Score
+from jaxagents.training.model import Model, Models, architecture_of, find_model
 from jaxagents.training.setup import Setup
 from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.types.errors import UserError
 
 
 class Teacher(NamedTuple):
-    load: Callable[[], ScorePack]
+    load: Callable[[], Score]
     record: dict[str, float]
     """If it is a run: the step that teaches, and the tokens and seconds that it took."""
 
@@ -27,11 +31,26 @@ def needs_teacher(setup: Setup) -> bool:
     return TEACHER in setup.method.needs and setup.config.teacher.source != START
 
 
-def check_teacher(source: str, step: int | None, student: Model) -> Teacher:
+def _run_of(source: str) -> RunFolder | None:
+    is_run = in_bucket(source) or "format" in read_json(Path(source).expanduser() / "config.json")
+    return RunFolder(source) if is_run else None
+
+
+def teacher_architecture(
+    config: ConfigDict, needs: Collection[str], student: Architecture
+) -> Architecture | None:
+    """It fetches no weights. A teacher that is trained first has the student's model."""
+    if TEACHER not in needs or (source := config.teacher.source) == START:
+        return None
+    if not source:
+        return student
+    return architecture_of(str(folder.model) if (folder := _run_of(source)) else source)
+
+
+def check_teacher(source: str, step: int | None, setup: Setup, students: Models) -> Teacher:
     """Refuses a teacher that does not fit. `source` is a run, a model folder or a hub name."""
-    config, stored, record = student.config, None, dict[str, float]()
-    if in_bucket(source) or "format" in read_json(Path(source).expanduser() / "config.json"):
-        folder = RunFolder(source)
+    config, stored, record = setup.config, None, dict[str, float]()
+    if folder := _run_of(source):
         theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
         if trained_weights(theirs) != [POLICY]:
             raise UserError(
@@ -39,22 +58,26 @@ def check_teacher(source: str, step: int | None, student: Model) -> Teacher:
                 "weights, and give that folder as teacher.source."
             )
         record["step"] = step = folder.step(step)
-        stored = StoredWeights(Model(folder.checked_model(), theirs), folder, step)
+        stored = StoredWeights(Models(folder.checked_models(theirs), theirs), folder, step)
         taken = folder.metrics_until(step)
         record |= {cost: sum(line[cost] for line in taken) for cost in ("tokens", "time/step")}
-    model = Model(stored.model.folder if stored else find_model(source), config)
-    tokens = [one.chat.vocabulary.tokenizer.get_vocab() for one in (model, student)]
-    if tokens[0] != tokens[1]:
-        raise UserError(
-            f"The teacher {source} has another tokenizer than the student, so it cannot score the "
-            "student's tokens."
-        )
+    model = Model(folder.model if folder else find_model(source), config, key=None)
+    for key in sorted(setup.method.students()):
+        if not model.chat.vocabulary.agrees_with(students[key].chat.vocabulary):
+            raise UserError(
+                f"The teacher {source} has another tokenizer than the student "
+                f"{model_names(config)[key]}, so it cannot score the student's tokens."
+            )
 
-    def load() -> ScorePack:
+    def load() -> Score:
         if stored:
             params = model.frozen(stored.whole())
         else:
             params = load_weights(model.folder, model.arch, model.mesh, model.dtype)
-        return model.learner(lora=None).scorer(params)
+        # Its passes keep no activations, so packs that a student can train on fit too.
+        packs = max((one.pack_tokens for one in students.values() if one.trained), key=max)
+        model.pack_tokens = tuple(sorted({*packs, max(*packs, model.max_length)}))
+        learner = model.learner(lora=None)
+        return partial(learner.score, learner.scorer(params))
 
     return Teacher(load, record)

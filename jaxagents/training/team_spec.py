@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
@@ -154,7 +154,7 @@ class TeamSpec:
         return with_options(function, changes, f"eval.{section}")
 
     def rollout_config(
-        self, chat: Chat, *, scored: bool = True, training: bool = False
+        self, chats: Mapping[str, Chat], *, scored: bool = True, training: bool = False
     ) -> RolloutConfig:
         rollout = self._config.rollout
         default, named = roles_of(self._config)
@@ -172,7 +172,7 @@ class TeamSpec:
         return RolloutConfig(
             self._bound("team", training),
             self._bound("reward", training) if scored else None,
-            chat,
+            chats,
             named,
             default,
             tool_timeout=rollout.tool_timeout,

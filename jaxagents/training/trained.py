@@ -1,6 +1,7 @@
 """A team with its weights, ready to answer, be evaluated or be exported."""
 
 import html
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,10 +13,11 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import flatten, with_defaults
 from jaxagents.config.recipes import plain
-from jaxagents.config.roles import FROZEN
+from jaxagents.config.roles import FROZEN, kind_of, model_names, model_of, own_models, roles_of
 from jaxagents.config.unused import refuse_unused_servers
 from jaxagents.data.mixing import question_key
 from jaxagents.models.decoder import Params
+from jaxagents.models.tensor_names import text_model_path
 from jaxagents.models.weights import save_adapter
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.runs.checkpoints import Damaged
@@ -31,7 +33,7 @@ from jaxagents.training.data_checks import check_sets, refuse_unused_metric
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator, greedy
 from jaxagents.training.export import export_model, new_folder, weights_of
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.model import Model, Models, find_models
 from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.training.warm_start import starting_weights
@@ -75,7 +77,7 @@ class TrainedTeam:
             raise UserError("`run` takes a list of questions. For one, use `ask`.")
         tasks = [Task(q) if isinstance(q, str) else q for q in questions]
         corpus = self._corpora.for_sets([Dataset("the questions", tasks)], held_out_too=True)
-        rollout_config = self._team.rollout_config(self._model.chat, scored=False)
+        rollout_config = self._team.rollout_config(self._models.chats, scored=False)
         rollout_config = replace(rollout_config, open_search=corpus.open)
         rollout_config = rollout_config if self.config.eval.sample else greedy(rollout_config)
         rollouts = [Rollout(task, (self.config.seed, "ask", n)) for n, task in enumerate(tasks)]
@@ -93,21 +95,24 @@ class TrainedTeam:
 
         Args:
             folder: A new or empty folder.
-            role: Whose weights, if roles have adapters of their own. `policy` is the shared one.
+            role: Whose weights, if roles have weights of their own. `policy` is the shared one.
             adapter: Writes just the LoRA adapter, as peft loads it.
         """
         path, name = new_folder(folder), weights_of(self.config, role)
+        model = self._models.of(name)
         if not adapter:
-            export_model(self._model, self._read(lambda stored: stored.whole(name)), path)
+            export_model(model, self._read(lambda stored: stored.whole(name)), path)
             return
-        if not self._model.lora or name == FROZEN:
+        if not model.lora or kind_of(name) == FROZEN:
             raise UserError("These weights have no adapter. A run has them if lora.rank is set.")
-        base = None if self.config.warm_start.steps else self.config.model.name
+        base = None if self.config.warm_start.steps else model_names(self.config)[model.key]
         if base is None:
             say("The adapter goes on the warm-started model, which an export of step 0 writes.")
         weights = self._read(lambda stored: stored.trained(name))
         with building(path) as draft:
-            save_adapter(weights, self._model.arch, draft, base)
+            # The export of step 0 is a text model, whatever else the original held.
+            inside = text_model_path(read_json(model.folder / "config.json") if base else {})
+            save_adapter(weights, model.arch, draft, base, inside)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a trained team shows its run's report."""
@@ -132,7 +137,7 @@ class TrainedTeam:
         if not folder or any(key.endswith("reward_options.metric") for key in self._overridden):
             refuse_unused_metric(self.config, [], sets)
         trained_on = self._trained_on()
-        evaluator = Evaluator(self.config, team, self._model.chat, self._corpora, trained_on)
+        evaluator = Evaluator(self.config, team, self._models.chats, self._corpora, trained_on)
         unknown = dict.fromkeys(("left_out", "seen") if folder and not trained_on else ())
         engine, history = self._sampler, folder.history(self.step) if folder else None
         for one in sets:
@@ -169,24 +174,36 @@ class TrainedTeam:
         return TeamSpec(self.config, self._folder.inputs())
 
     @cached_property
-    def _model(self) -> Model:
-        files = self._folder.checked_model() if self._folder else find_model(self.config.model.name)
-        return Model(files, self.config)
+    def _models(self) -> Models:
+        if self._folder is None:
+            return Models(find_models(self.config), self.config)
+        self._refuse_other_models(self._folder.config())
+        return Models(self._folder.checked_models(self.config), self.config)
+
+    def _refuse_other_models(self, stored: ConfigDict) -> None:
+        before, names = model_names(stored), model_names(self.config)
+        for role in own_models(self.config):
+            key = model_of(roles_of(self.config)[1][role].weights)
+            if key and os.path.abspath(before.get(key, "")) != os.path.abspath(names[key]):
+                raise UserError(
+                    f"The run did not store {names[key]} for roles.{role}.model. To score other "
+                    "models, give `eval` a recipe in place of the run."
+                )
 
     @cached_property
     def _sampler(self) -> Engine:
-        return self._read(lambda stored: stored.publish_to(self._model.sampler()))
+        return self._read(lambda stored: stored.publish_to(self._models.sampler()))
 
     def _read(self, use: Callable[[StoredWeights], T]) -> T:
         """A run that is still training may prune the latest checkpoint while it is read."""
-        model, folder = self._model, self._folder
+        models, folder = self._models, self._folder
 
-        def untrained() -> Params:
-            return starting_weights(model, self._team.rollout_config(model.chat))
+        def untrained(model: Model) -> Params:
+            return starting_weights(model, self._team.rollout_config(models.chats))
 
         while True:
             try:
-                result = use(StoredWeights(model, folder or untrained, self.step))
+                result = use(StoredWeights(models, folder or untrained, self.step))
                 self._follows = False
                 return result
             except Damaged:

@@ -13,10 +13,12 @@ import numpy as np
 from jaxagents.config.recipes import Recipe, build_config
 from jaxagents.config.roles import (
     CRITIC,
+    FROZEN,
     START,
     TEACHER,
+    model_of,
+    on_model,
     samples_from_start,
-    trained_weights,
 )
 from jaxagents.config.unused import check_unused
 from jaxagents.credit.assignment import as_credits
@@ -29,17 +31,17 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
 from jaxagents.runs.scores import History
 from jaxagents.support import hosts
-from jaxagents.training.annotation import with_teacher, with_values
+from jaxagents.training.annotation import Score, refuse_unreadable, with_teacher, with_values
 from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.health import Health, refuse_outages
 from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.model import Models, find_models
 from jaxagents.training.pipeline import Pipeline, Weights
 from jaxagents.training.setup import Setup
 from jaxagents.training.sharing import exchange
 from jaxagents.training.step_clock import StepClock
-from jaxagents.training.teacher import check_teacher, needs_teacher
+from jaxagents.training.teacher import check_teacher, needs_teacher, teacher_architecture
 from jaxagents.training.warm_start import starting_weights
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
@@ -56,22 +58,30 @@ class StepResult:
 class Trainer:
     """Holds the weights, and takes steps with the engine that it is given. It writes no files."""
 
-    def __init__(self, setup: Setup, model: Model, engine: Engine) -> None:
+    def __init__(self, setup: Setup, models: Models, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise UserError("An engine needs counts, submit, advance, reset, publish and withdraw.")
-        self.config, self.learner = setup.config, model.learner()
-        self.pipeline = Pipeline(model, engine, setup.config.rollout.lag)
-        self.rollout_config = setup.training_rollouts(model.chat)
+        self.config, model = setup.config, models.main
+        self.learners = {
+            key: one.learner() for key, one in models.items() if one.trained or not key
+        }
+        """By the model's key."""
+        self.pipeline = Pipeline(models, engine, setup.config.rollout.lag)
+        self.rollout_config = setup.training_rollouts(models)
         self.needs = setup.method.needs
         self.lowest_reward: float | None = None
         """The least that a finished episode earned, in the last step that had one."""
         self.states: dict[str, TrainState] = {}
-        """The shared policy, each role's own adapter, and the critic, where the run has them."""
-        self._setup, self._model, self._method = setup, model, setup.method
+        """The shared policy, roles' own adapters and models, and any critic."""
+        self._setup, self._models, self._method = setup, models, setup.method
+        self._main, self._share = model, self.learners[""].share
         self._critic = model.learner(critic=True) if CRITIC in setup.method.needs else None
-        self._policies = trained_weights(setup.config)
-        self._base: Params | None = None
-        self._fixed: dict[str, ScorePack] = {}
+        if self._critic:
+            refuse_unreadable(models, setup.method)
+        self._rates = setup.learning_rates
+        self._bases: dict[str, Params] = {}
+        self._references: dict[str, ScorePack] = {}
+        self._teacher: Score = self._score_by_start
         self._samplers, self._counts = hosts.of(model.sampler_mesh), Counter[str]()
         self._own: frozenset[int] | None = None
         self._evals: list[dict[str, Any]] = []
@@ -93,42 +103,47 @@ class Trainer:
         check_unused(config, recipe, TEACHER in setup.method.needs)
         setup.check_data()
         refuse_unused_metric(config, setup.training, setup.held_out)
-        model = Model(find_model(config.model.name), config, setup.method.needs)
-        teacher = (
-            check_teacher(config.teacher.source, None, model) if needs_teacher(setup) else None
-        )
+        models, teacher = Models(find_models(config), config, setup.method.needs), None
+        models.main.teacher = teacher_architecture(config, setup.method.needs, models.main.arch)
+        if needs_teacher(setup):
+            teacher = check_teacher(config.teacher.source, None, setup, models)
         setup.corpora.check()
-        model.refuse_what_cannot_fit()
-        trainer = cls(setup, model, engine or model.sampler())
-        trainer.begin(
-            starting_weights(model, trainer.rollout_config),
-            teacher.load() if teacher and model.learns else None,
-        )
+        models.check()
+        trainer = cls(setup, models, engine or models.sampler())
+        score = teacher.load() if teacher and models.main.learns else None
+        trainer.begin(trainer.starting_weights(), score)
         return trainer
+
+    def starting_weights(self) -> dict[str, Params]:
+        return {key: starting_weights(m, self.rollout_config) for key, m in self._models.items()}
 
     def begin(
         self,
-        start: Params,
-        teacher: ScorePack | None = None,
+        starts: Mapping[str, Params],
+        teacher: Score | None = None,
         states: Mapping[str, TrainState] | None = None,
         older: Sequence[Weights] = (),
     ) -> None:
-        """Consumes `start`, which is the KL reference and what frozen roles and adapters run on."""
-        model = self._model
-        self._base = start if model.lora else None
-        if START in self.needs or self.config.teacher.source == START:
-            self._fixed[START] = self.learner.scorer(self._base or model.frozen(start))
-        if teacher := teacher or self._fixed.get(START):
-            self._fixed[TEACHER] = teacher
+        """Consumes each model's start: the KL reference, and the frozen weights."""
+        config, lora, self._teacher = self.config, self._main.lora, teacher or self._teacher
+        for key, learner in self.learners.items():
+            if lora:
+                self._bases[key] = starts[key]
+            if (START in self.needs or config.teacher.source == START) and self._models[
+                key
+            ].trained:
+                fixed = starts[key] if lora else self._models[key].frozen(starts[key])
+                self._references[key] = learner.scorer(fixed)
         for name, learner in self._learners().items():
-            if states or not model.learns:
+            start = starts[model_of(name)]
+            if states or not self._main.learns:
                 self.states[name] = (states or self.state_layouts())[name]
-            elif model.lora or name == CRITIC:
-                key = np.array([self.config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
-                self.states[name] = learner.init(learner.programs.start(start, key))
+            elif lora or name == CRITIC:
+                seed = np.array([config.seed % 2**32, zlib.crc32(name.encode())], np.uint32)
+                self.states[name] = learner.init(learner.programs.start(start, seed))
             else:
                 self.states[name] = learner.init(start)
-        frozen = start if samples_from_start(self.config) else None
+        frozen = {on_model(FROZEN, k): starts[k] for k in starts if samples_from_start(config, k)}
         self.pipeline.begin(frozen, self._weights(), older)
         self.publish()
 
@@ -138,15 +153,21 @@ class Trainer:
         return self.pipeline.step
 
     def _weights(self) -> Weights:
-        return {name: self.states[name].params for name in self._policies}
+        return {name: self.states[name].params for name in self._rates}
 
     def state_layouts(self) -> dict[str, TrainState]:
         return {name: learner.programs.state_layout for name, learner in self._learners().items()}
 
     def _learners(self) -> dict[str, Learner]:
-        return dict.fromkeys(self._policies, self.learner) | (
-            {CRITIC: self._critic} if self._critic else {}
-        )
+        policies = {name: self.learners[model_of(name)] for name in self._rates}
+        return policies | ({CRITIC: self._critic} if self._critic else {})
+
+    def _score_by_start(self, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
+        scores: dict[Call, np.ndarray] = {}
+        for key, scorer in self._references.items():
+            own = [call for call in calls if model_of(call.weights) == key]
+            scores |= self.learners[key].score(scorer, own)
+        return scores
 
     def take_step(self, tasks: Sequence[Task] | None = None) -> StepResult:
         """Every stage in turn. Its `trees` are those that this host learned from."""
@@ -154,7 +175,7 @@ class Trainer:
         with clock.phase("rollout"):
             trees = self.roll_out(tasks)
         credits, learned = {}, {}
-        if self._model.learns:
+        if self._main.learns:
             with clock.phase("credit"):
                 batch = self.annotate(trees)
                 with clock.phase("learner_idle/credit"):
@@ -169,7 +190,7 @@ class Trainer:
             self.pipeline.after_update(self._weights())
         self.publish()
         sampled = sum(map(Counter, hosts.share(self._counts)), Counter[str]())
-        fused = self._model.fused_attention()
+        fused = self._models.fused_attention()
         metrics = {
             "step": self.step,
             **rollout_metrics(trees, credits),
@@ -201,7 +222,7 @@ class Trainer:
         rollouts, mine, self._counts = pipeline.finish(step)
         whole = not all(rule.reach for rule in self._method.rules)
         trees, self._own = exchange(
-            mine, rollouts, self._samplers, hosts.of(self._model.mesh), whole
+            mine, rollouts, self._samplers, hosts.of(self._main.mesh), whole
         )
         refuse_outages(trees, config.rollout.max_excluded)
         episodes = [episode for tree in trees for episode in tree.scored]
@@ -213,23 +234,21 @@ class Trainer:
 
     def annotate(self, trees: Sequence[Tree]) -> Batch:
         """The batch that credit rules read, with the teacher's and the critic's scores."""
-        model, method, share = self._model, self._method, self.learner.share
+        model, method, share = self._main, self._method, self._share
         batch = method.batch(self.step + 1, trees, self._own)
         if model.backend.frees_early:
             self._withdraw()
         if TEACHER in self.needs:
-            batch = with_teacher(
-                batch, method, partial(self.learner.score, self._fixed[TEACHER]), share
-            )
+            batch = with_teacher(batch, method, self._teacher, share)
         if self._critic:
-            weights = self._critic.scorer(overlay(self._base, self.states[CRITIC].params))
+            weights = self._critic.scorer(overlay(self._bases.get(""), self.states[CRITIC].params))
             critic, encode = partial(self._critic.score, weights), model.chat.vocabulary.encode
             batch = with_values(batch, method, critic, encode, model.max_length, share)
         return batch
 
     def credit(self, batch: Batch) -> dict[Call, Credit]:
         """Each role's credit rule. It changes nothing, so it can be called again."""
-        return self._method.credit(batch, self.learner.share)
+        return self._method.credit(batch, self._share)
 
     def update(self, batch: Batch, credits: Credits) -> dict[str, Any]:
         """Trains on the calls in `credits`, which may be bare advantages. Returns the metrics."""
@@ -237,14 +256,10 @@ class Trainer:
         if strays := given.keys() - set(batch.calls):
             role = min(call.role for call in strays)
             raise UserError(f"A call of {role!r} has credit, but is not among `batch.calls`.")
-        share, table = self.learner.share, self._method.loss_table(batch, given)
+        share, table = self._share, self._method.loss_table(batch, given)
         targets = [t for t in table if batch.own is None or t.tree_index in batch.own]
         value_targets = value_table(batch, given, share) if self._critic else {}
-        anchor: Anchor | None = self._fixed.get(config.loss.anchor)
-        taught = any(TEACHER in rule.needs for rule in self._method.rules)
-        if config.loss.anchor == TEACHER and taught and any(t.kl_weight for t in table):
-            rest = [target.call for target in targets if target.call not in batch.teacher]
-            anchor = batch.teacher | self.learner.score(self._fixed[TEACHER], rest)
+        anchors = self._anchors(batch, targets)
         scale = learning_rate(self.step + 1, 1.0, schedule.warmup_steps, schedule.decay_steps)
 
         def fit(name: str, learner: Learner, own: Sequence[Target], peak: float) -> UpdateStats:
@@ -252,8 +267,8 @@ class Trainer:
                 self.states[name],
                 own,
                 scale * peak,
-                base=self._base,
-                anchor=anchor,
+                base=self._bases.get(model_of(name)),
+                anchor=anchors.get(model_of(name)),
                 minibatches=config.learner.minibatches,
                 epochs=config.learner.epochs,
                 make_room=self._withdraw,
@@ -262,14 +277,12 @@ class Trainer:
 
         all_stats, lag = [], self.pipeline.lag
         self.pipeline.before_update()
-        for name in self._policies:
+        for name, rate in self._rates.items():
             own = [target for target in targets if target.call.weights == name]
-            all_stats.append(fit(name, self.learner, own, schedule.learning_rate))
-        cap = self._model.importance_cap if lag else None
+            all_stats.append(fit(name, self.learners[model_of(name)], own, rate))
+        cap = self._main.importance_cap if lag else None
         roles = {call.role for call in batch.calls}
-        metrics = update_metrics(
-            UpdateStats.of_all(all_stats), roles, anchor is not None, cap, share
-        )
+        metrics = update_metrics(UpdateStats.of_all(all_stats), roles, bool(anchors), cap, share)
         if self._critic:
             stats = fit(
                 CRITIC, self._critic, [*value_targets.values()], config.critic.learning_rate
@@ -279,6 +292,15 @@ class Trainer:
         metrics |= {"lag": min(self.step, lag)} if lag else {}
         self.pipeline.after_update(self._weights())
         return metrics | {"learning_rate": scale * schedule.learning_rate}
+
+    def _anchors(self, batch: Batch, targets: Sequence[Target]) -> Mapping[str, Anchor]:
+        """Each model's KL reference. A teacher scores no call twice."""
+        if self.config.loss.anchor != TEACHER or TEACHER not in self.needs:
+            return self._references if self.config.loss.anchor == START else {}
+        students = self._method.students()
+        calls = (target.call for target in targets if model_of(target.call.weights) in students)
+        scores = {**batch.teacher, **self._teacher([c for c in calls if c not in batch.teacher])}
+        return dict.fromkeys(students, scores)
 
     def publish(self) -> None:
         """Gives the engine the latest weights."""
@@ -290,7 +312,7 @@ class Trainer:
         if not setup.held_out:
             raise UserError("There is no data to evaluate on. Set data.eval.")
         evaluator, history = (
-            setup.evaluator(self._model),
+            setup.evaluator(self._models),
             History(self._evals, self.lowest_reward),
         )
         done = [
@@ -303,11 +325,13 @@ class Trainer:
     def export(self, folder: str | PathLike, *, role: str | None = None) -> None:
         """Writes trained weights as a Hugging Face model folder, with any adapter merged."""
         path, name = new_folder(folder), weights_of(self.config, role)
-        if name not in self._policies:
+        if name not in self._rates:
             raise UserError("A Trainer exports only weights that it trains.")
-        params, scale = self.states[name].params, self._model.arch.adapter_scale
-        export_model(self._model, merged(self._base, params, scale) if self._base else params, path)
+        model, params = self._models.of(name), self.states[name].params
+        if model.lora:
+            params = merged(self._bases[model.key], params, model.arch.adapter_scale)
+        export_model(model, params, path)
 
     def _withdraw(self) -> None:
         self.pipeline.withdraw()
-        self._model.backend.after_freeing()
+        self._main.backend.after_freeing()

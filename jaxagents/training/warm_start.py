@@ -9,6 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxagents.config.functions import resolve
+from jaxagents.config.roles import model_names
 from jaxagents.credit.table import imitation_table
 from jaxagents.learning.optimizer import Optimizer, learning_rate
 from jaxagents.models.decoder import Params
@@ -28,10 +29,10 @@ _KEYED_STEPS = range(1, 5)  # One batch may lack the rare kind of example that a
 
 
 def starting_weights(model: Model, rollout_config: RolloutConfig) -> Params:
-    """The model's weights, after the warm start if the config has one."""
+    """The model's weights, after any warm start. A frozen role's own model gets none."""
     if not model.learns:
         return model.layout(model.start_dtype)
-    if not model.config.warm_start.steps:
+    if not model.config.warm_start.steps or (model.key and not model.trained):
         return load_weights(model.folder, model.arch, model.mesh, model.start_dtype)
     params = _warm_start(model, rollout_config, model.config)
     return params if model.start_dtype == np.float32 else cast(params, model.start_dtype)
@@ -45,9 +46,13 @@ def _warm_start(model: Model, rollout_config: RolloutConfig, config: ConfigDict)
     def calls_of(step: int) -> list[Call]:
         rng = np.random.default_rng([section.seed, step])
         try:
-            return [
-                as_call(one, rollout_config) for _ in range(section.batch) for one in source(rng)
-            ]
+            shown = [one for _ in range(section.batch) for one in source(rng)]
+            own = (
+                one
+                for one in shown
+                if rollout_config.chat(one.role) is rollout_config.chats[model.key]
+            )
+            return [as_call(one, rollout_config) for one in own]
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
@@ -78,7 +83,9 @@ def _cache_entry(
 ) -> Path | None:
     """Only the shipped demos are cached. A user's source may change in ways that no key shows."""
     section = config.warm_start
-    shipped = is_tiny(config.model.name) and str(section.source).startswith("jaxagents.")
+    shipped = is_tiny(model_names(config)[model.key]) and str(section.source).startswith(
+        "jaxagents."
+    )
     if not shipped or jax.process_count() > 1:
         return None
     calls = [call for step in _KEYED_STEPS for call in calls_of(step)]

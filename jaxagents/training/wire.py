@@ -1,6 +1,7 @@
 """Trees as JSON, to pass between hosts: whole, or in outline."""
 
 import json
+from base64 import b64decode, b64encode
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -25,15 +26,18 @@ class Shown:
 
 def to_wire(tree: Tree) -> dict[str, Any]:
     index_of = {call: index for index, call in enumerate(tree.calls)}
+    routes: dict[bytes, int] = {}
 
     def call(one: Call) -> dict[str, Any]:
         links = {"reply": vars(one.reply), "parents": [index_of[p] for p in one.parents]}
-        return vars(one) | links | {"inputs": (), "prompt": ()}
+        own = [routes.setdefault(route, len(routes)) for route in one.routes]
+        return vars(one) | links | {"inputs": (), "prompt": (), "routes": own}
 
     prompts = [one.prompt for one in index_of]
     return {
         "prompts": [(i, base, n, prompts[i][n:]) for i, base, n in shared_prefixes(prompts)],
         "calls": list(map(call, index_of)),
+        "routes": [b64encode(route).decode() for route in routes],
         "episodes": [_episode(one, index_of) for one in tree.episodes],
     }
 
@@ -43,10 +47,12 @@ def from_wire(sent: dict[str, Any], task: Task) -> Tree:
     for index, base, shared, rest in sent["prompts"]:
         prompts[index] = prompts[base][:shared] + tuple(rest)
     calls: list[Call] = []
+    routes = list(map(b64decode, sent["routes"]))
     for index, one in enumerate(sent["calls"]):
         parents = tuple(calls[parent] for parent in one["parents"])
         links = {"reply": Reply(**_tuples(one["reply"])), "parents": parents}
-        calls.append(Call(**_tuples(one) | links | {"prompt": prompts[index]}))
+        tokens = {"prompt": prompts[index], "routes": tuple(routes[n] for n in one["routes"])}
+        calls.append(Call(**_tuples(one) | links | tokens))
 
     return Tree(task, [_from_episode(one, calls) for one in sent["episodes"]])
 

@@ -83,6 +83,9 @@ class Request:
     thinks: bool = False
     """Whether the prompt ends inside a thought."""
     trimmed: bool = False
+    top_p: float = 1.0
+    top_k: int = 0
+    """Zero is off."""
 
     @property
     def inputs(self) -> tuple:
@@ -102,6 +105,10 @@ class Completion:
     """An engine that works in text gives this in place of ids. Such a call cannot be trained."""
     error: str = ""
     """An outage, which excludes the episode."""
+    kept: list[float] = field(default_factory=list)
+    """With top-p or top-k, the probability that each cut left. Log-probs are from before it."""
+    routes: list[bytes] = field(default_factory=list)
+    """For each token of the prompt and the reply that was fed, its experts in each layer."""
 
 
 @runtime_checkable

@@ -55,7 +55,7 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Reply:
-    """What a role said. As a part of a later prompt it keeps the ids that were sampled."""
+    """What a role said. In a later prompt for the same tokenizer, it keeps its sampled ids."""
 
     text: str
     """The reply without its prefix, thinking, stop string and outer white space."""
@@ -69,6 +69,8 @@ class Reply:
     spoken: tuple[int, int] = field(default=(0, 0), repr=False)
     """The span of `ids` after the thinking and before the stop id."""
     prefix: str = field(default="", repr=False)
+    tokenizer: str = field(default="", repr=False)
+    """Which of the run's tokenizers `ids` are of."""
 
     def __str__(self) -> str:
         return self.text
@@ -100,6 +102,9 @@ class Call:
     """Whether its prompt lost trimmable text in order to fit."""
     inputs: tuple = field(default=(), repr=False)
     """All that decided the reply, apart from the weights and the random key."""
+    kept: tuple[float, ...] = field(default=(), repr=False)
+    routes: tuple[bytes, ...] = field(default=(), repr=False)
+    """These two are as in `Completion`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -16,9 +17,9 @@ from jaxagents.backends.offline import absent_devices
 from jaxagents.backends.placement import Placement
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
-from tests.paper_models import MODEL_OF
+from tests.paper_models import MODEL_OF, QWEN3_5_9B, QWEN3_30B_A3B
 
 pytestmark = pytest.mark.compiler
 LAYERS = 3
@@ -30,7 +31,7 @@ def compiler():
 
 
 def compiled(program, devices):
-    arch = Architecture.from_config(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
+    arch = read_architecture(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
     mesh = make_mesh(devices=absent_devices("h100", devices))
     placement = Placement(
         build_config("mhgpo"), arch, mesh, Backend("gpu", 60 << 30, present=False), ()
@@ -84,3 +85,73 @@ def test_a_plan_compiles_and_its_arithmetic_is_near_the_compilers(tmp_path, caps
     for one, phase in zip(programs, ("rollout", "rollout", "update"), strict=True):
         planned = sum(plan["always"].values()) + sum(plan[phase].values())
         assert one["peak_gb"] == pytest.approx(planned, rel=0.2)
+
+
+def programs_of(shape, hopper=True, **overrides):
+    config = build_config("mhgpo", {"lora.rank": 8} | overrides)
+    mesh = make_mesh(fsdp=2, tensor=2, devices=absent_devices("h100", 4))
+    backend = Backend("gpu", 60 << 30, present=False, is_hopper=hopper)
+    return dict(traced_programs(Placement(config, read_architecture(shape), mesh, backend, ())))
+
+
+def steps_of(traced):
+    program = Program(traced.lower().compile().as_text())
+    return program, [one for one, _ in program.walk()]
+
+
+def loops_in(steps):
+    return sum(one.operation in ("while", "conditional") for one in steps)
+
+
+def products_in(program, steps):
+    """Counted from shapes. A grouped kernel's rows are given, and each meets one expert."""
+    total = 0
+    for one in steps:
+        if one.operation == "dot" or re.search("mosaic_gpu|cublas", one.attributes):
+            arrays = [array for name in one.operands for array in program.named[name].results]
+            left = next(array for array in arrays if len(array.shape) > 1)
+            summed = re.search(r'lhs_contracting_dim[a-z"]*[=:][{[]([^]}]*)', one.attributes)
+            axes = map(int, re.findall(r"\d+", summed[1])) if summed else [-1]
+            total += math.prod(one.results[0].shape) * math.prod(left.shape[n] for n in axes)
+    return total
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["kernel", "plain"])
+def test_four_times_the_experts_take_few_more_products_and_decoding_gathers_none(hopper):
+    # With little else in the model, nearly all products are the experts'.
+    shape = QWEN3_30B_A3B | {"num_hidden_layers": 1, "vocab_size": 256, "num_attention_heads": 4}
+    counts = []
+    for total in (16, 64):
+        programs = programs_of(shape | {"num_experts": total}, hopper)
+        compiled = {name: steps_of(programs[name]) for name in ("decode", "gradient")}
+        counts.append([products_in(*one) for one in compiled.values()])
+        program, steps = compiled["decode"]
+        assert loops_in(steps) == 1
+        assert any("mosaic_gpu" in one.attributes for one in steps) == hopper
+        assert program.collective_bytes()["all-gather"] < 2 * 768 * 2048  # One expert's matrix.
+    assert counts[0][0] > 512 * 8 * 3 * 384 * 2048
+    assert all(1 <= more / fewer <= 1.5 for fewer, more in zip(*counts, strict=True))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        QWEN3_5_9B | {"num_hidden_layers": 2, "full_attention_interval": 2},
+        MODEL_OF["0.6b"]
+        | {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 1024},
+    ],
+    ids=["hybrid", "window"],
+)
+def test_newer_layers_have_no_loop_and_copy_no_pool(shape):
+    programs = programs_of(shape | {"vocab_size": 256})
+    for name, loops in (("prefill", 0), ("decode", 1)):
+        program, steps = steps_of(programs[name])
+        assert loops_in(steps) == loops
+        given = (
+            one.results[0]
+            for one in program.computations[program.entry]
+            if one.operation == "parameter"
+        )
+        pools = {array for array in given if len(array.shape) > 3 and array.bytes > 2**27}
+        assert pools
+        assert not [one for one in steps if one.operation == "copy" and one.results[0] in pools]

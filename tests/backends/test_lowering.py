@@ -8,16 +8,16 @@ from jaxagents.backends.backend import Backend
 from jaxagents.backends.compiling import traced_programs
 from jaxagents.backends.placement import Placement
 from jaxagents.config.recipes import build_config
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
-from tests.paper_models import MODEL_OF
+from tests.paper_models import MODEL_OF, QWEN3_5_9B, QWEN3_30B_A3B
 
 LAYERS, PACK = 2, 32_768
 KERNEL = {"cuda": "@__cudnn$fmha", "tpu": "@tpu_custom_call"}
 
 
-def lowered(platform, mesh, overrides):
-    arch = Architecture.from_config(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
+def lowered(platform, mesh, overrides, shape=MODEL_OF["0.6b"]):
+    arch = read_architecture(shape | {"num_hidden_layers": LAYERS})
     backend = Backend("gpu" if platform == "cuda" else "tpu", 60 << 30, present=False)
     placement = Placement(build_config("mhgpo", overrides), arch, make_mesh(*mesh), backend, ())
     assert max(placement.pack_tokens) == PACK
@@ -52,3 +52,23 @@ def test_without_fused_attention_no_program_calls_a_kernel():
     programs = lowered("cuda", (1, 1, 1), {"model.fused_attention": False})
     assert not any(KERNEL["cuda"] in text for text in programs.values())
     assert not re.search(rf"[<x]{PACK}x{PACK}x", programs["gradient"])
+
+
+def test_a_tpu_gets_ragged_products_whose_rows_do_not_grow_with_the_experts():
+    def rows(total):
+        programs = lowered(
+            "tpu", (1, 2, 2), {"lora.rank": 8}, QWEN3_30B_A3B | {"num_experts": total}
+        )
+        found = [re.findall(r"ragged_dot.* : \(tensor<(\w+)>", text) for text in programs.values()]
+        assert all(len(some) >= 3 for some in found)
+        return found
+
+    assert rows(32) == rows(128)
+
+
+@pytest.mark.slow
+def test_a_hybrid_lowers_for_a_tpu():
+    programs = lowered(
+        "tpu", (1, 2, 2), {"lora.rank": 8}, QWEN3_5_9B | {"full_attention_interval": 2}
+    )
+    assert all(KERNEL["tpu"] in text for text in programs.values())

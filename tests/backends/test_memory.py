@@ -9,14 +9,14 @@ from jaxagents.backends.memory import GB
 from jaxagents.backends.placement import Placement
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
 from tests.paper_models import MODEL_OF
 from tests.quick import train
 
 
 def placed(recipe, gigabytes, overrides=None, shape=None):
-    arch = Architecture.from_config(MODEL_OF[shape or recipe])
+    arch = read_architecture(MODEL_OF[shape or recipe])
     backend = Backend("gpu", gigabytes * GB, present=False)
     return Placement(build_config(recipe, overrides), arch, make_mesh(), backend, {"start"})
 
@@ -87,6 +87,8 @@ def test_a_plan_counts_each_version_in_flight_on_the_devices_that_hold_it(tmp_pa
     assert (shared["rollout"]["sampler"], shared["rollout"]["kv_pool"]) == (44.87, 12)
     assert (shared["update"]["sampler"], shared["update"]["kv_pool"]) == (29.92, 8)
     assert shared["always"]["older_weights"] == pytest.approx(2 * 14.96 / 8, abs=0.01)
+    assert main(["plan", "mhgpo", f"--config.model.name={tmp_path}", "--config.rollout.lag=1"]) == 0
+    assert "room for only a few calls" in capsys.readouterr().out
     apart = plan("rollout.lag=2", "mesh.sampler_devices=4")
     assert apart["rollout"]["kv_pool"] == 12
     assert "kv_pool" not in apart["update"] | apart["always"]

@@ -5,7 +5,7 @@ import pytest
 from jaxagents.cli import main
 from jaxagents.cli.bench import workloads
 from jaxagents.cli.bench.measure import forward_flops
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.families import read_architecture
 from jaxagents.support.hub import read_json
 from jaxagents.text.vocabulary import Vocabulary
 
@@ -40,6 +40,6 @@ def test_prompts_have_the_stated_length_and_flops_follow_the_parameters(smollm):
     for workload in workloads.SINGLE_ROLE.values():
         lengths = {len(Vocabulary(smollm).encode(prompt)) for prompt in workload.prompts(2)}
         assert lengths == {workload.prompt_tokens}
-    arch = Architecture.from_config(read_json(smollm / "config.json"))
+    arch = read_architecture(read_json(smollm / "config.json"))
     assert forward_flops(arch, 1, 1, 0) == pytest.approx(2 * 134_515_008, rel=1e-3)
     assert forward_flops(arch, 0, 0, 1) == 30 * 2 * 2 * 576

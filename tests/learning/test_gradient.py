@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxagents.backends.cpu.backend import Cpu
 from jaxagents.credit.rules import decided
@@ -41,7 +42,7 @@ def random_targets(seed, count=24):
     ]
 
 
-def plain_gradient(folder, targets):
+def plain_gradient(folder, targets, scratch):
     import torch
 
     policy, anchor = reference_model(folder), reference_model(folder).requires_grad_(False)
@@ -64,12 +65,13 @@ def plain_gradient(folder, targets):
             loss = loss + target.kl_weight * ((theirs - mine).exp() - 1 - (theirs - mine))
             loss = loss - target.entropy_weight * entropy - target.imitation_weight * mine
     loss.backward()
-    return loss.item(), {name: tensor.grad.numpy() for name, tensor in policy.named_parameters()}
+    for tensor in policy.parameters():
+        tensor.data = tensor.grad
+    policy.save_pretrained(scratch / "plain")
+    return loss.item(), load_file(scratch / "plain/model.safetensors")
 
 
 def assert_matches_plain(folder, scratch, targets, mesh, buckets, **settings):
-    from safetensors.numpy import load_file
-
     mesh = make_mesh(*mesh)
     arch, params = load(folder, mesh)
     settings.setdefault("attention", BlockwiseAttention(16))
@@ -79,11 +81,11 @@ def assert_matches_plain(folder, scratch, targets, mesh, buckets, **settings):
     grads, losses = learner.gradient(params, batch)
     save_weights(grads, arch, scratch)
     ours = load_file(scratch / "model.safetensors")
-    loss, plain = plain_gradient(folder, targets)
+    loss, plain = plain_gradient(folder, targets, scratch)
     assert float(sum(losses)) == pytest.approx(loss, rel=1e-4)
     assert ours.keys() == plain.keys()
     for name, expected in plain.items():
-        assert np.linalg.norm(ours[name] - expected) < 1e-4 * np.linalg.norm(expected), name
+        assert np.linalg.norm(ours[name] - expected) <= 1e-4 * np.linalg.norm(expected), name
     return [trie for prepared in batch for trie in prepared.tries]
 
 

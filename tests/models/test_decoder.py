@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxagents.models.architecture import Architecture, rope_frequencies
+from jaxagents.models.families import read_architecture
+from jaxagents.models.rope import read_rope
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.weights import save_weights
 from jaxagents.support.hub import model_folder, read_json
@@ -13,6 +14,7 @@ from jaxagents.types.errors import UserError
 from tests.checkpoints import (
     FAMILIES,
     LLAMA3_ROPE,
+    VARIANTS,
     load,
     our_logits,
     reference_logits,
@@ -20,10 +22,10 @@ from tests.checkpoints import (
     write_checkpoint,
 )
 
-IDS = np.random.default_rng(0).integers(0, 256, 48).tolist()
+IDS = np.random.default_rng(0).integers(0, 256, 136).tolist()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_logits_match_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family)
     expected = reference_logits(reference_model(tmp_path), IDS)
@@ -63,24 +65,25 @@ def test_rope_is_read_in_both_spellings(spelling):
         return {"rope_parameters": {**(scaling or {}), "rope_theta": 500_000}}
 
     plain = [1, 0.0376060, 0.00141421, 5.31830e-5]
-    np.testing.assert_allclose(rope_frequencies(config(None), 8), plain, rtol=1e-5)
+    np.testing.assert_allclose(read_rope(config(None), 8).frequencies, plain, rtol=1e-5)
     llama3 = {**LLAMA3_ROPE, "original_max_position_embeddings": 8192}
     del llama3["rope_theta"]
-    assert rope_frequencies(config(llama3), 8)[-1] == pytest.approx(6.64787e-6, rel=1e-5)
+    assert read_rope(config(llama3), 8).frequencies[-1] == pytest.approx(6.64787e-6, rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; use gemma3, .*qwen3_moe"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"hidden_act": "gelu"}, "gelu"),
     ],
 )
 def test_what_the_decoder_cannot_do_is_refused(checkpoint, change, named):
     with pytest.raises(UserError, match=named):
-        Architecture.from_config(read_json(checkpoint / "config.json") | change)
+        read_architecture(read_json(checkpoint / "config.json") | change)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from tests.servers import answering, completion
 def annotated(chat, team, reward, annotator, **settings):
     sampler = Scripted(chat.vocabulary)
     seed = Rollout(Task("q"), (0,), Plan((Fork(8),)), lambda role: [annotator])
-    return roll_out(RolloutConfig(team, reward, chat, **settings), sampler, [seed])[0], sampler
+    return roll_out(RolloutConfig(team, reward, {"": chat}, **settings), sampler, [seed])[
+        0
+    ], sampler
 
 
 @pytest.mark.parametrize("replace", ["noop", "sample"])

@@ -44,7 +44,10 @@ def test_ten_times_the_turns_cost_ten_times_as_much(smollm, monkeypatch, tokenis
         tokenised.clear()
         tree = chatting(Chat(vocabulary), turns)
         monkeypatch.setattr(vocabulary, "decode", lambda ids: decoded.append(ids) or decode(ids))
-        log, sent = json.dumps(tree_record(tree, {}, vocabulary)), json.dumps(to_wire(tree))
+        log, sent = (
+            json.dumps(tree_record(tree, {}, lambda _: vocabulary)),
+            json.dumps(to_wire(tree)),
+        )
         return [*(sum(map(len, some)) for some in (read, tokenised, decoded)), len(log), len(sent)]
 
     # A first turn has no page, and a second has one for both branches.
@@ -63,7 +66,7 @@ def test_the_log_and_the_wire_give_every_prompt_back(byte_for_byte, chat, smollm
 
     for role in (Role(), Role(chat=False)):
         (tree,), _ = roll(chat, team_function, Fork(2), default_role=role)
-        logged = json.loads(json.dumps(tree_record(tree, {}, chat.vocabulary)))
+        logged = json.loads(json.dumps(tree_record(tree, {}, lambda _: chat.vocabulary)))
         assert [prompt_of(logged, call) for call in logged["calls"]] == [
             chat.vocabulary.tokenizer.decode(call.prompt) for call in tree.calls
         ]
@@ -72,6 +75,6 @@ def test_the_log_and_the_wire_give_every_prompt_back(byte_for_byte, chat, smollm
 
 
 def test_a_tool_use_before_a_fork_is_logged_once(chat):
-    logged = tree_record(chatting(chat, 2), {}, chat.vocabulary)
+    logged = tree_record(chatting(chat, 2), {}, lambda _: chat.vocabulary)
     assert [episode["tools"] for episode in logged["episodes"]] == [[0, 1], [0, 2]]
     assert [use["result"] for use in logged["tools"]] == [page(c["reply"]) for c in logged["calls"]]

@@ -14,13 +14,14 @@ from jaxagents.models.kernels.plain import PLAIN
 from jaxagents.models.lora import Lora, init_adapter, merged
 from jaxagents.models.sharding import heads_axis, make_mesh, replica_shape
 from jaxagents.sampling import replica
+from jaxagents.sampling.drawing import draw
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.paged_attention import PagedAttention
-from jaxagents.sampling.programs import SamplerSettings, draw
+from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.text.chat import Chat
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.types.engine import Choices, Request
+from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
 from tests.checkpoints import (
     END,
@@ -48,7 +49,9 @@ def make_sampler(folder, mesh=(1, 1, 1), path="tiled", **settings):
         axis = heads_axis(arch, mesh)
         attention = PagedAttention(KERNELS[path], replica_shape(mesh), axis, 160, tile=16)
     sizes = (1024, (8, 16), (64,), 4)
-    small = SamplerSettings(arch, VOCAB, (END,), 160, jnp.float32, attention, *sizes)
+    small = SamplerSettings(
+        arch, VOCAB, (END,), 160, jnp.float32, replica_shape(mesh), attention, *sizes
+    )
     sampler = Sampler(replace(small, **{"runs_ahead": path in KERNELS} | settings), mesh)
     sampler.publish({"policy": params})
     return sampler
@@ -219,7 +222,7 @@ def test_caches_follow_their_weights(checkpoint):
 )
 def test_a_stop_in_the_last_slot_is_no_cut(draws, limit, length, cut):
     call = LiveCall(Request((5,), limit), None)
-    call.extend(draws, [0.0] * len(draws), [0.0] * len(draws), (1, 106))
+    call.extend(Completion(draws), (1, 106))
     assert (call.finished, len(call.completion.ids), call.completion.cut) == (True, length, cut)
 
 

@@ -22,11 +22,11 @@ class ReachedTheModelError(Exception):
 
 @pytest.fixture(autouse=True)
 def no_model(monkeypatch):
-    def find_model(name):
+    def find_models(*_):
         raise ReachedTheModelError
 
     for module in (loop, trained):
-        monkeypatch.setattr(module, "find_model", find_model)
+        monkeypatch.setattr(module, "find_models", find_models)
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_a_stored_runs_metric_is_refused_only_if_it_is_given_again(file, tmp_pat
     stored = json.loads(json.dumps(as_stored(build_config("search_r1:small"))))
     monkeypatch.setattr(trained.RunFolder, "stored", lambda self: {"config": stored})
     monkeypatch.setattr(trained.RunFolder, "step", lambda self, wanted: 0)
-    monkeypatch.setattr(trained.RunFolder, "checked_model", loop.find_model)
+    monkeypatch.setattr(trained.RunFolder, "checked_models", loop.find_models)
     with pytest.raises(ReachedTheModelError):
         ja.load(tmp_path, trust=True).evaluate(file(SUMS))
     with pytest.raises(ja.UserError, match="applies to no task"):

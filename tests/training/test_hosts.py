@@ -125,7 +125,7 @@ def test_hosts_that_each_pack_their_share_train_as_one(processes, method, tmp_pa
     assert_same_updates(tmp_path / "many", tmp_path / "one")
     many, one = (lines(tmp_path / run / "metrics.jsonl")[-1] for run in ("many", "one"))
     for name in ("critic/explained", "roles/answerer/entropy", "roles/reranker/trained_tokens"):
-        assert many.get(name) == pytest.approx(one.get(name), rel=1e-2, abs=1e-3), name
+        assert many.get(name, 0) == pytest.approx(one.get(name, 0), rel=1e-2, abs=1e-3), name
 
 
 @pytest.mark.slow

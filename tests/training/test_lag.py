@@ -20,7 +20,8 @@ def config(lag, **overrides):
 
 
 def log_probs(trainer, params, calls):
-    return trainer.learner.score(trainer.learner.scorer(params), calls)
+    learner = trainer.learners[""]
+    return learner.score(learner.scorer(params), calls)
 
 
 @pytest.mark.parametrize("lag", [1, 2])

@@ -68,7 +68,7 @@ def test_adapters_start_at_the_reference_and_share_one_base(run):
     weights = trainer.pipeline.latest_engine()._replicas[0].weights
     assert len(weights) == 3
     assert len({id(one.params["layers"][0]["q"]) for one in weights.values()}) == 1
-    assert trainer._fixed["start"].args[0] is trainer._base
+    assert trainer._references[""].args[0] is trainer._bases[""]
     assert {
         leaf.shape[1:].count(2) for leaf in jax.tree.leaves(trainer.states["policy"].params)
     } == {1}

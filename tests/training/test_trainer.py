@@ -58,7 +58,7 @@ def test_an_advantage_set_by_hand_moves_its_reply(checkpoint, sign):
     with pytest.raises(ja.UserError, match="not among"):
         trainer.update(batch, {replace(chosen): 1.0})
     trainer.update(batch, {chosen: sign})
-    learner = trainer.learner
+    learner = trainer.learners[""]
     after = learner.score(learner.scorer(trainer.states["policy"].params), [chosen])[chosen]
     assert sign * (after.sum() - sum(chosen.log_probs)) > 0.01
     assert trainer.roll_out()  # It publishes first.

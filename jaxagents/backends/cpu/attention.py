@@ -90,13 +90,13 @@ class TiledAttention:
         return _plan_reads(tiles, rows // tile, tile, capacity), replies
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
+        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
     ) -> tuple[jax.Array, LayerPool]:
         positions, slots, (reads, replies) = tokens
         pool = LayerPool(pool.keys.at[slots].set(k), pool.values.at[slots].set(v))
-        softmax = _read_in_tiles(q, pool, positions, reads)
+        softmax = _read_in_tiles(q, pool, positions, reads, window)
         if replies is not None:
-            softmax = _read_replies(q, pool, positions, replies, softmax)
+            softmax = _read_replies(q, pool, positions, replies, softmax, window)
         return softmax.result(q.dtype)[0], pool
 
 
@@ -118,7 +118,9 @@ def _plan_reads(tiles: Sequence[_Tile], count: int, rows: int, capacity: int) ->
     return Reads(slots, depths, on_path, np.asarray(-(-used // CHUNK), np.int32))
 
 
-def _read_in_tiles(q: jax.Array, pool: LayerPool, positions: jax.Array, reads: Reads) -> Softmax:
+def _read_in_tiles(
+    q: jax.Array, pool: LayerPool, positions: jax.Array, reads: Reads, window: int
+) -> Softmax:
     tiles, rows, _ = reads.on_path.shape
     kv_heads = pool.keys.shape[1]
     queries = fold_heads(q.reshape(tiles, rows, *q.shape[1:]), kv_heads)
@@ -127,7 +129,7 @@ def _read_in_tiles(q: jax.Array, pool: LayerPool, positions: jax.Array, reads: R
         slots, depths, on_path = (
             jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, axis=-1) for x in reads[:3]
         )
-        visible = on_path & (depths[:, None] <= positions.reshape(tiles, rows, 1))
+        visible = on_path & _in_sight(positions.reshape(tiles, rows, 1) - depths[:, None], window)
         visible = jnp.repeat(visible, q.shape[1] // kv_heads, axis=1)[:, None]
         return softmax.add(queries, *_gather(pool, slots), visible)
 
@@ -136,7 +138,12 @@ def _read_in_tiles(q: jax.Array, pool: LayerPool, positions: jax.Array, reads: R
 
 
 def _read_replies(
-    q: jax.Array, pool: LayerPool, positions: jax.Array, replies: Replies, so_far: Softmax
+    q: jax.Array,
+    pool: LayerPool,
+    positions: jax.Array,
+    replies: Replies,
+    so_far: Softmax,
+    window: int,
 ) -> Softmax:
     queries, *start = (fold_heads(x[:, None], pool.keys.shape[1]) for x in (q, *so_far))
     last = positions - replies.starts
@@ -144,11 +151,15 @@ def _read_replies(
     def read_chunk(index: jax.Array, softmax: Softmax) -> Softmax:
         first = index * REPLY_CHUNK
         slots = jax.lax.dynamic_slice_in_dim(replies.slots, first, REPLY_CHUNK, axis=-1)
-        visible = first + jnp.arange(REPLY_CHUNK) <= last[:, None, None, None]
+        visible = _in_sight(last[:, None, None, None] - first - jnp.arange(REPLY_CHUNK), window)
         return softmax.add(queries, *_gather(pool, slots), visible)
 
     done = jax.lax.fori_loop(0, last.max() // REPLY_CHUNK + 1, read_chunk, Softmax(*start))
     return Softmax(*(unfold_heads(x, 1)[:, 0] for x in done))
+
+
+def _in_sight(behind: jax.Array, window: int) -> jax.Array:
+    return (behind >= 0) & (behind < window) if window else behind >= 0
 
 
 def _gather(pool: LayerPool, slots: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -15,12 +15,11 @@ from jaxagents.cli.bench.plain import PATHS
 from jaxagents.config.recipes import build_config
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.products import project
-from jaxagents.models.weights import load_weights
 from jaxagents.runs.usage import peak_gb
 from jaxagents.support import stopwatch
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.progress import say
-from jaxagents.training.model import Model, find_model
+from jaxagents.training.model import Model, Models, find_models
 from jaxagents.training.setup import Setup
 from jaxagents.training.trainer import Trainer
 from jaxagents.types.errors import UserError
@@ -48,7 +47,7 @@ def bench_team(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for path, (replica, learner) in reversed(PATHS.items()):
         say(f"Path: {path}")
         trainer.pipeline.use(model.sampler(replica))
-        trainer.learner = model.learner(kind=learner)
+        trainer.learners[""] = model.learner(kind=learner)
         paths[path] = _summary(
             [_time(trainer, model, 1, tasks) for _ in range(config.steps)], model
         )
@@ -66,10 +65,10 @@ def _start(setup: Setup) -> tuple[Model, Trainer]:
     config = setup.config
     if config.steps < 2:
         raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
-    model = Model(find_model(config.model.name), config)
-    trainer = Trainer(setup, model, model.sampler())
-    trainer.begin(load_weights(model.folder, model.arch, model.mesh))
-    return model, trainer
+    models = Models(find_models(config), config)
+    trainer = Trainer(setup, models, models.sampler())
+    trainer.begin(trainer.starting_weights())
+    return models.main, trainer
 
 
 def _time(trainer: Trainer, model: Model, number: int, tasks: Sequence[Task]) -> Step:

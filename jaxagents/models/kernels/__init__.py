@@ -1,4 +1,4 @@
-"""The three attention kernels that the accelerator's path calls, each on one device's heads."""
+"""The kernels that the accelerator's path calls, each on one device's share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,8 +8,13 @@ import jax
 Partial = tuple[jax.Array, jax.Array]
 """Attention over some of the keys, and the log of their total weight, whose last dimension is 1."""
 
+GroupedProduct = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""Rows [rows, in] sorted by group, weights [groups, out, in] and group sizes, to [rows, out]."""
+
 
 class Kernels(NamedTuple):
+    """For attention."""
+
     name: str
 
     masked: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]

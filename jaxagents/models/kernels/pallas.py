@@ -1,4 +1,4 @@
-"""The kernels on a TPU: splash attention, and a Pallas kernel that reads pages."""
+"""The kernels on a TPU: splash attention, a Pallas kernel for pages, and a ragged product."""
 
 import math
 from functools import partial
@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from jaxagents.models.decoder import KEPT
 from jaxagents.models.kernels import Kernels, Partial, plain
+from jaxagents.models.layer import KEPT
 from jaxagents.models.softmax import Softmax
 
 _SUBLANES = 8
@@ -108,6 +108,10 @@ def _read_pages(width: int, table: Any, lengths: Any, q: Any, *refs: Any) -> Non
     fetch(0)
     done = jax.lax.fori_loop(0, pages, read_page, Softmax.empty(queries))
     out[...], log_total[...] = done.result(out.dtype)
+
+
+def grouped(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(x, weights.mT, sizes)
 
 
 # A prefill tile's scores against itself are no larger than its queries, so XLA's own code will do.

@@ -4,20 +4,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents.models.kernels import Kernels, Partial
+from jaxagents.models.products import precision_for
 from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
 
 
 def masked(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
 ) -> jax.Array:
-    return _attend(q, k, v, mask & (jnp.arange(k.shape[1]) < lengths[:, None, None]))[0]
+    return attend(q, k, v, mask & (jnp.arange(k.shape[1]) < lengths[:, None, None]))[0]
 
 
 def causal(q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
-    return _attend(q, k, v, jnp.tri(q.shape[1], dtype=bool)[None])
+    return attend(q, k, v, jnp.tri(q.shape[1], dtype=bool)[None])
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Partial:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Partial:
     kv_heads = k.shape[2]
     queries, keys, values = (fold_heads(x, kv_heads) for x in (q, k, v))
     visible = jnp.repeat(mask, q.shape[2] // kv_heads, axis=1)[:, None]
@@ -36,6 +37,19 @@ def paged(
 
     pages = -(-lengths.max() // page)
     return jax.lax.fori_loop(0, pages, read_page, Softmax.empty(q)).result(q.dtype)
+
+
+def grouped(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Each group is padded to whole blocks of the mean size, which at most doubles the rows."""
+    rows, block = len(x), -(-len(x) // len(sizes))
+    blocks = jnp.arange(min(rows, rows // block + len(sizes)))
+    ends, block_ends = sizes.cumsum(), (-(-sizes // block)).cumsum()
+    shifts = (block_ends + -sizes // block) * block - (ends - sizes)  # The padding before a group.
+    owners = jnp.minimum((blocks[:, None] >= block_ends).sum(1), len(sizes) - 1)
+    padded = x.at[(blocks * block - shifts[owners])[:, None] + jnp.arange(block)].get(mode="clip")
+    out = jnp.einsum("bri,boi->bro", padded, weights[owners], precision=precision_for(x.dtype))
+    places = jnp.arange(rows) + shifts[(jnp.arange(rows)[:, None] >= ends).sum(1)]
+    return jax.lax.collapse(out, 0, 2).at[places].get(unique_indices=True)
 
 
 PLAIN = Kernels("plain", masked, causal, paged)

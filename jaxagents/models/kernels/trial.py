@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents.models.kernels import Kernels
+from jaxagents.models.kernels import GroupedProduct, Kernels, plain
 from jaxagents.models.kernels.plain import PLAIN
 
 _TOLERANCE = 0.02  # A few times bfloat16's grain.
@@ -36,7 +36,7 @@ def update_fault(kernels: Kernels, heads: Heads) -> str:
         used = (jnp.arange(512) < lengths[:, None])[..., None, None]
         return out, d_q, [jnp.where(used, x, 0) for x in d_kv]
 
-    return _fault(both_ways, kernels, mask, lengths, d_out, q, k, v)
+    return _fault(both_ways, kernels, PLAIN, mask, lengths, d_out, q, k, v)
 
 
 def sampler_fault(kernels: Kernels, heads: Heads, rows: tuple[int, ...]) -> str:
@@ -53,25 +53,42 @@ def sampler_fault(kernels: Kernels, heads: Heads, rows: tuple[int, ...]) -> str:
         parts = [kernels.causal(*tile), *(kernels.paged(q, *reads) for q in folded)]
         return [(out, jnp.exp(log_total)) for out, log_total in parts]
 
-    return _fault(forward, kernels, folded, tile, *pool, table, lengths)
+    return _fault(forward, kernels, PLAIN, folded, tile, *pool, table, lengths)
+
+
+def grouped_fault(product: GroupedProduct, outputs: int, inputs: int) -> str:
+    """With few rows and with many, in groups that are uneven, and one empty."""
+    rng = np.random.default_rng(0)
+    sizes = [np.array(some, np.int32) for some in ([5, 0, 1, 58], [700, 0, 3, 321])]
+    cases = [
+        (*(_normal(rng, shape) for shape in ((n.sum(), i), (4, o, i), (n.sum(), o))), n)
+        for n in sizes
+        for o, i in ((outputs, inputs), (inputs, outputs))
+    ]
+
+    def both_ways(product: GroupedProduct, x: Any, weights: Any, d_out: Any, sizes: Any) -> Any:
+        out, pull_back = jax.vjp(lambda x, weights: product(x, weights, sizes), x, weights)
+        return out, pull_back(d_out)
+
+    return _fault(lambda f, cases: [both_ways(f, *c) for c in cases], product, plain.grouped, cases)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return rng.normal(size=shape).astype(jnp.bfloat16)
 
 
-def _fault(function: Callable[..., Any], kernels: Kernels, *inputs: Any) -> str:
+def _fault(function: Callable[..., Any], fused: Any, plain: Any, *inputs: Any) -> str:
     try:
-        worst = float(jax.jit(partial(_worst_error, function, kernels))(*inputs))
+        worst = float(jax.jit(partial(_worst_error, function, fused, plain))(*inputs))
     except Exception as error:  # Each driver and compiler has errors of its own.
         return f"failed: {error}"
     return "" if worst < _TOLERANCE else f"is off by {worst:.1%}."
 
 
-def _worst_error(function: Callable[..., Any], kernels: Kernels, *inputs: Any) -> jax.Array:
+def _worst_error(function: Callable[..., Any], fused: Any, plain: Any, *inputs: Any) -> jax.Array:
     def error(fused: jax.Array, plain: jax.Array) -> jax.Array:
         fused, plain = fused.astype(jnp.float32), plain.astype(jnp.float32)
         return jnp.linalg.norm(fused - plain) / jnp.linalg.norm(plain)
 
-    errors = jax.tree.map(error, function(kernels, *inputs), function(PLAIN, *inputs))
+    errors = jax.tree.map(error, function(fused, *inputs), function(plain, *inputs))
     return jnp.stack(jax.tree.leaves(errors)).max()
