@@ -1,6 +1,6 @@
 """What a shared prefix gains in the update of a dense model and of a hybrid one.
 
-Each has 4 layers of Qwen3.5-0.8B's widths, on random weights. Two prompts of 512 tokens each get 8
+Each has 4 layers of width 512, on random weights. Two prompts of 256 tokens each get 8
 replies of 32. Unshared, every call has a prompt of its own.
 """
 
@@ -22,12 +22,12 @@ from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
 from jaxagents.types.tree import Call, Reply
 
-PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS, VOCAB = 2, 8, 512, 32, 4096
+PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS, VOCAB = 2, 8, 256, 32, 4096
 HYBRID = {
     **{"model_type": "qwen3_5_text", "num_hidden_layers": 4, "max_position_embeddings": 4096},
-    **{"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": VOCAB},
-    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256},
-    **{"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_conv_kernel_dim": 4},
+    **{"hidden_size": 512, "intermediate_size": 1792, "vocab_size": VOCAB},
+    **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    **{"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 4},
     **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
 SHAPES = {"dense": HYBRID | {"model_type": "qwen3"}, "hybrid": HYBRID}
@@ -51,7 +51,7 @@ def measure(shape: dict) -> dict[str, float]:
     )
     settings = Placement(config, arch, mesh, backend).pass_settings(VOCAB)
     params, seconds = jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0)), {}
-    for name, pack in (("shared_s", 768), ("unshared_s", 576)):  # Each fits its tries closely.
+    for name, pack in (("shared_s", 512), ("unshared_s", 320)):  # Each fits its tries closely.
         learner = Learner(settings, Optimizer(), mesh, [pack], backend.stream(mesh))
         batch, times = learner.prepare(targets(name == "shared_s")), []
         jax.block_until_ready(learner.gradient(params, batch[:2]))

@@ -184,7 +184,6 @@ class Placement:
             self.config.sampler.steps_per_dispatch,
             self.backend.runs_ahead,
             self.backend.grouped_product(self._work),
-            max((r.top_k or vocab * (r.top_p < 1) for r in self._roles), default=0),
         )
 
     @property

@@ -75,9 +75,11 @@ def _search(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     from jaxagents.retrieval.opening import open_retriever
-    from jaxagents.retrieval.server import index_server, listen
+    from jaxagents.retrieval.server import index_server
+    from jaxagents.support.serving import listen
 
     retriever = open_retriever(args.index, encoder=args.encoder)
     listener, url = listen(args.host, args.port)
+    url += "/retrieve"
     print(json.dumps({"url": url}), flush=True)
     index_server(retriever, args.k).run([listener])

@@ -36,14 +36,15 @@ def register(commands: argparse._SubParsersAction) -> None:
     evaluate.add_argument("--samples", type=int, metavar="K", help="K runs a task: avg@K, pass@K")
     evaluate.add_argument("--items", metavar="FILE", help="write a line for each task")
 
-    ask = command("ask", _ask, "Run a trained team on one question.")
+    ask = command("ask", _ask, "Run a trained team on a question, or on a file of them.")
     ask.add_argument("run_folder", metavar="DIR")
-    ask.add_argument("question")
+    ask.add_argument("question", nargs="?")
+    ask.add_argument("--file", metavar="FILE", help="a task file, or a .txt with a question a line")
 
     export = command("export", _export, "Write a run's weights as a Hugging Face model folder.")
     export.add_argument("run_folder", metavar="DIR")
     export.add_argument("out", metavar="OUT")
-    export.add_argument("--role", help="whose weights, if roles have adapters of their own")
+    export.add_argument("--role", help="whose weights, if roles have weights of their own")
     export.add_argument("--adapter", action="store_true", help="only the LoRA adapter, for peft")
 
     for parser in (evaluate, ask, export):
@@ -147,14 +148,32 @@ def _refuse_to_overwrite(file: Path, inputs: list[Any]) -> None:
 def _ask(args: argparse.Namespace) -> None:
     from jaxagents.training.trained import load
 
-    if not args.question.strip():
+    if (args.question is None) == (args.file is None):
+        raise UserError("Give either a question or --file.")
+    if args.file is None and not args.question.strip():
         raise UserError("The question is empty.")
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step, trust=args.trust)
+    if args.file is not None:
+        _ask_many(team, args.file)
+        return
     (episode,) = team.run([args.question])
     if episode.status != "done":
         raise UserError(f"The team did not finish: {episode.error}")
     calls = [{"role": call.role, "reply": call.reply.text} for call in episode.calls]
     print(json.dumps({"question": args.question, "answer": str(episode.result), "calls": calls}))
+
+
+def _ask_many(team: Any, file: str) -> None:
+    """A question that the team does not finish has a null answer, and an `error`."""
+    from jaxagents.data.reading import read_questions
+
+    tasks = read_questions(file, dict(team.config.data.fields))
+    for task, episode in zip(tasks, team.run(tasks), strict=True):
+        done = episode.status == "done"
+        result = (
+            {"answer": str(episode.result)} if done else {"answer": None, "error": episode.error}
+        )
+        print(json.dumps({"id": task.id, "question": task.question, **result}))
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -5,11 +5,14 @@ import hashlib
 import itertools
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 
 from jaxagents.data import choices
+from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.layouts import OTHER_MARKS, USUAL_NAMES, questions_in, read_row
 from jaxagents.data.maths_gold import Look, maths_looks
 from jaxagents.data.row import Row
@@ -28,6 +31,17 @@ _SAMPLE = 200
 
 def read_tasks(source: str, fields: Mapping[str, str] | None = None) -> list[Task]:
     return read_source(source, fields).tasks
+
+
+def read_questions(source: str, fields: Mapping[str, str]) -> list[Task]:
+    """Tasks that need no answers. A `.txt` file has a question on each line."""
+    if not source.lower().endswith(".txt"):
+        return read_tasks(source, {**fields, "answers": ""})
+    with open_data(Path(source).expanduser(), source) as stream:
+        lines = re.split(r"\r\n?|\n", "".join(text_chunks(stream, source)))
+    if tasks := [Task(q.strip(), id=str(n)) for n, q in enumerate(lines, 1) if q.strip()]:
+        return tasks
+    raise UserError(f"{source} holds no questions.")
 
 
 def read_source(

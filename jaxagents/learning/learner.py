@@ -17,7 +17,7 @@ from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning import passes
 from jaxagents.learning.optimizer import Optimizer, TrainState
-from jaxagents.learning.packing import Pack, Trie, build_tries, to_pack, widest_set
+from jaxagents.learning.packing import Pack, Sets, Trie, build_tries, sets_of, to_pack
 from jaxagents.learning.passes import Fixed, PassSettings
 from jaxagents.learning.streams import Stream
 from jaxagents.models.buckets import fitting
@@ -237,12 +237,12 @@ class Learner:
         start, count = time.thread_time(), len(own_rows(self._mesh))
         tries = build_tries(targets, self._buckets, count, bool(self._arch.delta))
         dispatches = [tries[first : first + count] for first in range(0, len(tries), count)]
-        needed = [(max(trie.size for trie in some), widest_set(some)) for some in dispatches]
+        needed = [(max(trie.size for trie in some), *sets_of(some)) for some in dispatches]
         self.packing_seconds += time.thread_time() - start
-        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=(0, 0))):
-            start, (size, widest) = time.thread_time(), map(max, zip(*shapes, strict=True))
+        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=(0, *Sets()))):
+            start, (size, *sets) = time.thread_time(), map(max, zip(*shapes, strict=True))
             some = dispatches[number] if number < len(dispatches) else []
-            pack = to_pack(some, count, [fitting(size, self._buckets)], widest, self._arch)
+            pack = to_pack(some, count, [fitting(size, self._buckets)], Sets(*sets), self._arch)
             self.packing_seconds += time.thread_time() - start
             yield some, pack
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.models.architecture import Architecture, Experts
-from jaxagents.models.buckets import fitting, pad_sets, round_up
+from jaxagents.models.buckets import fitting, pad_sets, round_up, stack_masks
 from jaxagents.models.tree_delta import chunks_in, lay_out, room_for
 from jaxagents.support.prefixes import shared_prefixes
 
@@ -25,6 +25,7 @@ class Rows(NamedTuple):
     token: Any
     temperature: Any
     allowed: Any  # [tries, rows, n]
+    mask: Any  # which of the pack's masks
     sampled_log_prob: Any
     advantage: Any
     policy_weight: Any
@@ -33,6 +34,15 @@ class Rows(NamedTuple):
     imitation_weight: Any
     value_weight: Any
     returns: Any
+
+
+class Sets(NamedTuple):
+    """The room that the allowed tokens of some tries take."""
+
+    widest: int = 0
+    """The most ids that are listed for a row."""
+    masks: int = 0
+    mask_bytes: int = 0
 
 
 class Pack(NamedTuple):
@@ -45,6 +55,7 @@ class Pack(NamedTuple):
     row_counts: Any  # [tries]
     chunks: Any = None  # the `Layout` of each trie, for a model with recurrent layers
     routes: Any = None  # [tries, length, layers, chosen]: the sampler's experts, or -1
+    masks: Any = None  # [tries, n, bytes]: those that grammars gave. The first allows all
 
 
 @dataclass
@@ -160,19 +171,21 @@ def to_pack(
     tries: Sequence[Trie],
     count: int,
     buckets: Sequence[int],
-    widest: int = 0,
+    sets: Sets | None = None,
     arch: Architecture | None = None,
 ) -> Pack:
     """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
     length = fitting(max((trie.size for trie in tries), default=0), buckets)
     room = round_up(length, min(length, _ROW_MULTIPLE))
     tokens, positions = np.zeros((2, count, length), np.int32)
-    source, token = np.zeros((2, count, room), np.int32)
+    sets = sets or sets_of(tries)
+    source, token, mask = np.zeros((3, count, room), np.int32)
     ends = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))  # Padding sees itself.
     temperature = np.ones((count, room), np.float32)
     numbers = np.zeros((8, count, room), np.float32)
     allowed: list[Sequence[int]] = [()] * (count * room)
     row_counts = np.zeros(count, np.int32)
+    distinct: list[dict[bytes | None, int]] = [{None: 0} for _ in range(count)]
     for i, trie in enumerate(tries):
         size, rows = len(trie.tokens), len(trie.rows)
         tokens[i, :size], positions[i, :size] = trie.tokens, trie.positions
@@ -180,10 +193,16 @@ def to_pack(
         columns = list(zip(*(_row(*row) for row in trie.rows), strict=True))
         source[i, :rows], token[i, :rows], temperature[i, :rows] = columns[:3]
         allowed[i * room : i * room + rows] = columns[3]
-        numbers[:, i, :rows] = columns[4:]
-    sets = pad_sets(allowed, count * room, widest).reshape(count, room, -1)
-    table = Rows(source, token, temperature, sets, *numbers)
+        numbers[:, i, :rows] = columns[5:]
+        if sets.masks:
+            mask[i, :rows] = [distinct[i].setdefault(one, len(distinct[i])) for one in columns[4]]
+    listed = pad_sets(allowed, count * room, sets.widest).reshape(count, room, -1)
+    table = Rows(source, token, temperature, listed, mask, *numbers)
     pack = Pack(tokens, positions, ends, table, row_counts)
+    if sets.masks:
+        size = fitting(sets.masks + 1, [64 * 4**n for n in range(8)])
+        stacked = [stack_masks(list(own), size, sets.mask_bytes) for own in distinct]
+        pack = pack._replace(masks=np.stack(stacked))
     padded = [*tries, *[Trie()] * (count - len(tries))]
     if arch and arch.delta:
         layouts = [lay_out(trie.runs, length, arch.delta.taps) for trie in padded]
@@ -202,21 +221,26 @@ def _routes_of(trie: Trie, length: int, layers: int, experts: Experts) -> np.nda
     return routes
 
 
-def widest_set(tries: Sequence[Trie]) -> int:
-    """The most ids that any row's token was chosen among."""
-    calls = {target.call for trie in tries for target, _, _ in trie.rows}
-    return max((len(allowed) for call in calls for allowed in call.allowed), default=0)
+def sets_of(tries: Sequence[Trie]) -> Sets:
+    widest = count = size = 0
+    for trie in tries:
+        sets = {one for call in {row[0].call for row in trie.rows} for one in call.allowed}
+        masks = [len(one) for one in sets if isinstance(one, bytes)]
+        widest = max([widest, *(len(one) for one in sets if isinstance(one, tuple))])
+        count, size = max(count, len(masks)), max([size, *masks])
+    return Sets(widest, count, size)
 
 
 def _row(target: Target, index: int, source: int) -> Rows:
     call = target.call
+    allowed = call.allowed[index] if call.allowed else ()
     # The token was drawn 1 / kept times as often as the policy would draw it.
     kept = call.kept[index] if call.kept else 1.0
     return Rows(
         source,
         call.reply.ids[index],
         call.temperature,
-        call.allowed[index] if call.allowed else (),
+        *(((), allowed) if isinstance(allowed, bytes) else (allowed, None)),
         call.log_probs[index] if call.log_probs else 0.0,
         _of_token(target.advantage, index),
         kept * target.policy_weight,

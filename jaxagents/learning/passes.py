@@ -83,7 +83,7 @@ def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack)
 
 
 def _scores(
-    settings: PassSettings, hidden: jax.Array, head: jax.Array, rows: Rows
+    settings: PassSettings, hidden: jax.Array, head: jax.Array, rows: Rows, masks: Any
 ) -> tuple[jax.Array, jax.Array | None]:
     """Each row's score, and the entropy of its distribution."""
     if settings.critic:
@@ -91,7 +91,9 @@ def _scores(
     states, temperature, allowed, token = (
         jax.lax.collapse(x, 0, 2) for x in (hidden, rows.temperature, rows.allowed, rows.token)
     )
-    logits = policy_logits(states, head, temperature, allowed, settings.vocab)
+    if masks is not None:
+        masks = jax.lax.collapse(jax.vmap(lambda own, index: own[index])(masks, rows.mask), 0, 2)
+    logits = policy_logits(states, head, temperature, allowed, settings.vocab, masks)
     log_prob, entropy = log_prob_and_entropy(logits, token)
     return log_prob.reshape(rows.token.shape), entropy.reshape(rows.token.shape)
 
@@ -130,14 +132,16 @@ def score(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax
     """The log-prob of each row, or a critic's value."""
     chunks, head = _Chunks(settings, pack), _head(settings, mesh, params)
 
-    def in_chunks(tries: tuple[jax.Array, Rows]) -> jax.Array:
+    def in_chunks(tries: tuple[jax.Array, Rows, Any]) -> jax.Array:
         def one_chunk(index: jax.Array, scores: jax.Array) -> jax.Array:
-            states, rows = chunks.get(tries, index)
-            return chunks.put(scores, _scores(settings, states, head, rows)[0], index)
+            states, rows = chunks.get(tries[:2], index)
+            return chunks.put(scores, _scores(settings, states, head, rows, tries[2])[0], index)
 
         return jax.lax.fori_loop(0, chunks.count, one_chunk, jnp.zeros_like(tries[1].advantage))
 
-    return _on_each(mesh, in_chunks, (_hidden_rows(settings, mesh, params, pack), pack.rows))
+    return _on_each(
+        mesh, in_chunks, (_hidden_rows(settings, mesh, params, pack), pack.rows, pack.masks)
+    )
 
 
 def accumulate(
@@ -164,7 +168,7 @@ def accumulate(
     head = _head(settings, mesh, overlay(base, params))
     through_head = partial(_through_head, settings, with_entropy, _Chunks(settings, pack), head)
     loss, scores, d_hidden, d_head = _on_each(
-        mesh, through_head, (hidden, pack.rows, fixed, d_head)
+        mesh, through_head, (hidden, pack.rows, pack.masks, fixed, d_head)
     )
     d_head = jax.tree.map(lambda x: x.sum(0), d_head)
     if devices > 1:
@@ -181,18 +185,20 @@ def _through_head(
     with_entropy: bool,
     chunks: _Chunks,
     head: jax.Array,
-    tries: tuple[jax.Array, Rows, Fixed, Params],
+    tries: tuple[jax.Array, Rows, Any, Fixed, Params],
 ) -> tuple[jax.Array, jax.Array, jax.Array, Params]:
     """One device's loss [1] and scores, and the gradients of its hidden states and head [1, ...].
 
     The loss is a sum over rows, so each chunk's gradient is taken while its logits exist. They
     are neither stored nor computed twice.
     """
-    hidden, rows, fixed, d_head = tries
+    hidden, rows, masks, fixed, d_head = tries
     trained_head = dict.fromkeys(d_head, head)
 
     def chunk_loss(states: jax.Array, trained_head: Params, rows: Rows, fixed: Fixed) -> tuple:
-        scores, entropy = _scores(settings, states, trained_head.get(settings.head, head), rows)
+        scores, entropy = _scores(
+            settings, states, trained_head.get(settings.head, head), rows, masks
+        )
         if settings.critic:
             return value_losses(scores, fixed.old, rows, settings.loss).sum(), scores
         bonus = entropy if with_entropy else None

@@ -22,6 +22,15 @@ def set_width(size: int) -> int:
     return width
 
 
+def stack_masks(masks: Sequence[bytes | None], rows: int, size: int) -> np.ndarray:
+    """[rows, size]. A row with no mask allows every token."""
+    stacked = np.full((rows, size), 255, np.uint8)
+    for row, mask in enumerate(masks):
+        if mask:
+            stacked[row] = np.frombuffer(mask, np.uint8)
+    return stacked
+
+
 def pad_sets(sets: Sequence[Sequence[int]], rows: int, widest: int = 0) -> np.ndarray:
     """Sets of token ids as the rows of an array, padded with -1."""
     width = set_width(max(widest, max(map(len, sets), default=0)))

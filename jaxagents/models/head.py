@@ -11,7 +11,12 @@ _EXCLUDED = -1e30
 
 
 def policy_logits(
-    hidden: jax.Array, head: jax.Array, temperature: jax.Array, allowed: jax.Array, vocab: int
+    hidden: jax.Array,
+    head: jax.Array,
+    temperature: jax.Array,
+    allowed: jax.Array,
+    vocab: int,
+    masks: jax.Array | None = None,
 ) -> jax.Array:
     """Float32 logits over the tokens that may be drawn.
 
@@ -21,11 +26,15 @@ def policy_logits(
         temperature: [rows], above zero.
         allowed: [rows, n] token ids, or -1 for none. A row of only -1 allows every token.
         vocab: The size of the tokenizer.
+        masks: [rows, bytes], with a bit for each token, lowest first. They limit a row of only -1.
     """
     chex.assert_rank([hidden, head, temperature, allowed], [2, 2, 1, 2])
     logits = project(hidden, head, jnp.float32) / temperature[:, None]
     size = head.shape[0]
     unconstrained = (allowed < 0).all(-1, keepdims=True) & (jnp.arange(size) < vocab)
+    if masks is not None:
+        bits = jnp.unpackbits(masks, axis=-1, count=size, bitorder="little")
+        unconstrained &= bits.astype(bool)
     open_tokens = jax.vmap(lambda row, ids: row.at[ids].set(True, mode="drop"))(
         unconstrained, jnp.where(allowed < 0, size, allowed)
     )

@@ -1,7 +1,6 @@
 """Serves a retriever with Search-R1's protocol, so that many hosts can share one index."""
 
 import json
-import socket
 from typing import Any
 
 import uvicorn
@@ -13,31 +12,20 @@ from starlette.routing import Route
 
 from jaxagents.retrieval.base import Retriever
 from jaxagents.support.progress import say
+from jaxagents.support.serving import http_server, json_response, limited_body
 from jaxagents.support.threads import in_thread
-from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_HITS = 100_000
 
 
-def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """A socket for the server's `run`, and its URL. Clients may connect from now on."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}") from error
-    # Headers and body are sent apart, and Nagle's algorithm would hold the body for 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    host, port = listener.getsockname()[:2]
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{port}/retrieve"
-
-
 def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
     async def retrieve(request: Request) -> Response:
         try:
-            queries, k, with_scores = _read_request(await _body(request), default_k)
+            queries, k, with_scores = _read_request(
+                await limited_body(request, MAX_REQUEST_BYTES), default_k
+            )
         except (ValueError, RecursionError, ClientDisconnect) as error:
             raise HTTPException(400, f"Bad request: {error}") from error
         try:
@@ -47,24 +35,11 @@ def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
             say(f"A search failed: {error!r}")
             raise HTTPException(500, f"The search failed: {error}") from error
         result = [[_hit(passage, with_scores) for passage in hits] for hits in found]
-        return _json({"result": result, "concurrent": True})  # Else our client takes turns.
+        return json_response({"result": result, "concurrent": True})  # Else our client takes turns.
 
     routes = [Route(path, retrieve, methods=["POST"]) for path in ("/retrieve", "/retrieve/")]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
-    # No line for each request, as a training run sends millions.
-    config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_keep_alive=120, timeout_graceful_shutdown=1
-    )
-    return uvicorn.Server(config)
-
-
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(413, f"A request may have {MAX_REQUEST_BYTES >> 20} MB at most.")
-    return bytes(body)
+    return http_server(app)
 
 
 def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
@@ -83,12 +58,7 @@ def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
 async def _refusal(request: Request, error: Any) -> Response:
     lost = error.status_code in (404, 405)
     cause = "Send searches by POST to /retrieve." if lost else error.detail
-    return _json({"error": cause}, error.status_code)
-
-
-def _json(value: Any, status: int = 200) -> Response:
-    """Starlette's JSONResponse cannot encode the lone surrogates of scraped text."""
-    return Response(json.dumps(value), status, media_type="application/json")
+    return json_response({"error": cause}, error.status_code)
 
 
 def _hit(passage: Passage, with_score: bool) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class RolloutConfig:
     tool_timeout: float = 120.0
     max_calls: int = 256
     overlap: bool = False
+    training: bool = False
     version: int = 0
     """Of the weights that sample."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
@@ -48,14 +49,19 @@ class RolloutConfig:
         return self.chat(role).vocabulary
 
     def prompt(
-        self, name: str, parts: Sequence[Any], prefix: str = "", renderer: Renderer | None = None
+        self,
+        name: str,
+        parts: Sequence[Any],
+        prefix: str = "",
+        renderer: Renderer | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> Prompt:
         role = self.role(name)
         messages = as_messages(parts, role.system)
         template = role.template_args if role.chat and role.weights != ENDPOINT else None
         try:
             return self.chat(name).prompt(
-                messages, role.max_prompt_tokens, prefix, template, renderer
+                messages, role.max_prompt_tokens, prefix, template, renderer, tools
             )
         except PromptOverflow as error:
             own = role.max_prompt_tokens != self.default_role.max_prompt_tokens

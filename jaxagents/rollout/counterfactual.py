@@ -40,7 +40,7 @@ class _Without(Replay):
         )
         self._role, self._silent = role, silent
         self.tag = (role, repr(sorted(state.branches)))
-        self._calls = {call.place: call for call in state.episode.calls}
+        self._calls = {original.places[call]: call for call in state.episode.calls}
         self._uses = {
             (use.place, use.name, use.arguments): use.result
             for use in state.episode.tools

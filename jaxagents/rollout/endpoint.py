@@ -1,19 +1,21 @@
 """An OpenAI-compatible server as an engine. It gives text, so its roles are never trained."""
 
+import json
 import os
 import re
 import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 from jaxagents.config.defaults import REQUEST_FIELDS
 from jaxagents.support.web import ServerFailed, ServerUnreachable, Service
-from jaxagents.text.vocabulary import END_THINK, before_stop, split_thought
+from jaxagents.text.vocabulary import END_THINK, before_stop, call_id, split_thought
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
-from jaxagents.types.tree import Reply
+from jaxagents.types.tree import Reply, ToolCall
 
 _AT_ONCE = 64
 _ORNAMENTS = " \t\n.!*`'\""
@@ -113,6 +115,7 @@ class Endpoint:
             **{name: values[name] for name in self._fields},
             **({"top_p": request.top_p} if request.top_p < 1 else {}),
             **({"top_k": request.top_k} if request.top_k else {}),
+            **_structure(request),
         }
 
     def _read(self, request: Request, body: Any) -> Reply:
@@ -124,6 +127,8 @@ class Endpoint:
             # If the server's template opened the thought, only its end is in the reply.
             thinking, text = split_thought(content, thinks=not apart and END_THINK in content)
             thinking = thinking or apart
+            functions = [call["function"] for call in message.get("tool_calls") or ()]
+            given = [(one["name"], one["arguments"]) for one in functions]
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise self._service.other_shape(error, body) from error
         whole = text.strip().removeprefix(request.prefix.strip()).lstrip()
@@ -134,7 +139,25 @@ class Endpoint:
         if (choices := request.choices) and not cut:
             picked = _picked(text, choices)
             text = ", ".join(choices.texts[index] for index in picked) or text
-        return Reply(text.strip(), str(thinking or "").strip(), cut, picked, prefix=request.prefix)
+        reply = Reply(text.strip(), str(thinking or "").strip(), cut, picked, prefix=request.prefix)
+        try:
+            calls = [
+                ToolCall.of(call_id(request.seed, n), name, {**json.loads(arguments or "{}")})
+                for n, (name, arguments) in enumerate(given)
+            ]
+        except (ValueError, TypeError):
+            return replace(reply, malformed="its arguments are no JSON object")
+        return replace(reply, calls=tuple(calls))
+
+
+def _structure(request: Request) -> dict[str, Any]:
+    body: dict[str, Any] = {"tools": request.tools} if request.tools else {}
+    if request.must_call:
+        body["tool_choice"] = "required"
+    if request.schema is not None:
+        form = {"name": "reply", "schema": request.schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": form}
+    return body
 
 
 def _instruction(request: Request) -> str:

@@ -41,7 +41,7 @@ class Environment:
         return partial(self._step, method)
 
     async def _step(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        scope, place = self._state.next_place()
+        scope, place = self._state.next_place(shared=False)
         self._refuse_race(place)
         stepped_here = False
 

@@ -1,5 +1,6 @@
 """Runs the team's function once, and scores what it did."""
 
+import asyncio
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -41,11 +42,21 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
 
 
 async def _run_team(state: EpisodeState, task: Task) -> None:
-    episode = state.episode
-    CURRENT.set(Scope())
+    episode, scope, seen = state.episode, Scope(), task.without_gold()
+    CURRENT.set(scope)
+    error: BaseException | None = None
     try:
-        seen = task.without_gold()
-        episode.result = await state.config.team(Team(state, seen), seen)
+        async with asyncio.timeout(None) as limit:
+            state.interrupt = lambda: limit.expired() or limit.reschedule(0)
+            episode.result = await state.config.team(Team(state, seen), seen)
+        state.refuse_race(scope)
+    except BaseException as raised:
+        error = raised
+    try:
+        if state.session:
+            error = state.session.close(error)
+        if error and not (state.was_cut_short and isinstance(error, TimeoutError)):
+            raise error
     finally:
         await _close(state)
         episode.calls.sort(key=lambda call: call.place)

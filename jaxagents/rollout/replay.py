@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
@@ -30,6 +30,14 @@ Branches = frozenset[tuple[int, int]]
 
 
 Finish = Callable[[Completion], Call]
+
+
+class Origin(NamedTuple):
+    """The call at which an episode branched off."""
+
+    role: str
+    place: Place
+    parents: Sequence[Call]
 
 
 class Replay:
@@ -49,25 +57,34 @@ class Replay:
         self.config, self.renderer = config, renderer
         self.tag: tuple[str, ...] = ()  # Orders the calls of replays that share their keys.
         self._start_episode = start_episode
-        self._started: set[Branches] = {frozenset()}
+        self.origins: dict[Branches, Origin] = {}
+        self.places: dict[Call, Place] = {}
         self._served: dict[tuple[Place, Branches], tuple[Any, Any]] = {}
         self._turns: dict[Call, Counter[str]] = {}
 
     async def call(
-        self, episode: Branches, place: Place, parents: Sequence[Call], request: Request
+        self,
+        episode: Branches,
+        place: Place,
+        parents: Sequence[Call],
+        request: Request,
+        shown: Place = (),
     ) -> Call:
+        """`shown` is the call's place in the tree, if that is not the one that it is known by."""
         turns: Counter[str] = Counter()
         for parent in parents:
             turns |= self._turns[parent]
         inherited = _branches_of(parents)
-        branches = self._fork(episode, inherited, request.role, turns, first=not parents)
+        branches = self._fork(episode, inherited, Origin(request.role, place, parents), turns)
 
         def finish(done: Completion) -> Call:
             wanted = branches != inherited or not self.plan.train_forks_only
             call = Call(
                 request.role,
-                self.config.vocabulary(request.role).read(request, done),
-                place,
+                self.config.vocabulary(request.role).read(
+                    self._seeded(request, place, branches)[1], done
+                ),
+                shown or place,
                 tuple(parents),
                 tuple(sorted(branches)),
                 trained=wanted and self.config.role(request.role).trained,
@@ -77,13 +94,16 @@ class Replay:
                 temperature=request.temperature,
                 log_probs=tuple(done.log_probs),
                 entropies=tuple(done.entropies),
-                allowed=request.choices.along(done.ids) if request.choices else (),
+                allowed=limits.along(done.ids)
+                if (limits := request.choices or request.grammar)
+                else (),
                 trimmed=request.trimmed,
                 inputs=request.inputs,
                 kept=tuple(done.kept) if request.top_k or request.top_p < 1 else (),
                 routes=tuple(done.routes),
             )
             self._turns[call] = turns + Counter([request.role])
+            self.places[call] = place
             return call
 
         ask = partial(self._ask, place, branches, request, finish)
@@ -98,12 +118,17 @@ class Replay:
     ) -> Pending | asyncio.Task | Call:
         return self._sample(request, finish, place, branches)
 
+    def _seeded(
+        self, request: Request, place: Place, branches: Branches, salt: tuple = ()
+    ) -> tuple[tuple, Request]:
+        identity = (self.key, place, sorted(pair for pair in branches if pair[1]), *salt)
+        seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
+        return identity, replace(request, seed=seed, tree_index=self.tree_index)
+
     def _sample(
         self, request: Request, finish: Finish, place: Place, branches: Branches, salt: tuple = ()
     ) -> Pending | asyncio.Task:
-        identity = (self.key, place, sorted(pair for pair in branches if pair[1]), *salt)
-        seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
-        request = replace(request, seed=seed, tree_index=self.tree_index)
+        identity, request = self._seeded(request, place, branches, salt)
         role = self.config.role(request.role)
 
         def checked(done: Completion) -> Call:
@@ -155,18 +180,18 @@ class Replay:
         return result
 
     def _fork(
-        self, episode: Branches, branches: Branches, role: str, turns: Counter[str], first: bool
+        self, episode: Branches, branches: Branches, origin: Origin, turns: Counter[str]
     ) -> Branches:
         """The branches of a new call. Starts the episodes that its forks give rise to."""
-        mine = dict(episode)
+        mine, role, first = dict(episode), origin.role, not origin.parents
         for index, fork in enumerate(self.plan.forks):
             if not (first if fork.role is None else (fork.role, fork.turn) == (role, turns[role])):
                 continue
             # An episode that branched off beside this call only borrows it, and does not fork it.
             if index not in mine and episode <= branches:
                 for branch in range(1, fork.width):
-                    if (sibling := episode | {(index, branch)}) not in self._started:
-                        self._started.add(sibling)
+                    if (sibling := episode | {(index, branch)}) not in self.origins:
+                        self.origins[sibling] = origin
                         self._start_episode(sibling)
             branches |= {(index, mine.get(index, 0))}
         return branches

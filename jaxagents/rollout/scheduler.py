@@ -1,11 +1,14 @@
 """Lets every episode run until it needs the model, and only then samples.
 
 What the sampler sees, and in which order, therefore does not depend on the clock. The overlap
-mode gives that up: it samples while tools, rewards and endpoints are still at work.
+mode gives that up: it samples while tools, rewards and endpoints are still at work, and so does
+a rollout in which an episode has opened a gateway.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from jaxagents.config.roles import Role
@@ -18,10 +21,18 @@ from jaxagents.types.tree import Call
 
 T = TypeVar("T")
 
-_CANCELLED = (
-    "A team cannot be cancelled or put a timeout on a model call, as its result would depend on "
-    "the clock. Limit max_tokens, or give a tool a deadline with @jaxagents.tool."
-)
+_CANCELLED = "A team's function was cancelled, or let a cancellation out."
+
+
+@dataclass(eq=False)
+class _Presence:
+    """An episode's part in the count of running scopes."""
+
+    running: int = 0
+    is_detached: bool = False
+
+
+_PRESENCE: ContextVar[_Presence] = ContextVar("presence")
 
 
 class Pending:
@@ -31,7 +42,7 @@ class Pending:
         self.request = request
         self.finish = finish
         self.call: asyncio.Future[Call] = asyncio.get_running_loop().create_future()
-        self.waiters = 0
+        self.waiters: list[_Presence] = []
 
 
 class Scheduler:
@@ -41,16 +52,27 @@ class Scheduler:
         self._may_block = alone and not overlap
         self._outside = 0  # Scopes that wait for a tool, and that sampling does not wait for.
         self._running = 0  # Scopes that wait for neither the sampler nor their children.
+        self.is_blocked = False
+        """Set from the gateway's thread, if an agent holds up the event loop."""
         self._quiet = asyncio.Event()
         self._crash: BaseException | None = None
         self._new: list[tuple[Any, Pending]] = []
         self._tasks: set[asyncio.Task] = set()
         self._endpoints: dict[tuple, tuple[Engine, dict[Request, asyncio.Future]]] = {}
 
-    def count_running(self, change: int) -> None:
-        self._running += change
+    def count_running(self, change: int, presence: _Presence | None = None) -> None:
+        presence = presence or _PRESENCE.get()
+        presence.running += change
+        self._running += 0 if presence.is_detached else change
         if self._running == 0:
             self._quiet.set()
+
+    def detach(self) -> None:
+        """Sampling no longer waits for this episode, which may ask at any time."""
+        presence, self._overlap, self._may_block = _PRESENCE.get(), True, False
+        if not presence.is_detached:
+            self.count_running(-presence.running)
+            presence.is_detached, self._outside = True, self._outside + 1
 
     def spawn(self, work: Coroutine) -> asyncio.Task:
         task = asyncio.create_task(work)
@@ -62,10 +84,13 @@ class Scheduler:
         def finished(task: asyncio.Task) -> None:
             if error := (UserError(_CANCELLED) if task.cancelled() else task.exception()):
                 self.crash(error)
-            self.count_running(-1)
+            self._outside -= presence.is_detached
+            self.count_running(-1, presence)
 
-        self.count_running(1)
-        self.spawn(episode).add_done_callback(finished)
+        presence, context = _Presence(), copy_context()
+        context.run(_PRESENCE.set, presence)
+        self.count_running(1, presence)
+        context.run(self.spawn, episode).add_done_callback(finished)
 
     def crash(self, error: BaseException) -> BaseException:
         """Ends the rollout with `error`, even if team code catches it."""
@@ -77,13 +102,16 @@ class Scheduler:
         self._new.append((order, pending))
 
     async def wait_for(self, pending: Pending) -> Call:
+        presence = _PRESENCE.get()
         if not pending.call.done():
-            pending.waiters += 1
+            pending.waiters.append(presence)
             self.count_running(-1)
         try:
             return await asyncio.shield(pending.call)
         except asyncio.CancelledError:
-            self.crash(UserError(_CANCELLED))
+            if not pending.call.done():
+                pending.waiters.remove(presence)
+                self.count_running(1)
             raise
 
     async def outside(self, work: Awaitable[T]) -> T:
@@ -152,7 +180,8 @@ class Scheduler:
                     finished = await self._advance()
                 for request, completion in finished:
                     pending = sampling.pop(request)
-                    self._running += pending.waiters
+                    for presence in pending.waiters:
+                        self.count_running(1, presence)
                     try:
                         pending.call.set_result(pending.finish(completion))
                     except Outage as error:

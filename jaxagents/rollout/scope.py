@@ -1,11 +1,13 @@
 """One episode's position in its program: scopes, places, and what each call depends on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jaxagents.rollout.asking import Options, request_for
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.replay import Branches, Replay, copy_of
@@ -13,6 +15,16 @@ from jaxagents.rollout.tools import blamed
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Place, Reply, ToolUse
+
+if TYPE_CHECKING:
+    from jaxagents.rollout.gateway.session import Session
+
+_RACE = (
+    "Two of the team's calls raced, or one outlived the team, so their order would depend on the "
+    "clock. Use team.gather for parallel work, and give a tool that needs the team a `team` "
+    "parameter."
+)
+_DEADLINE = "A deadline or a cancellation cut a call short."
 
 
 @dataclass
@@ -23,7 +35,7 @@ class Scope:
     latest: list[Call] = field(default_factory=list)
     """The calls so far that no later one in this scope depends on."""
     count: int = 0
-    task: asyncio.Task | None = field(default_factory=asyncio.current_task)
+    is_busy: bool = False
 
 
 CURRENT: ContextVar[Scope] = ContextVar("scope")
@@ -37,6 +49,10 @@ class EpisodeState:
         self.episode = Episode()
         self.outages: list[str] = []
         self.closers: list[Callable[[], Awaitable[Any]]] = []
+        self.session: Session | None = None
+        self.interrupt: Callable[[], Any] = lambda: None
+        """Cancels the team's function."""
+        self.was_cut_short = False
 
     def step_aside(self, *purpose: str) -> "EpisodeState":
         """For a judge of this episode, whose calls are no part of it. Its outages are."""
@@ -51,14 +67,40 @@ class EpisodeState:
         CURRENT.set(Scope())
         return state
 
-    def next_place(self) -> tuple[Scope, Place]:
-        scope = CURRENT.get(None)
-        if scope is None or scope.task is not asyncio.current_task():
+    def request(self, role: str, prompt: Sequence[Any], options: Options) -> Request:
+        config, replay = self.config, self.replay
+        if config.role(role).trained and self.aside:
             message = (
-                "The team was called from a task or tool of its own making, so its order would "
-                "depend on the clock. Use team.gather for parallel work."
+                f"A judge must not be trained. Set roles.{role}.weights to frozen or endpoint."
             )
-            raise self.replay.scheduler.crash(UserError(message))
+            raise replay.scheduler.crash(UserError(message))
+        return request_for(config, replay.renderer(config.vocabulary(role)), role, prompt, options)
+
+    def refuse_race(self, scope: Scope | None) -> Scope:
+        if scope is None or scope.is_busy:
+            raise self.replay.scheduler.crash(UserError(_RACE))
+        return scope
+
+    @contextmanager
+    def _occupying(self, scope: Scope) -> Iterator[None]:
+        scope.is_busy = True
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self.session:  # What is cut short there, the session knows.
+                self.was_cut_short = True
+                self.outages.append(_DEADLINE)
+            raise
+        finally:
+            scope.is_busy = False
+
+    def next_place(self, shared: bool = True) -> tuple[Scope, Place]:
+        """Behind a gateway, branches share only model calls. What is not `shared` may then race."""
+        scope = CURRENT.get(None)
+        if shared or not (self.session and scope):
+            scope = self.refuse_race(scope)
+        if self.was_cut_short:  # It would go on otherwise than its other branches do.
+            raise Outage(_DEADLINE)
         # Counted in each scope, as a count over parallel scopes would depend on the clock.
         if scope.count >= self.config.max_calls:
             raise ActionError(f"The episode went past {self.config.max_calls} calls.")
@@ -68,14 +110,25 @@ class EpisodeState:
     async def ask(self, request: Request, after: Sequence[Reply] | None) -> Reply:
         scope, place = self.next_place()
         parents = scope.latest if after is None else self._calls_behind(after)
+        with self._occupying(scope):
+            return (await self.call(scope, place, parents, request)).reply
+
+    async def call(
+        self,
+        scope: Scope,
+        place: Place,
+        parents: Sequence[Call],
+        request: Request,
+        shown: Place = (),
+    ) -> Call:
         try:
-            call = await self.replay.call(self.branches, place, parents, request)
+            call = await self.replay.call(self.branches, place, parents, request, shown)
         except Outage as error:
             self.outages.append(str(error))
             raise
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
-        return call.reply
+        return call
 
     def _calls_behind(self, replies: Sequence[Reply]) -> list[Call]:
         call_of = {call.reply: call for call in self.episode.calls}
@@ -95,7 +148,11 @@ class EpisodeState:
     ) -> Any:
         """`unwrap` is for an environment's step, whose result depends on its earlier steps."""
         try:
-            result = await self.replay.use(place, scope.latest, name, arguments, run)
+            if self.session:
+                result = await run()
+            else:
+                with self._occupying(scope):
+                    result = await self.replay.use(place, scope.latest, name, arguments, run)
             result = unwrap(result) if unwrap else result
         except (ActionError, Outage) as error:
             self.episode.tools.append(
@@ -106,7 +163,14 @@ class EpisodeState:
             raise
         except UserError as error:
             raise self.replay.scheduler.crash(error) from None
-        use = ToolUse(name, place, arguments, copy_of(result), pure=not unwrap, secrets=secrets)
+        use = ToolUse(
+            name,
+            place,
+            arguments,
+            copy_of(result),
+            pure=not (unwrap or self.session),
+            secrets=secrets,
+        )
         self.episode.tools.append(use)
         return result
 
@@ -136,10 +200,11 @@ class EpisodeState:
 
         async def run_child(child: Awaitable[Any], own: Scope) -> Any:
             nonlocal left
-            own.task = asyncio.current_task()
             CURRENT.set(own)
             try:
-                return await child
+                result = await child
+                self.refuse_race(own)
+                return result
             finally:
                 left -= 1
                 if left:  # The last child hands its count to the parent, which runs next.
@@ -148,7 +213,8 @@ class EpisodeState:
         scheduler.count_running(len(children) - 1)
         tasks = [scheduler.spawn(run_child(*pair)) for pair in zip(children, scopes, strict=True)]
         # Every child runs to its end, so that an error does not cut its siblings off by the clock.
-        results = await asyncio.gather(*tasks, return_exceptions=True)
+        with self._occupying(scope):
+            results = await asyncio.gather(*tasks, return_exceptions=True)
         consumed = {call for own in scopes for call in scope.latest if call not in own.latest}
         joined = dict.fromkeys(call for own in scopes for call in own.latest)
         scope.latest = [call for call in joined if call not in consumed]

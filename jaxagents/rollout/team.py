@@ -3,17 +3,19 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout import tools
+from jaxagents.rollout.asking import Options
 from jaxagents.rollout.environment import Environment
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.toolbox import Tool
 from jaxagents.rollout.tools import describe, name_of, run_tool, secret_arguments
-from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Passage, Reply, Task
+
+if TYPE_CHECKING:
+    from jaxagents.rollout.gateway.session import Gateway
 
 
 class Team:
@@ -44,6 +46,10 @@ class Team:
         max_tokens: int | None = None,
         n: int | None = None,
         after: Sequence[Reply] | None = None,
+        temperature: float | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Any = None,
+        schema: Any = None,
     ) -> Reply | list[Reply]:
         """Samples a reply from a role.
 
@@ -58,9 +64,16 @@ class Team:
             n: If given, that many candidates come back as a list.
             after: The replies that this call depends on. By default it depends on all that came
                 before it in its scope.
+            temperature: In place of the role's own.
+            tools: In OpenAI's form. What the model calls is in `Reply.tool_calls`.
+            tool_choice: `auto`, `none`, `required`, or the one tool that must be called.
+            schema: A JSON schema or a pydantic model, which `Reply.text` then follows.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        request = self._request(role, prompt, stops, prefix, choices, pick, max_tokens)
+        options = Options(
+            stops, prefix, choices, pick, max_tokens, temperature, tools, tool_choice, schema
+        )
+        request = self._state.request(role, prompt, options)
         if n is None:
             return await self._state.ask(request, after)
         return await self.gather(*(self._state.ask(request, after) for _ in range(n)))
@@ -73,7 +86,7 @@ class Team:
         error is the policy's mistake, and can be caught by its own type or as `ActionError`.
         """
         run = partial(run_tool, tool, args, kwargs, self._state.config.tool_timeout)
-        scope, place = self._state.next_place()
+        scope, place = self._state.next_place(shared=False)
         shown, secrets = describe([args, kwargs]), secret_arguments(tool, args, kwargs)
         return await self._state.use(scope, place, name_of(tool), shown, run, secrets=secrets)
 
@@ -122,48 +135,15 @@ class Team:
         """
         return Environment(self._state, partial(factory, *args, **kwargs))
 
-    def _request(
-        self,
-        name: str,
-        parts: Sequence[Any],
-        stop: tuple[str, ...],
-        prefix: str,
-        options: Sequence[str] | None,
-        pick: int,
-        max_tokens: int | None,
-    ) -> Request:
-        config = self._state.config
-        role, vocabulary = config.role(name), config.vocabulary(name)
-        if "" in stop or isinstance(options, str):
-            raise UserError("A stop string cannot be empty, and `choices` is a list of strings.")
-        if role.trained and self._state.aside:
-            message = (
-                f"A judge must not be trained. Set roles.{name}.weights to frozen or endpoint."
-            )
-            raise self._state.replay.scheduler.crash(UserError(message))
-        prompt = config.prompt(name, parts, prefix, self._state.replay.renderer(vocabulary))
-        budget = role.max_tokens if max_tokens is None else min(max_tokens, role.max_tokens)
-        choices = None if options is None else vocabulary.choices(list(map(str, options)), pick)
-        if choices and role.weights != ENDPOINT:
-            needed = sum(sorted(map(len, choices.options))[-pick:]) + pick
-            if needed > budget:
-                raise ActionError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
-            budget = needed
-        thinks = prompt.thinks and not choices
-        return Request(
-            prompt.ids,
-            budget,
-            temperature=role.temperature,
-            top_p=role.top_p,
-            top_k=role.top_k,
-            weights=role.weights,
-            ignore_eos=role.ignore_eos,
-            choices=choices,
-            stop_at=partial(vocabulary.stop_length, stop=stop, thinks=thinks) if stop else None,
-            role=name,
-            messages=partial(config.chat(name).as_text, prompt),
-            prefix=prefix,
-            stop=stop,
-            thinks=thinks,
-            trimmed=prompt.trimmed,
-        )
+    async def gateway(self) -> "Gateway":
+        """An address and a key at which an OpenAI client reaches this episode's roles.
+
+        A request's `model` is the role. The key dies with the episode.
+        """
+        from jaxagents.rollout.gateway.session import Session
+
+        state = self._state
+        if state.aside:
+            raise UserError("A reward asks its judges with team.ask, and has no gateway.")
+        state.session = state.session or Session(state)
+        return state.session.gateway

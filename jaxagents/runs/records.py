@@ -54,6 +54,7 @@ def tree_record(
             "parents": [index_of[parent] for parent in call.parents],
             "prompt": prompts[index_of[call]],
             "reply": call.reply.text,
+            **({"tool_calls": call.reply.calls} if call.reply.calls else {}),
             "thinking": call.reply.thinking,
             "cut": call.reply.cut,
             "ids": ids,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxagents.models.buckets import stack_masks
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.picking import Picking
 from jaxagents.sampling.pool import Span, slots_in
@@ -51,6 +52,9 @@ def decode_batch(
     keep_above: int = 0,
 ) -> tuple[DecodeRows, Any]:
     steps, page = settings.steps_per_dispatch, settings.attention.page
+    masks = [call.matcher.mask() if call.matcher else None for call in calls]
+    if any(masks):  # The next masks depend on the tokens, so the host must see each step.
+        keep_above = len(calls) - 1
     rows = DecodeRows(
         tokens=np.zeros(size, np.int32),
         positions=np.zeros(size, np.int32),
@@ -62,13 +66,14 @@ def decode_batch(
         states=np.zeros(size, np.int32),
         adapters=np.zeros((size, len(adapters)), bool) if adapters else None,
         picking=Picking.of(calls, size, steps),
+        masks=stack_masks(masks, size, -(-settings.vocab // 8)) if any(masks) else None,
         slots=np.full((steps, size), SCRATCH, np.int32),
         uniforms=np.zeros((steps, size), np.float32),
         keep_above=np.int32(keep_above),
     )
     for row, call in enumerate(calls):
         request, position, drawn = call.request, call.position, len(call.completion.ids)
-        budget = min(steps, request.max_tokens - drawn)
+        budget = min(1 if call.matcher else steps, request.max_tokens - drawn)
         rows.tokens[row], rows.positions[row] = call.last_token, position
         rows.budgets[row], rows.states[row] = budget, call.slot
         rows.top_k[row], rows.top_p[row] = request.top_k, request.top_p

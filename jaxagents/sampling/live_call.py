@@ -15,6 +15,7 @@ class LiveCall:
         self.completion = Completion()
         self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
         self.finished = False
+        self.matcher = request.grammar.matcher() if request.grammar else None
         self.slot = 0
         """Of its recurrent state, if the model has one."""
         self._fed = len(request.prompt) - 1
@@ -41,6 +42,8 @@ class LiveCall:
         done.kept += more.kept
         done.routes += more.routes
         self._fed = self.position
+        for token in more.ids if self.matcher else ():
+            self.matcher.take(token)  # type: ignore[union-attr]
         if request.choices:
             self._finish_if_forced()
         elif request.stop_at and (length := request.stop_at(done.ids)) is not None:

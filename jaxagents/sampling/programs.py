@@ -51,7 +51,7 @@ class SamplerSettings:
     """Whether the next dispatch starts before the host has dealt with the replies of this one."""
     grouped: GroupedProduct = plain.grouped
     candidates: int = 0
-    """How many of the likeliest tokens top-k and top-p look at. Zero if no role truncates."""
+    """How many of the likeliest tokens top-k and top-p look at. Zero if no row truncates."""
 
     @property
     def pages(self) -> int:
@@ -85,6 +85,7 @@ class DecodeRows(NamedTuple):
     states: Any  # [rows]: slots, for a model with recurrent layers
     adapters: Any  # as in a prefill
     picking: Picking
+    masks: Any  # [rows, bytes]: for the first step, if any row has a grammar
     slots: Any  # [steps, rows]: where each step writes
     uniforms: Any  # [steps, rows]: drawn on the host, so a reply does not depend on its row
     keep_above: Any  # []: return early once no more rows than this are live
@@ -94,7 +95,7 @@ class Drawn(NamedTuple):
     tokens: Any  # [steps, rows]
     log_probs: Any
     entropies: Any
-    kept: Any  # None if no role truncates
+    kept: Any  # None if no row truncates
     routes: Any  # [steps, rows, layers, chosen], or None with no experts
 
 
@@ -221,7 +222,9 @@ def decode(
         tokens = Tokens(positions, jnp.where(live, rows.slots[step], SCRATCH), reads)
         states = jnp.where(live, rows.states, SCRATCH)
         hidden, pool, routes = _forward(settings, weights, pool, ids, tokens, rows.adapters, states)
-        logits = policy_logits(hidden, head, temperatures, picking.allowed(), settings.vocab)
+        logits = policy_logits(
+            hidden, head, temperatures, picking.allowed(), settings.vocab, rows.masks
+        )
         cut, kept = logits, None
         if settings.candidates:
             cut, kept = truncated(logits, rows.top_k, rows.top_p, settings.candidates)

@@ -1,13 +1,14 @@
 """One copy of the sampler: its queue, its live calls and its pool, on its own devices."""
 
 from collections import Counter, deque
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxagents.models.buckets import fitting
+from jaxagents.models.buckets import fitting, set_width
 from jaxagents.models.decoder import Params
 from jaxagents.sampling import programs
 from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
@@ -155,6 +156,9 @@ class Replica:
 
     def _decode(self, calls: list[LiveCall]) -> None:
         settings, weights = self._settings, self.weights[calls[0].request.weights]
+        requests = (call.request for call in calls)
+        if most := max(r.top_k or settings.vocab * (r.top_p < 1) for r in requests):
+            settings = replace(settings, candidates=min(set_width(most), settings.vocab))
         size = fitting(len(calls), settings.decode_rows)
         # Come back as soon as the rest fit a smaller bucket, or there is room for the queue.
         smaller = max((rows for rows in settings.decode_rows if rows < size), default=0)

@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
@@ -126,6 +126,8 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 @cache
 def _shared_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
+    # Blocking agents wait for the sampler in these, so they are as many as may decode together.
+    loop.set_default_executor(ThreadPoolExecutor(512))
 
     def serve() -> None:
         while True:
@@ -169,6 +171,11 @@ class Job(Generic[T]):
     def cancel(self) -> None:
         self._future.cancel()
         self._ended.wait(timeout=60)
+
+
+async def on_shared_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """From another event loop."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _shared_loop()[0]))
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:

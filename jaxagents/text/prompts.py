@@ -1,11 +1,12 @@
 """The parts that a prompt is made of."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from jaxagents.types.errors import UserError
+from jaxagents.types.errors import BadParameter, UserError
 from jaxagents.types.tree import Passage, Reply
 
 
@@ -18,7 +19,20 @@ class Trimmable:
         return cap if self.max_tokens is None else min(cap, self.max_tokens)
 
 
-Part = str | Reply | Trimmable
+@dataclass(frozen=True)
+class Fields:
+    """A message's tool calls, name and the like. It is the last part, and has no text."""
+
+    as_json: str
+
+    def read(self) -> dict[str, Any]:
+        return json.loads(self.as_json)
+
+    def __str__(self) -> str:
+        return ""
+
+
+Part = str | Reply | Trimmable | Fields
 Message = tuple[str, tuple[Part, ...]]
 """A speaker (system, user, assistant or tool) and what it says."""
 
@@ -61,7 +75,7 @@ def _joined(separator: str, groups: Iterable[list[Any]]) -> list[Any]:
 def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
     """Parts become one user message. Chat messages stay as they are."""
     items = _flatten(prompt)
-    if any(isinstance(item, _MAPPINGS) for item in items):
+    if any(isinstance(item, _MAPPINGS) or hasattr(item, "model_dump") for item in items):
         messages = list(map(_message, items))
     else:
         messages = [("user", _parts(items))]
@@ -71,9 +85,41 @@ def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
 
 
 def _message(item: Any) -> Message:
-    if isinstance(item, _MAPPINGS) and isinstance(item.get("role"), str) and "content" in item:
-        return item["role"], _parts([item["content"]])
-    raise UserError("A prompt is either parts, or messages with a 'role' and a 'content'.")
+    if hasattr(item, "model_dump"):  # As OpenAI's client returns it.
+        item = item.model_dump()
+    speaker = item.get("role") if isinstance(item, _MAPPINGS) else None
+    if not (isinstance(speaker, str) and ("content" in item or "tool_calls" in item)):
+        raise UserError("A prompt is either parts, or messages with a 'role' and a 'content'.")
+    parts = _parts([] if (content := item.get("content")) is None else [content])
+    if len(item) > 2 or "content" not in item or (isinstance(content, Reply) and content.calls):
+        parts += _fields(item, parts)
+    return "system" if speaker == "developer" else speaker, parts
+
+
+def _fields(item: Mapping[str, Any], parts: tuple[Part, ...]) -> tuple[Fields, ...]:
+    for key in filter(item.get, ("audio", "function_call")):
+        raise BadParameter("messages", f"cannot hold `{key}`")
+    fields = {key: str(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
+    own = [call for part in parts if isinstance(part, Reply) for call in part.calls]
+    calls = item.get("tool_calls") or (own if item["role"] == "assistant" else ())
+    try:
+        tool_calls = {"tool_calls": list(map(_tool_call, calls))} if calls else {}
+        return (Fields(json.dumps(fields | tool_calls)),) if fields or calls else ()
+    except (TypeError, KeyError, AttributeError, ValueError):
+        problem = "has a tool call without a function's name and a JSON object of arguments"
+        raise BadParameter("messages", problem) from None
+
+
+def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates take the arguments as an object, and clients send them as text."""
+    name, given = call["function"]["name"], call["function"].get("arguments") or {}
+    arguments = {**(json.loads(given) if isinstance(given, str) else given)}
+    function = {"name": str(name), "arguments": arguments}
+    return {
+        **({"id": call["id"]} if "id" in call else {}),
+        "type": "function",
+        "function": function,
+    }
 
 
 def _flatten(items: Iterable[Any]) -> list[Any]:
@@ -107,7 +153,18 @@ def _parts(items: Iterable[Any]) -> tuple[Part, ...]:
     return tuple([part if isinstance(part, Part) else _text(part) for part in _flatten(items)])
 
 
+def text_of(content: Any) -> str:
+    """Of a message's content in OpenAI's form."""
+    return "".join(map(str, _parts([] if content is None else [content])))
+
+
 def _text(value: Any) -> str:
+    if isinstance(value, _MAPPINGS) and "type" in value:
+        if value["type"] == "text" and isinstance(value.get("text"), str):
+            return value["text"]
+        raise BadParameter(
+            "messages", f"can hold only text, and has a part of type {value['type']!r}"
+        )
     if not isinstance(value, Passage | int | float):
         raise UserError(
             f"A prompt cannot hold a {type(value).__name__}. "

@@ -13,12 +13,17 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from jaxagents.text.prompts import Message, Trimmable
+from jaxagents.text.prompts import Fields, Message, Trimmable
+from jaxagents.text.tool_calls import MARKERS
 from jaxagents.text.vocabulary import END_THINK, THINK, Vocabulary
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Reply
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # Private-use characters.
+
+
+class _OwnIds(tuple[int, ...]):
+    """Of a reply in its own turn, where the marks of a tool call are the model's to write."""
 
 
 class _Span(NamedTuple):
@@ -37,7 +42,7 @@ class Rendering(NamedTuple):
 
 @dataclass(eq=False)
 class _Turn:
-    shown: dict[str, str]
+    shown: dict[str, Any]
     """The message as the template gets it."""
     latest: Rendering | None = None
     """A prompt that ended in this message. A longer conversation probably starts as it did."""
@@ -72,16 +77,22 @@ class Renderer:
     def _new_turn(self, message: Message, cap: int) -> _Turn:
         speaker, parts = message
         # Text is joined before it is escaped, as a marker may be split over two parts.
-        done, text = "", ""
+        done, text, fields, spelt = "", "", {}, False
         for part in parts:
-            if isinstance(part, Reply):
+            if isinstance(part, Fields):
+                fields = self._escaped_within(part.read())
+            elif isinstance(part, Reply):
+                spelt |= part.spells_calls(self._vocabulary.name)
                 done += self._escaped(text) + self._reply(part, own_turn=speaker == "assistant")
                 text = ""
             elif isinstance(part, Trimmable):
                 text += self._vocabulary.shortened(part.text, part.at_most(cap))
             else:
                 text += part
-        turn = _Turn({"role": speaker, "content": done + self._escaped(text)})
+        if spelt:
+            fields.pop("tool_calls", None)
+        content = done + self._escaped(text)
+        turn = _Turn({"role": self._escaped(speaker), "content": content, **fields})
         return self._turns.setdefault((message, cap), turn)
 
     def _hold(self, piece: str | tuple[int, ...]) -> str:
@@ -90,6 +101,13 @@ class Renderer:
 
     def _escaped(self, text: str) -> str:
         return self._unsafe.sub(lambda found: self._hold(found[0]), text)
+
+    def _escaped_within(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped_within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._escaped_within, value))
+        return self._escaped(value) if isinstance(value, str) else value
 
     def _opening(self, prefix: str) -> str:
         """A reply's prefix. It may open or close a thought, and do nothing else."""
@@ -108,7 +126,7 @@ class Renderer:
             return self._hold(spoken if reply.ids else reply.text)
         opening, closing = (self._vocabulary.controls.get(mark) for mark in (THINK, END_THINK))
         if not start or closing is None:
-            whole = reply.ids[:end] if reply.ids else reply.text
+            whole = _OwnIds(reply.ids[:end]) if reply.ids else reply.text
             return self._opening(reply.prefix) + self._hold(whole)
         # The marks stay in view, so that a template that drops earlier thinking can.
         thought = tuple(token for token in reply.ids[:start] if token not in (opening, closing))
@@ -127,7 +145,7 @@ class Renderer:
         first = edge(ids, 0)
         last = len(ids) - edge(reversed(ids[first:]), -1)
         head, tail = (self._vocabulary.decode(some) for some in (ids[:first], ids[last:]))
-        middle = self._hold(ids[first:last]) if first < last else ""
+        middle = self._hold(_OwnIds(ids[first:last])) if first < last else ""
         return self._escaped(head) + middle + self._escaped(tail)
 
     def _text_of(self, token: int) -> str:
@@ -141,6 +159,7 @@ class Renderer:
 
         tokenizer = self._vocabulary.tokenizer
         given = {"tools": None, "documents": None, **self._vocabulary.special_tokens, **template}
+        given["tools"] = self._escaped_within(given["tools"])
         if not (tokenizer.chat_template or "chat_template" in given):
             raise UserError("The model has no chat template. Set role.chat=False for raw prompts.")
         try:
@@ -148,7 +167,7 @@ class Renderer:
             return _compile_jinja_template(source).render(
                 messages=[turn.shown for turn in turns], add_generation_prompt=True, **given
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise UserError(f"The model's chat template refused a prompt: {error}") from error
 
     def _to_ids(self, text: str, thinks: bool, earlier: Rendering) -> Rendering:
@@ -180,8 +199,11 @@ class Renderer:
         vocabulary = self._vocabulary
         if vocabulary.control_ids.isdisjoint(ids):
             return ids
+        marks = set(map(vocabulary.controls.get, MARKERS if isinstance(ids, _OwnIds) else ()))
         spelt = (
-            vocabulary.encode(vocabulary.decode([one])) if one in vocabulary.control_ids else [one]
+            vocabulary.encode(vocabulary.decode([one]))
+            if one in vocabulary.control_ids and one not in marks
+            else [one]
             for one in ids
         )
         return list(chain.from_iterable(spelt))

@@ -1,11 +1,13 @@
 """Text to ids and back. No text can become a control token here."""
 
+import hashlib
 import json
 import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -13,9 +15,10 @@ from tokenizers import Tokenizer
 from jaxagents.support.hub import read_json
 from jaxagents.text.encoding import Encoder
 from jaxagents.text.tokenizer import load_tokenizer
+from jaxagents.text.tool_calls import Form, form_of, read_calls
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import ActionError, UserError
-from jaxagents.types.tree import Reply
+from jaxagents.types.tree import Reply, ToolCall
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -45,6 +48,18 @@ class Vocabulary:
         self.stop_ids = self._read_stop_ids(folder)
         self.name = ""
         """Among a run's models, those whose ids mean the same have the same name."""
+
+    @cached_property
+    def template(self) -> str:
+        """The chat template that tools go through, or nothing."""
+        return self.tokenizer.get_chat_template(tools=[]) if self.tokenizer.chat_template else ""
+
+    @cached_property
+    def tool_form(self) -> Form:
+        return form_of(self.template)
+
+    def as_json(self) -> str:
+        return self._plain.to_str()
 
     def agrees_with(self, other: "Vocabulary") -> bool:
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
@@ -92,11 +107,30 @@ class Vocabulary:
         reply = self.reply(
             done.ids, cut=done.cut, prefix=request.prefix, stop=request.stop, thinks=request.thinks
         )
+        if request.tools:
+            return self._with_tool_calls(reply, request)
         if not (choices := request.choices):
             return reply
         self._refuse_lookalikes(choices)  # Not in `choices`, as an endpoint picks by their text.
         picked = choices.picked(done.ids)
         return replace(reply, picked=picked, text=", ".join(choices.texts[i] for i in picked))
+
+    def _with_tool_calls(self, reply: Reply, request: Request) -> Reply:
+        functions = (tool["function"] for tool in request.tools)
+        tools = {one["name"]: one.get("parameters") or {} for one in functions}
+        try:
+            text, calls = read_calls(self.tool_form, reply.text, tools)
+        except ValueError as error:
+            # JSON of the schema may look like the start of a call.
+            return (
+                reply
+                if request.schema is not None and not reply.cut
+                else replace(reply, malformed=str(error))
+            )
+        if request.must_call and not calls:
+            return replace(reply, malformed="the reply ended before it")
+        made = (ToolCall.of(call_id(request.seed, n), *call) for n, call in enumerate(calls))
+        return replace(reply, text=text.strip(), calls=tuple(made))
 
     def _refuse_lookalikes(self, choices: Choices) -> None:
         """Of two different choices with the same ids, the first would always be picked."""
@@ -126,6 +160,11 @@ class Vocabulary:
             prefix=prefix,
             tokenizer=self.name,
         )
+
+
+def call_id(seed: int, index: int) -> str:
+    """The same in every replay. Mistral's templates demand nine letters or digits."""
+    return hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9]
 
 
 def before_stop(text: str, stop: Sequence[str]) -> str:

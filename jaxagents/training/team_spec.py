@@ -178,5 +178,6 @@ class TeamSpec:
             tool_timeout=rollout.tool_timeout,
             max_calls=rollout.max_calls,
             overlap=rollout.overlap,
+            training=training,
             tools=self._tools,
         )

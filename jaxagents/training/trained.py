@@ -2,12 +2,13 @@
 
 import html
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ml_collections import ConfigDict
 
@@ -19,13 +20,14 @@ from jaxagents.data.mixing import question_key
 from jaxagents.models.decoder import Params
 from jaxagents.models.tensor_names import text_model_path
 from jaxagents.models.weights import save_adapter
+from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.report.page import render
 from jaxagents.runs.scores import Evaluation
 from jaxagents.runs.stored_config import differences
-from jaxagents.support.files import building
+from jaxagents.support.files import building, read_lines
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
 from jaxagents.training.corpora import Corpora
@@ -40,6 +42,9 @@ from jaxagents.training.warm_start import starting_weights
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Episode, Reward, Task
+
+if TYPE_CHECKING:
+    from jaxagents.training.serving import Service
 
 T = TypeVar("T")
 
@@ -76,10 +81,7 @@ class TrainedTeam:
         if isinstance(questions, str):
             raise UserError("`run` takes a list of questions. For one, use `ask`.")
         tasks = [Task(q) if isinstance(q, str) else q for q in questions]
-        corpus = self._corpora.for_sets([Dataset("the questions", tasks)], held_out_too=True)
-        rollout_config = self._team.rollout_config(self._models.chats, scored=False)
-        rollout_config = replace(rollout_config, open_search=corpus.open)
-        rollout_config = rollout_config if self.config.eval.sample else greedy(rollout_config)
+        _, rollout_config = self._unscored(tasks)
         rollouts = [Rollout(task, (self.config.seed, "ask", n)) for n, task in enumerate(tasks)]
         trees = roll_out(rollout_config, self._sampler, rollouts)
         return [replace(tree.episodes[0], reward=cast(Reward, None)) for tree in trees]
@@ -113,6 +115,26 @@ class TrainedTeam:
             # The export of step 0 is a text model, whatever else the original held.
             inside = text_model_path(read_json(model.folder / "config.json") if base else {})
             save_adapter(weights, model.arch, draft, base, inside)
+
+    def _unscored(self, tasks: Sequence[Task]) -> tuple[RolloutConfig, RolloutConfig]:
+        """With the roles' own temperatures, and with those that the whole team answers with."""
+        corpus = self._corpora.for_sets([Dataset("the questions", tasks)], held_out_too=True)
+        own = self._team.rollout_config(self._models.chats, scored=False)
+        own = replace(own, open_search=corpus.open)
+        return own, own if self.config.eval.sample else greedy(own)
+
+    def _service(self) -> "Service":
+        from jaxagents.training.serving import Service
+
+        assert self._folder
+        names = {name for line in read_lines(self._folder.metrics) for name in line}
+        called = (re.fullmatch("roles/(.+)/reply_tokens", name) for name in names)
+        roles = {
+            *self.config.roles,
+            *self.config.branching.roles,
+            *(one[1] for one in called if one),
+        }
+        return Service(*self._unscored([]), self._sampler, roles)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a trained team shows its run's report."""

@@ -9,9 +9,20 @@ from typing import Any
 from jaxagents.credit.rules import decided
 from jaxagents.rollout.tools import describe
 from jaxagents.support.prefixes import shared_prefixes
-from jaxagents.types.tree import Annotations, Call, Episode, Reply, Reward, Task, ToolUse, Tree
+from jaxagents.types.tree import (
+    Annotations,
+    Call,
+    Episode,
+    Reply,
+    Reward,
+    Task,
+    ToolCall,
+    ToolUse,
+    Tree,
+)
 
 _UNSEEN = "(on another host)"
+_WITH_BYTES = ("routes", "allowed")
 
 
 @dataclass(frozen=True)
@@ -26,18 +37,22 @@ class Shown:
 
 def to_wire(tree: Tree) -> dict[str, Any]:
     index_of = {call: index for index, call in enumerate(tree.calls)}
-    routes: dict[bytes, int] = {}
+    blobs: dict[bytes, int] = {}
+
+    def once(value: Any) -> Any:
+        """Routes and masks recur, so each is sent once and then named by its number."""
+        return blobs.setdefault(value, len(blobs)) if isinstance(value, bytes) else value
 
     def call(one: Call) -> dict[str, Any]:
         links = {"reply": vars(one.reply), "parents": [index_of[p] for p in one.parents]}
-        own = [routes.setdefault(route, len(routes)) for route in one.routes]
-        return vars(one) | links | {"inputs": (), "prompt": (), "routes": own}
+        tokens = {name: list(map(once, getattr(one, name))) for name in _WITH_BYTES}
+        return vars(one) | links | tokens | {"inputs": (), "prompt": ()}
 
     prompts = [one.prompt for one in index_of]
     return {
         "prompts": [(i, base, n, prompts[i][n:]) for i, base, n in shared_prefixes(prompts)],
         "calls": list(map(call, index_of)),
-        "routes": [b64encode(route).decode() for route in routes],
+        "blobs": [b64encode(blob).decode() for blob in blobs],
         "episodes": [_episode(one, index_of) for one in tree.episodes],
     }
 
@@ -47,12 +62,20 @@ def from_wire(sent: dict[str, Any], task: Task) -> Tree:
     for index, base, shared, rest in sent["prompts"]:
         prompts[index] = prompts[base][:shared] + tuple(rest)
     calls: list[Call] = []
-    routes = list(map(b64decode, sent["routes"]))
+    blobs = list(map(b64decode, sent["blobs"]))
     for index, one in enumerate(sent["calls"]):
         parents = tuple(calls[parent] for parent in one["parents"])
-        links = {"reply": Reply(**_tuples(one["reply"])), "parents": parents}
-        tokens = {"prompt": prompts[index], "routes": tuple(routes[n] for n in one["routes"])}
-        calls.append(Call(**_tuples(one) | links | tokens))
+        reply = _tuples(one["reply"]) | {"calls": tuple(map(ToolCall, one["reply"]["calls"]))}
+        links = {"reply": Reply(**reply), "parents": parents}
+        tokens = {
+            name: tuple(blobs[n] if isinstance(n, int) else tuple(n) for n in one[name])
+            for name in _WITH_BYTES
+        }
+        calls.append(
+            Call(
+                **_tuples(one | dict.fromkeys(tokens)) | links | tokens | {"prompt": prompts[index]}
+            )
+        )
 
     return Tree(task, [_from_episode(one, calls) for one in sent["episodes"]])
 
@@ -64,7 +87,13 @@ def to_outline(tree: Tree) -> dict[str, Any]:
     def call(one: Call) -> list:
         steps, links = decided(one), [index_of[parent] for parent in one.parents]
         entropy = fmean([one.entropies[step] for step in steps] or [0])
-        reply = [len(one.reply.ids), len(steps), entropy, bool(one.reply.text), one.reply.cut]
+        reply = [
+            len(one.reply.ids),
+            len(steps),
+            entropy,
+            bool(one.reply.text or one.reply.calls),
+            one.reply.cut,
+        ]
         return [
             one.role,
             reply,

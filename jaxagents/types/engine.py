@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from jaxagents.types.tree import Reply
+from jaxagents.types.tree import Allowed, Reply
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,21 @@ class Choices:
         return tuple(picked), ()
 
 
+class Matcher(Protocol):
+    def mask(self) -> bytes:
+        """A bit for each token, lowest first, that says whether it may come next."""
+
+    def take(self, token: int) -> bool: ...
+
+
+class Grammar(Protocol):
+    def matcher(self) -> Matcher:
+        """Follows one reply."""
+
+    def along(self, ids: Sequence[int]) -> tuple[Allowed, ...]:
+        """What each token of a reply was drawn from."""
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One call, as an engine gets it."""
@@ -75,7 +90,7 @@ class Request:
     tree_index: int = 0
     """Requests of one tree are likely to share a prefix, and go to the same devices."""
     role: str = ""
-    messages: Callable[[], list[dict[str, str]]] = list
+    messages: Callable[[], list[dict[str, Any]]] = list
     """Gives the prompt as chat messages, for an engine that works in text."""
     prefix: str = ""
     """The text that `prompt` ends in, and that the reply goes on from."""
@@ -86,11 +101,18 @@ class Request:
     top_p: float = 1.0
     top_k: int = 0
     """Zero is off."""
+    grammar: Grammar | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    """Those that may be called, in OpenAI's form."""
+    must_call: bool = False
+    schema: Mapping[str, Any] | None = None
+    """For an engine that works in text. One that works in ids has them all in `grammar`."""
 
     @property
     def inputs(self) -> tuple:
         """All that decides the reply, apart from the weights and the seed."""
-        return self.prompt, self.max_tokens, self.choices, self.stop
+        drawing = (self.temperature, self.top_p, self.choices, self.grammar, self.stop)
+        return self.prompt, self.max_tokens, *drawing, self.tools, self.must_call, self.schema
 
 
 @dataclass

@@ -8,6 +8,14 @@ class UserError(ValueError):
     """Bad input or a bad config. The command line prints the message with no traceback."""
 
 
+class BadParameter(UserError):
+    """A parameter of a call that cannot be honoured."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"`{name}` {problem}.")
+        self.name = name
+
+
 class ActionError(Exception):
     """The policy's own mistake, such as a malformed action or code that ran out of time.
 

@@ -1,14 +1,17 @@
 """Plain data: a task, and the tree of model calls that a team made on it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from jaxagents.types.errors import UserError
+from jaxagents.types.errors import ActionError, UserError
 
 Place = tuple[int, ...]
 """Where a call stands in the team's program: its index in each enclosing scope."""
+Allowed = tuple[int, ...] | bytes
+"""A set of ids: listed, or if they are many, as a bit for each token."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,33 @@ class Task:
         return Task(self.question, id=self.id, passages=self.passages, info=deepcopy(self.info))
 
 
+class ToolCall(dict):
+    """In OpenAI's form, so that it can go back into a message."""
+
+    @classmethod
+    def of(cls, id: str, name: str, arguments: Mapping[str, Any]) -> "ToolCall":
+        function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+        return cls(id=id, type="function", function=function)
+
+    @property
+    def id(self) -> str:
+        return self["id"]
+
+    @property
+    def name(self) -> str:
+        return self["function"]["name"]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return json.loads(self["function"]["arguments"])
+
+
 @dataclass(frozen=True, eq=False)
 class Reply:
     """What a role said. In a later prompt for the same tokenizer, it keeps its sampled ids."""
 
     text: str
-    """The reply without its prefix, thinking, stop string and outer white space."""
+    """The reply without its prefix, thinking, tool calls, stop string and outer white space."""
     thinking: str = ""
     cut: bool = False
     """Whether it ran out of tokens."""
@@ -71,6 +95,20 @@ class Reply:
     prefix: str = field(default="", repr=False)
     tokenizer: str = field(default="", repr=False)
     """Which of the run's tokenizers `ids` are of."""
+    calls: tuple[ToolCall, ...] = field(default=(), repr=False)
+    malformed: str = field(default="", repr=False)
+    """What is wrong with a tool call, which then stays in `text`."""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """A malformed one is the policy's mistake, and raises `ActionError`."""
+        if self.malformed:
+            raise ActionError(f"The tool call is malformed: {self.malformed}")
+        return list(self.calls)
+
+    def spells_calls(self, tokenizer: str) -> bool:
+        """Whether a prompt for that tokenizer gets its tool calls with its ids."""
+        return bool(self.calls and self.ids) and self.tokenizer == tokenizer
 
     def __str__(self) -> str:
         return self.text
@@ -96,8 +134,8 @@ class Call:
     temperature: float = 1.0
     log_probs: tuple[float, ...] = field(default=(), repr=False)
     entropies: tuple[float, ...] = field(default=(), repr=False)
-    allowed: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
-    """With `choices`, the ids that each token was drawn from."""
+    allowed: tuple[Allowed, ...] = field(default=(), repr=False)
+    """With `choices` or a grammar, the ids that each token was drawn from."""
     trimmed: bool = False
     """Whether its prompt lost trimmable text in order to fit."""
     inputs: tuple = field(default=(), repr=False)

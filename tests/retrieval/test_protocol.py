@@ -15,8 +15,9 @@ from jaxagents.retrieval import server
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.retrieval.client import RemoteRetriever
 from jaxagents.retrieval.opening import open_retriever
-from jaxagents.retrieval.server import index_server, listen
+from jaxagents.retrieval.server import index_server
 from jaxagents.support import web
+from jaxagents.support.serving import listen
 from jaxagents.support.web import BadReply, ServerFailed, ServerUnreachable
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
@@ -50,6 +51,7 @@ def serve():
 
         def serve(retriever):
             (listener, url), running = listen("127.0.0.1", 0), index_server(retriever)
+            url += "/retrieve"
             thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join)

@@ -189,15 +189,6 @@ def test_a_cancellation_that_leaks_from_a_tool_is_an_outage(chat):
     assert statuses(roll(chat, using(leaky))[0]) == ["excluded"]
 
 
-def test_a_timeout_around_a_model_call_is_refused(chat):
-    async def team_function(team, task):
-        async with asyncio.timeout(0):
-            await team.ask("role", "x")
-
-    with pytest.raises(UserError, match="timeout on a model call"):
-        roll(chat, team_function)
-
-
 @pytest.mark.parametrize("choices", [[], ["x" * 100, "y"]])
 def test_choices_that_cannot_be_offered_fail_their_episode(chat, choices):
     async def team_function(team, task):

@@ -1,0 +1,75 @@
+"""What a call costs through the gateway, with 256 episodes at once and an instant engine.
+
+The agents are a few lines on a raw socket, so that a client library's own cost is left out.
+"""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from statistics import median
+from typing import Any
+from urllib.parse import urlsplit
+
+import jaxagents as ja
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.runner import Rollout, roll_out
+from jaxagents.text.chat import Chat
+from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.training.model import find_model
+
+EPISODES, TURNS = 256, 8
+QUESTION = "where is " * 20
+
+
+class Instant:
+    def __init__(self) -> None:
+        self.counts, self.waiting = Counter[str](), list[ja.Request]()
+
+    def reset(self) -> None:
+        pass
+
+    def submit(self, request: ja.Request) -> None:
+        self.waiting.append(request)
+
+    def advance(self) -> list[tuple[ja.Request, ja.Completion]]:
+        batch, self.waiting = self.waiting, []
+        return [(r, ja.Completion([20 + r.seed % 9] * 8, [0.0] * 8, [0.0] * 8)) for r in batch]
+
+
+async def direct(team: ja.Team, task: ja.Task) -> None:
+    messages: list[dict[str, Any]] = []
+    for _ in range(TURNS):
+        messages.append({"role": "user", "content": QUESTION})
+        messages.append({"role": "assistant", "content": await team.ask("agent", messages)})
+
+
+async def through_the_gateway(team: ja.Team, task: ja.Task) -> None:
+    gateway, messages = await team.gateway(), []
+    url = urlsplit(gateway.base_url)
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    for _ in range(TURNS):
+        messages.append({"role": "user", "content": QUESTION})
+        body = json.dumps({"model": "agent", "messages": messages})
+        head = f"Host: {url.netloc}\r\nAuthorization: Bearer {gateway.api_key}\r\n"
+        head += f"Content-Length: {len(body)}"
+        writer.write(f"POST {url.path}/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().splitlines()
+        length = next(int(line.split()[1]) for line in lines if line.startswith("content-length"))
+        messages.append(json.loads(await reader.readexactly(length))["choices"][0]["message"])
+    writer.close()
+
+
+def milliseconds(team: Any, chat: Chat) -> float:
+    rollouts = [Rollout(ja.Task(""), (n,)) for n in range(EPISODES)]
+    start = time.perf_counter()
+    trees = roll_out(RolloutConfig(team, None, {"": chat}), Instant(), rollouts)  # type: ignore[arg-type]
+    assert sum(len(tree.calls) for tree in trees) == EPISODES * TURNS
+    return 1e3 * (time.perf_counter() - start) / (EPISODES * TURNS)
+
+
+if __name__ == "__main__":
+    chat = Chat(Vocabulary(find_model("tiny")))
+    for team in (direct, through_the_gateway):
+        times = [round(milliseconds(team, chat), 2) for _ in range(3)]
+        print(json.dumps({"team": team.__name__, "ms_a_call": median(times), "runs": times}))

@@ -1,0 +1,56 @@
+"""`serve`."""
+
+import argparse
+import ipaddress
+import json
+import os
+import secrets
+from typing import Any
+
+from jaxagents.config.overrides import parse_flags
+from jaxagents.types.errors import UserError
+
+_KEY = "JAXAGENTS_API_KEY"
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    summary = "Offer a run's team and roles over OpenAI's chat completions."
+    parser = commands.add_parser("serve", help=summary, description=summary)
+    parser.add_argument("run_folder", metavar="DIR")
+    parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs ${_KEY}")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
+    parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
+    parser.add_argument(
+        "--trust", action="store_true", help="let another's run use the code it names"
+    )
+    parser.set_defaults(run=_serve, overrides={})
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from jaxagents.rollout.gateway.server import chat_app
+    from jaxagents.support.serving import http_server, listen
+    from jaxagents.training.trained import load
+
+    key = os.environ.get(_KEY, "").strip()
+    if not (key or _is_loopback(args.host)):
+        raise UserError(f"To listen on {args.host}, set {_KEY} to the key that callers must give.")
+    team = load(args.run_folder, parse_flags(args.overrides), step=args.step, trust=args.trust)
+    listener, url = listen(args.host, args.port)
+    service = team._service()
+
+    def desk_of(given: str) -> Any:
+        return service if not key or secrets.compare_digest(given.encode(), key.encode()) else None
+
+    ready = {"base_url": f"{url}/v1", "models": service.models(), "step": team.step}
+    print(json.dumps(ready), flush=True)
+    try:
+        http_server(chat_app(desk_of)).run([listener])
+    finally:
+        service.job.cancel()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
