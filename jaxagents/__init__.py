@@ -11,6 +11,7 @@ from jaxagents.types.tree import Call, Episode, Passage, Reply, Reward, Task, Tr
 
 if TYPE_CHECKING:
     from jaxagents.credit.rules import Batch, Credit, needs
+    from jaxagents.learning.objectives import Tokens, sequence_level
     from jaxagents.rollout.branching import Branching, Fork, Plan
     from jaxagents.rollout.demonstrations import Demonstration
     from jaxagents.rollout.team import Team
@@ -39,12 +40,14 @@ __all__ = [
     "Reward",
     "Task",
     "Team",
+    "Tokens",
     "TrainedTeam",
     "Trainer",
     "Tree",
     "UserError",
     "load",
     "needs",
+    "sequence_level",
     "tool",
     "train",
     "trimmable",
@@ -53,6 +56,7 @@ __all__ = [
 # Imported on first use, so that `import jaxagents` neither takes seconds nor starts JAX.
 _LAZY = {
     "credit.rules": ("Batch", "Credit", "needs"),
+    "learning.objectives": ("Tokens", "sequence_level"),
     "rollout.branching": ("Branching", "Fork", "Plan"),
     "rollout.demonstrations": ("Demonstration",),
     "rollout.team": ("Team",),

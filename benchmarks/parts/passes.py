@@ -106,7 +106,7 @@ def run_jaxagents(shape: Shape) -> dict[str, Any]:
         )
         (pack,) = batch = learner.prepare(targets)
         grads = learner.gradient(params, batch)[0]
-        return learner, grads, np.asarray(pack.log_probs)[0, : len(pack.tries[0].rows)]
+        return learner, grads, np.asarray(pack.log_probs[0])[0, : len(pack.tries[0].rows)]
 
     _, exact, exact_log_probs = gradient(wide)
     learner, rounded, log_probs = gradient(narrow)

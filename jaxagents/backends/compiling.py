@@ -12,9 +12,10 @@ from jaxagents.backends.memory import GB
 from jaxagents.backends.placement import Placement
 from jaxagents.config.roles import from_section
 from jaxagents.learning.learner import programs
+from jaxagents.learning.losses import Fixed
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.packing import to_pack
-from jaxagents.learning.passes import Fixed, trained_shapes
+from jaxagents.learning.passes import trained_shapes
 from jaxagents.models.decoder import param_shapes
 from jaxagents.models.lora import overlay
 from jaxagents.models.sharding import (
@@ -50,7 +51,7 @@ def _sampling(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
         return jax.tree.map(_placed, shapes, layout)
 
     weights, adapters = published(param_shapes(arch)), list[str]()
-    if placement.lora and (adapters := placement.trained):
+    if placement.lora and (adapters := placement.published):
         adapter = trained_shapes(placement.pass_settings(arch.vocab))
         weights = overlay(weights, published(*[adapter] * len(adapters)))
     pool = sampling.pool_maker(settings, mesh).eval_shape()
@@ -69,7 +70,11 @@ def _gradient(placement: Placement) -> jax.stages.Traced:
     pack = _placed(empty, by_row(mesh))
     scores = pack.rows.advantage
     several = config.learner.minibatches * config.learner.epochs > 1
-    fixed = Fixed(scores if several else None, scores if config.loss.kl else None)
+    fixed = Fixed(
+        scores if several else None,
+        scores if config.loss.kl else None,
+        scores if settings.loss.objective.is_sequence_level else None,
+    )
     params = update.state_layout.params
     base = placement.layout(placement.start_dtype) if placement.lora else None
     return update.accumulate.trace(bool(config.loss.entropy), params, params, pack, fixed, base)

@@ -9,7 +9,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxagents.backends.backend import Backend, Sizes, Workload
-from jaxagents.config.roles import CRITIC, START, TEACHER, samples_from_start, trained_weights
+from jaxagents.config.roles import (
+    CRITIC,
+    START,
+    TEACHER,
+    earlier_weights,
+    samples_from_start,
+    trained_weights,
+)
 from jaxagents.learning.passes import PassSettings, trained_shapes
 from jaxagents.models.architecture import Architecture, LayerKind
 from jaxagents.models.decoder import Params, param_shapes
@@ -78,6 +85,7 @@ class Footprint:
         self._whole = param_shapes(arch)
         self._trained = trained_shapes(PassSettings(arch, arch.vocab, lora=lora))
         self._policies = len(trained_weights(config, key))
+        self._published = self._policies + len(earlier_weights(config, key))
         self._q_width, self._kv_width = heads.queries * heads.size, heads.keys * heads.size
         self._head_rows = arch.vocab // tensor
         self._delta_heads = 0
@@ -107,7 +115,7 @@ class Footprint:
             states and (self._lora or START in needs or own_teacher)
         )
         fixed += self._count(param_shapes(teacher), arch=teacher) if teacher else 0
-        older = self._policies * self._config.rollout.lag
+        older = self._published * (self._config.rollout.lag + 1) - self._policies
         return {
             "trained_state": 12 * self._count(self._trained) * states,
             "fixed_models": self._size * fixed,
@@ -123,7 +131,7 @@ class Footprint:
         logits = 3 * 4 * self._head_rows * max(sizes.decode_rows)
         keys = 2 * (arch.layers - self._recurrent) * self._kv_width
         held: dict[str, float] = {
-            "sampler": self._size * self._count(self._trained, fsdp=False) * self._policies,
+            "sampler": self._size * self._count(self._trained, fsdp=False) * self._published,
             "kv_pool": self._size * keys * sizes.pool_tokens,
             "sampling": max(prefill, logits),
         }

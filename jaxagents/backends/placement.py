@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 from jaxagents.backends.backend import Backend, Sizes, Workload
 from jaxagents.backends.memory import Footprint, Memory
 from jaxagents.config.defaults import AUTO
-from jaxagents.config.roles import CRITIC, all_roles, from_section, roles_on, trained_weights
+from jaxagents.config.roles import CRITIC, all_roles, earlier_weights, roles_on, trained_weights
 from jaxagents.learning.losses import LossSettings
+from jaxagents.learning.objectives import Objective
 from jaxagents.learning.passes import PassSettings
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
@@ -62,6 +63,8 @@ class Placement:
         """All the models on these devices."""
         self.teacher: Architecture | None = None
         self.trained = trained_weights(config, self.key)
+        self.published = [*self.trained, *earlier_weights(config, self.key)]
+        """The weights that the sampler gets anew at each step."""
         rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
         self.lora = Lora(rank, targets) if rank else None
         self.arch = replace(arch, adapter_scale=config.lora.alpha / rank) if rank else arch
@@ -195,11 +198,8 @@ class Placement:
 
     def pass_settings(self, vocab: int) -> PassSettings:
         config = self.config
-        loss = {
-            **config.loss,
-            "value_clip": config.critic.clip,
-            "importance_cap": self.importance_cap,
-        }
+        # Only a run that trains may import the rule, which another's run folder could name.
+        objective = Objective() if self._needs is None else Objective.of(config.loss)
         return PassSettings(
             self.arch,
             vocab,
@@ -207,7 +207,9 @@ class Placement:
             config.model.remat,
             self.backend.tree_attention(self._work).attention,
             self.backend.logit_rows,
-            from_section(LossSettings, loss),
+            LossSettings(
+                objective, config.loss.kl_estimator, self.importance_cap, config.critic.clip
+            ),
             self.lora,
             self.backend.grouped_product(self._work),
             config.model.replay_routing,

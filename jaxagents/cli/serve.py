@@ -7,6 +7,7 @@ import os
 import secrets
 from typing import Any
 
+from jaxagents.cli.using import add_step, add_trust
 from jaxagents.config.overrides import parse_flags
 from jaxagents.types.errors import UserError
 
@@ -19,10 +20,8 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("run_folder", metavar="DIR")
     parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs ${_KEY}")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
-    parser.add_argument("--step", type=int, metavar="N", help="0 is the starting model")
-    parser.add_argument(
-        "--trust", action="store_true", help="let another's run use the code it names"
-    )
+    add_step(parser)
+    add_trust(parser)
     parser.set_defaults(run=_serve, overrides={})
 
 

@@ -5,26 +5,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxagents.config.defaults import AUTO, REQUEST_FIELDS, defaults
-from jaxagents.config.overrides import flatten, is_open
+from jaxagents.config.overrides import flatten, holds_function, is_open
 from jaxagents.types.errors import UserError, unknown
 
 _CHOICES = {
     "backend": (AUTO, "accelerator"),
     "model.dtype": (AUTO, "float32", "bfloat16"),
     "model.remat": ("none", "light", "full"),
-    "role.weights": ("policy", "adapter", "frozen", "endpoint"),
+    "role.weights": ("policy", "adapter", "frozen", "earlier", "endpoint"),
     "loss.anchor": ("start", "teacher"),
     "credit.advantage": ("zscore", "mean", "leave_one_out"),
     "loss.average": ("token", "call", "episode", "role"),
     "loss.kl_estimator": ("k1", "k2", "k3"),
 }
-_REQUEST_FIELDS = (*REQUEST_FIELDS, "max_completion_tokens")
+_ENTRIES = {
+    "role.request_fields": (*REQUEST_FIELDS, "max_completion_tokens"),
+    "log.trackers": ("tensorboard", "wandb"),
+}
 _POSITIVE = (
     *("role.max_tokens", "role.max_prompt_tokens", "branching.group", "warm_start.batch"),
     *("rollout.tasks", "rollout.tool_timeout", "rollout.max_calls", "optimizer.eps"),
     *("learner.minibatches", "learner.epochs", "sampler.pool_tokens", "sampler.steps_per_dispatch"),
     *("eval.samples", "checkpoint.keep", "lora.alpha", "critic.clip"),
-    *("role.top_p", "role.learning_rate"),
+    *("role.top_p", "role.learning_rate", "rollout.refill_rounds", "rollout.earlier_every"),
 )
 _BELOW_ONE = ("optimizer.beta1", "optimizer.beta2", "loss.clip_low")
 _SIGNED = ("rollout.failure_reward", "mesh.data", "mesh.fsdp", "mesh.tensor")
@@ -42,10 +45,10 @@ def check_values(config: Mapping[str, Any]) -> None:
         rule = f"role.{key.split('.', 2)[2]}" if key.startswith("roles.") else key
         if rule in _CHOICES and value not in _CHOICES[rule]:
             raise unknown(key, value, _CHOICES[rule])
-        for name in value if rule == "role.request_fields" else ():
-            if name not in _REQUEST_FIELDS:
-                raise unknown(f"{key} entry", str(name), _REQUEST_FIELDS)
-        if not is_open(key) and (need := _unmet_need(rule, value)):
+        for name in value if rule in _ENTRIES else ():
+            if name not in _ENTRIES[rule]:
+                raise unknown(f"{key} entry", str(name), _ENTRIES[rule])
+        if not (is_open(key) or holds_function(key, value)) and (need := _unmet_need(rule, value)):
             raise UserError(f"{key} must be {need}, not {value!r}.")
     _check_lora(config)
 

@@ -60,6 +60,11 @@ def defaults() -> dict[str, Any]:
             "max_excluded": 0.5,
             "overlap": False,
             "lag": 0,
+            "refill": False,
+            "refill_rounds": 4,
+            "overlong_buffer": 0,
+            "overlong_penalty": 1.0,
+            "earlier_every": 25,
         },
         "branching": {
             "rule": "fof",
@@ -73,6 +78,8 @@ def defaults() -> dict[str, Any]:
         "teacher": {"source": "", "recipe": "", "steps": 100},
         "critic": {"learning_rate": 1e-5, "clip": 0.2},
         "loss": {
+            "rule": "ppo",
+            "options": {},
             "average": "role",
             "clip_low": 0.2,
             "clip_high": 0.2,
@@ -101,16 +108,24 @@ def defaults() -> dict[str, Any]:
             "prefill_tokens": AUTO,
             "steps_per_dispatch": 16,
         },
-        "warm_start": {"source": "", "steps": 0, "batch": 16, "learning_rate": 1e-5, "seed": 0},
+        "warm_start": {
+            "source": "",
+            "eval": "",
+            "steps": 0,
+            "batch": 16,
+            "learning_rate": 1e-5,
+            "seed": 0,
+        },
         "eval": {
             "every": 0,
+            "patience": 0,
             "samples": 1,
             "sample": False,
             "team_options": {},
             "reward_options": {},
         },
         "checkpoint": {"every": 25, "keep": 2},
-        "log": {"episodes_every": 10, "trees": 4, "profile_steps": []},
+        "log": {"episodes_every": 10, "trees": 4, "profile_steps": [], "trackers": ["tensorboard"]},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1, "sampler_devices": 0},
         "backend": AUTO,
     }
@@ -129,14 +144,15 @@ ROLE_ONLY = {"kl": 0.0, "credit": "", "learning_rate": 0.0}
 """Keys of `roles.NAME` that otherwise come from `loss`, `credit` and `optimizer`."""
 
 OPEN_SECTIONS = (
-    r"(eval\.)?(team|reward)_options|(credit|branching)\.options|data\.fields|tool_options\.[^.]+"
+    r"(eval\.)?(team|reward)_options|(credit|branching|loss)\.options|data\.fields|tool_options\.[^.]+"
     r"|role\.template_args"
     r"|roles\.[^.]+\.(template_args|credit_options)"
 )
 """A pattern for the sections that take any key, with any value."""
 
-FUNCTIONS = r"team|reward|(credit|branching)\.rule|roles\.[^.]+\.credit|warm_start\.source"
+FUNCTIONS = r"team|reward|(credit|branching|loss)\.rule|roles\.[^.]+\.credit"
 """A pattern for the keys whose value is a function, or its `module:name` or `file.py:name`."""
+FUNCTIONS_OR_DATA = ("warm_start.source", "data.weights")
 
 SOURCES = ("data.train", "data.eval", "data.corpus")
 """Keys whose value names data, or holds it."""

@@ -11,6 +11,7 @@ from jaxagents.config.defaults import (
     AUTO,
     AUTOMATIC,
     FUNCTIONS,
+    FUNCTIONS_OR_DATA,
     OPEN_SECTIONS,
     ROLE_ONLY,
     SOURCES,
@@ -44,7 +45,7 @@ def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _drop_options_of_replaced_rules(config: dict[str, Any], layer: Mapping[str, Any]) -> None:
-    for name in ("credit", "branching"):
+    for name in ("credit", "branching", "loss"):
         if layer.get(f"{name}.rule", config[name]["rule"]) != config[name]["rule"]:
             config[name]["options"] = {}
     for name, role in config["roles"].items():
@@ -52,7 +53,11 @@ def _drop_options_of_replaced_rules(config: dict[str, Any], layer: Mapping[str, 
             role.pop("credit_options", None)
 
 
-def holds_function(key: str) -> bool:
+def holds_function(key: str, value: Any) -> bool:
+    if key in FUNCTIONS_OR_DATA and isinstance(value, str):
+        return bool(re.fullmatch(r"(?!hf:|tfds:)(.+\.py|[\w.]+|<in memory>):[\w.<>]+", value))
+    if key in FUNCTIONS_OR_DATA:
+        return callable(value)
     return bool(re.fullmatch(FUNCTIONS, key))
 
 
@@ -68,7 +73,7 @@ def parse_flags(texts: Mapping[str, str]) -> dict[str, Any]:
 def _parse(key: str, text: str) -> Any:
     default = None if is_open(key) else _default_of(key, dict(flatten(defaults())))
     is_text = isinstance(default, str) and not (key in SOURCES and text.startswith("["))
-    if is_text or _is_automatic(key, text):
+    if is_text or holds_function(key, text) or _is_automatic(key, text):
         return text
     try:
         value = ast.literal_eval(text)
@@ -108,7 +113,7 @@ def _checked(key: str, value: Any, schema: Mapping[str, Any]) -> Any:
     default = _default_of(key, schema)
     if key in SOURCES and isinstance(value, list):
         return [fspath(item) if isinstance(item, PathLike) else item for item in value]
-    if holds_function(key) and callable(value):
+    if holds_function(key, value) and (callable(value) or key in FUNCTIONS_OR_DATA):
         return value
     if isinstance(default, bool):
         if value in (True, False):

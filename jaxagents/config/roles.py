@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from jaxagents.config.defaults import REQUEST_FIELDS
 from jaxagents.types.errors import UserError
 
-POLICY, FROZEN, ENDPOINT = "policy", "frozen", "endpoint"
+POLICY, FROZEN, EARLIER, ENDPOINT = "policy", "frozen", "earlier", "endpoint"
 START, CRITIC, TEACHER = "start", "critic", "teacher"
 """Weights that score, and never sample."""
 
@@ -40,7 +40,7 @@ class Role:
 
     @property
     def trained(self) -> bool:
-        return kind_of(self.weights) not in (FROZEN, ENDPOINT)
+        return kind_of(self.weights) not in (FROZEN, EARLIER, ENDPOINT)
 
 
 def model_of(weights: str) -> str:
@@ -114,9 +114,23 @@ def trained_weights(config: ConfigDict, key: str | None = None) -> list[str]:
     return sorted({role.weights for role in roles if role.trained})
 
 
+def earlier_weights(config: ConfigDict, key: str | None = None) -> dict[str, str]:
+    """By the name of each snapshot that a role runs on, that of the policy which it is taken of."""
+    roles = all_roles(config) if key is None else roles_on(config, key)
+    names = {role.weights for role in roles if kind_of(role.weights) == EARLIER}
+    snapshots = {name: on_model(POLICY, model_of(name)) for name in sorted(names)}
+    if set(snapshots.values()) - set(trained_weights(config)):
+        raise UserError(
+            "A role runs on `earlier` weights, but no role trains its model's `policy`."
+        )
+    return snapshots
+
+
 def samples_from_start(config: ConfigDict, key: str) -> bool:
     """Whether the sampler needs the starting weights: for a frozen role, or under adapters."""
-    return bool(config.lora.rank) or not all(role.trained for role in roles_on(config, key))
+    return bool(config.lora.rank) or any(
+        kind_of(r.weights) == FROZEN for r in roles_on(config, key)
+    )
 
 
 def learning_rates(config: ConfigDict) -> dict[str, float]:

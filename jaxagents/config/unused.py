@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 from jaxagents.config.defaults import ROLE_ONLY, defaults
 from jaxagents.config.overrides import flatten
 from jaxagents.config.recipes import Recipe, build_config, shipped_name
-from jaxagents.config.roles import ENDPOINT, FROZEN
+from jaxagents.config.roles import EARLIER, ENDPOINT, FROZEN
 from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 
 Config = Mapping[str, Any]
 _SERVER = ("url", "model", "key_variable")
+_READ_NO_LOCAL_REWARDS = {"joint", "counterfactual", "central", "factorised", "teacher", "none"}
 
 
 def check_unused(config: ConfigDict, recipe: Recipe, has_teacher: bool) -> None:
@@ -54,6 +55,14 @@ def unused(config: Config, has_teacher: bool) -> dict[str, str]:
     found = _unused_servers(config)
     if config["warm_start"]["source"] and not config["warm_start"]["steps"]:
         found["warm_start.source"] = "warm_start.source is set, but warm_start.steps is 0."
+    if config["eval"]["patience"] and not (config["eval"]["every"] and config["data"]["eval"]):
+        found["eval.patience"] = "eval.patience is set, so eval.every and data.eval must be too."
+    if config["rollout"]["overlong_buffer"] and _rules(config) <= _READ_NO_LOCAL_REWARDS:
+        found["rollout.overlong_buffer"] = (
+            "rollout.overlong_buffer gives a local reward, and this credit rule reads none."
+        )
+    if config["loss"]["dual_clip"] and config["loss"]["rule"] in ("gspo", "cispo"):
+        found["loss.dual_clip"] = "loss.dual_clip is set, but only loss.rule=ppo has a dual clip."
     for key in ("source", "recipe"):
         if config["teacher"][key] and not has_teacher:
             found[f"teacher.{key}"] = (
@@ -141,10 +150,17 @@ def harmless(config: Config) -> dict[str, str]:
             idle += [key for key in _changed(config, "teacher") if key == "teacher.steps"]
     if not config["warm_start"]["steps"]:
         idle += [key for key in _changed(config, "warm_start") if key != "warm_start.source"]
+    weights = {role.get("weights") for role in (config["role"], *config["roles"].values())}
+    needed = {
+        "rollout.refill_rounds": config["rollout"]["refill"],
+        "rollout.overlong_penalty": config["rollout"]["overlong_buffer"],
+        "rollout.earlier_every": EARLIER in weights,
+    }
+    idle += [key for key in _changed(config, "rollout") if not needed.get(key, True)]
     if not config["data"]["eval"]:
         idle += [key for key in _changed(config, "eval") if key == "eval.every"]
     for name, own in config["roles"].items():
-        if (config["role"] | own)["weights"] in (FROZEN, ENDPOINT):
+        if (config["role"] | own)["weights"] in (FROZEN, EARLIER, ENDPOINT):
             idle += [f"roles.{name}.{key}" for key in ROLE_ONLY if own.get(key)]
     listed = {getattr(tool, "__name__", str(tool).rpartition(":")[2]) for tool in config["tools"]}
     options = {name: own for name, own in config["tool_options"].items() if name not in listed}

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxagents.credit import critics, groups
+from jaxagents.credit import critics, groups, turns
 from jaxagents.credit.backward import backward
 from jaxagents.credit.distillation import teacher
 from jaxagents.credit.rules import Batch, Credit, CreditRule, Credits, needs
@@ -28,6 +28,9 @@ RULES: dict[str, CreditRule] = {
     "counterfactual": groups.counterfactual,
     "central": critics.central,
     "factorised": critics.factorised,
+    "gigpo": turns.gigpo,
+    "at_grpo": turns.at_grpo,
+    "dr_mas": turns.dr_mas,
     "none": needs(reach="numbers")(lambda batch: {}),
 }
 
@@ -81,7 +84,12 @@ def with_shuffled_rewards(trees: Sequence[Tree], rng: np.random.Generator) -> li
     def dealt(episode: Episode) -> Episode:
         local: dict = {call: earned[call.role].pop() for call in episode.calls}
         other = next(others)
-        reward = replace(episode.reward, outcome=other.reward.outcome, local=local)
+        reward = replace(
+            episode.reward,
+            outcome=other.reward.outcome,
+            outcomes=other.reward.outcomes,
+            local=local,
+        )
         grades, counterfactuals = (
             Annotations(
                 notes.need,

@@ -25,12 +25,13 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
     lone: dict[str, list[Call]] = {}
     failed: set[Call] = set()
     for index, tree in enumerate(batch.trees):
-        shared = shared_rewards(tree, _AGGREGATES[aggregate])
+        sides = {"", *(role for episode in tree.scored for role in episode.reward.outcomes)}
+        shared = {role: shared_rewards(tree, _AGGREGATES[aggregate], role) for role in sides}
         for call, episodes in episodes_with(tree).items():
             if not call.trained:
                 continue
             local = fmean(local_total(episode, [call]) for episode in episodes)
-            rewards[call] = shared[call] + local
+            rewards[call] = shared.get(call.role, shared[""])[call] + local
             if all(episode.status == "failed" for episode in episodes):
                 failed.add(call)
             if call.branch:
@@ -53,7 +54,7 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
 
 
 def shared_rewards(
-    tree: Tree, aggregate: Callable[[Sequence[float]], float] = fmean
+    tree: Tree, aggregate: Callable[[Sequence[float]], float] = fmean, role: str = ""
 ) -> dict[Call, float]:
     """An episode's outcome goes to its calls that nothing consumed, and flows back from there."""
     received: dict[Call, list[float]] = {call: [] for call in episodes_with(tree)}
@@ -61,7 +62,7 @@ def shared_rewards(
         consumed = {parent for call in episode.calls for parent in call.parents}
         for call in episode.calls:
             if call not in consumed:
-                received[call].append(episode.reward.outcome)
+                received[call].append(episode.reward.outcome_of(role))
     shared = {}
     for call in reversed(received):
         shared[call] = aggregate(received[call])

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxagents.credit.rules import Batch, Credit, decided, episodes_with, mean_returns, needs
 from jaxagents.rollout.tools import describe
+from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Episode
 
 _TOOL_RESULT_TOKENS = 64
@@ -94,7 +95,12 @@ def factorised(batch: Batch) -> dict[Call, Credit]:
 
 
 def _episodes(batch: Batch) -> list[Episode]:
-    return [episode for tree in batch.trees for episode in tree.scored if episode.calls]
+    episodes = [episode for tree in batch.trees for episode in tree.scored if episode.calls]
+    if any(episode.reward.outcomes for episode in episodes):
+        raise UserError(
+            "This credit rule values one shared outcome. With Reward.outcomes, use `critic`."
+        )
+    return episodes
 
 
 def rounds(episode: Episode) -> list[list[Call]]:

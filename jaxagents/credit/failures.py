@@ -19,7 +19,9 @@ def lowest_return(episodes: Iterable[Episode]) -> float | None:
         local = (
             value for call in episode.calls for value in episode.reward.local_to(call).values()
         )
-        return episode.reward.outcome + sum(value for value in local if value < 0)
+        return min([episode.reward.outcome, *episode.reward.outcomes.values()]) + sum(
+            value for value in local if value < 0
+        )
 
     return min((with_penalties(e) for e in episodes if e.status == "done"), default=None)
 

@@ -12,13 +12,13 @@ from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Call, Episode
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     calls: Sequence[Call]
     reward: float
     failed: bool = False
 
 
-_Members = Callable[[Episode, str], Iterable[_Member]]
+_Members = Callable[[Episode, str], Iterable[Member]]
 """What one role's work in one episode enters into a comparison."""
 
 
@@ -30,9 +30,9 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     code, where an episode counts once for each of the role's calls.
     """
 
-    def members(episode: Episode, role: str) -> Iterator[_Member]:
+    def members(episode: Episode, role: str) -> Iterator[Member]:
         for calls in _units(episode, role, per):
-            yield _Member(calls, episode.reward.outcome + local_total(episode, calls))
+            yield Member(calls, episode.reward.outcome_of(role) + local_total(episode, calls))
 
     return _compare_in_trees(batch, members)
 
@@ -41,9 +41,9 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
 def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     """As `outcome`, but a role is judged by its local rewards alone."""
 
-    def members(episode: Episode, role: str) -> Iterator[_Member]:
+    def members(episode: Episode, role: str) -> Iterator[Member]:
         for calls in filter(None, _units(episode, role, per)):
-            yield _Member(calls, _local_or_failure(episode, calls))
+            yield Member(calls, _local_or_failure(episode, calls))
 
     return _compare_in_trees(batch, members)
 
@@ -51,7 +51,7 @@ def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
 @needs(reach="numbers")
 def candidates(batch: Batch) -> dict[Call, Credit]:
     """A role's calls within one episode are compared with each other, by their local rewards."""
-    groups: dict[Hashable, list[_Member]] = {}
+    groups: dict[Hashable, list[Member]] = {}
     for index, tree in enumerate(batch.trees):
         # Episodes that fork after their candidates hold the same group.
         rivals: dict[tuple[Call, ...], list[Episode]] = {}
@@ -61,18 +61,18 @@ def candidates(batch: Batch) -> dict[Call, Credit]:
                     rivals.setdefault(calls, []).append(episode)
         for calls, episodes in rivals.items():
             groups[index, tree.scored.index(episodes[0]), calls[0].role] = [
-                _Member([call], fmean(local_total(episode, [call]) for episode in episodes))
+                Member([call], fmean(local_total(episode, [call]) for episode in episodes))
                 for call in calls
             ]
-    return _credits(batch, groups)
+    return compared(batch, groups)
 
 
 @needs(reach="numbers")
 def joint(batch: Batch) -> dict[Call, Credit]:
     """MAGRPO (arXiv 2508.04652): every role gets the outcome, centred over the task's episodes."""
 
-    def members(episode: Episode, role: str) -> list[_Member]:
-        return [_Member(episode.calls_of(role), episode.reward.outcome)]
+    def members(episode: Episode, role: str) -> list[Member]:
+        return [Member(episode.calls_of(role), episode.reward.outcome_of(role))]
 
     return _compare_in_trees(batch, members, "mean")
 
@@ -84,10 +84,10 @@ def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credi
     In the replay, the role's replies are fresh samples, or with `replace="noop"` empty.
     """
 
-    def members(episode: Episode, role: str) -> Iterator[_Member]:
+    def members(episode: Episode, role: str) -> Iterator[Member]:
         calls = episode.calls_of(role)
         if any(call.trained for call in calls):
-            yield _Member(calls, episode.reward.outcome - episode.counterfactuals[calls[0]])
+            yield Member(calls, episode.reward.outcome_of(role) - episode.counterfactuals[calls[0]])
 
     return _compare_in_trees(batch, members, "mean")
 
@@ -101,11 +101,11 @@ def judge(
     A trajectory earns `judged * the judge's score + team * the outcome + its local rewards`.
     """
 
-    def members(episode: Episode, role: str) -> Iterator[_Member]:
+    def members(episode: Episode, role: str) -> Iterator[Member]:
         for calls in episode.trajectories_of(role):
             if any(call.trained for call in calls):
-                earned = judged * episode.grades[calls[0]] + team * episode.reward.outcome
-                yield _Member(calls, earned + local_total(episode, calls))
+                earned = judged * episode.grades[calls[0]] + team * episode.reward.outcome_of(role)
+                yield Member(calls, earned + local_total(episode, calls))
 
     return _compare_in_trees(batch, members)
 
@@ -123,7 +123,7 @@ def _units(episode: Episode, role: str, per: str) -> list[list[Call]]:
 
 
 def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:
-    groups: dict[Hashable, list[_Member]] = {
+    groups: dict[Hashable, list[Member]] = {
         (index, role): [
             member._replace(failed=episode.status == "failed")
             for episode in tree.scored
@@ -132,11 +132,11 @@ def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> d
         for index, tree in enumerate(batch.trees)
         for role in dict.fromkeys(call.role for call in tree.calls if batch.wants(call))
     }
-    return _credits(batch, groups, estimator)
+    return compared(batch, groups, estimator)
 
 
-def _credits(
-    batch: Batch, groups: dict[Hashable, list[_Member]], estimator: str = ""
+def compared(
+    batch: Batch, groups: dict[Hashable, list[Member]], estimator: str = ""
 ) -> dict[Call, Credit]:
     """A call that several members share gets the mean of their advantages."""
     earned: dict[Call, list[tuple[float, float]]] = {}
@@ -144,8 +144,8 @@ def _credits(
     for group, members in groups.items():
         rewards = failures_last([m.reward for m in members], [m.failed for m in members])
         shares = Counter(call for member in members for call in member.calls)
-        compared = batch.compare(rewards, estimator)
-        for member, advantage, reward in zip(members, compared, rewards, strict=True):
+        advantages = batch.compare(rewards, estimator)
+        for member, advantage, reward in zip(members, advantages, rewards, strict=True):
             for call in member.calls:
                 # A call in every member has a mean of zero, but for rounding.
                 own = 0.0 if shares[call] == len(members) else advantage

@@ -130,7 +130,10 @@ def local_total(episode: Episode, calls: Sequence[Call]) -> float:
 def mean_returns(tree: Tree) -> dict[Call, float]:
     """Each call's outcome plus its local rewards, over the episodes that it is in."""
     return {
-        call: fmean(episode.reward.outcome + local_total(episode, [call]) for episode in episodes)
+        call: fmean(
+            episode.reward.outcome_of(call.role) + local_total(episode, [call])
+            for episode in episodes
+        )
         for call, episodes in episodes_with(tree).items()
     }
 

@@ -28,6 +28,8 @@ class Target:
     """What a critic is fitted to: one value, or one for each token of the reply."""
     tree_index: int = 0
     """Targets of one tree_index share prefixes, and stay in one minibatch."""
+    episode: int = 0
+    """The first of its tree's that holds the call."""
 
 
 def token_weights(calls: Sequence[Call], trees: Sequence[Tree], average: str) -> list[float]:
@@ -57,8 +59,12 @@ def loss_table(
     kl: Mapping[str, float],
     entropy: float,
     drop_flat: bool,
+    keep_all: bool = False,
 ) -> list[Target]:
-    """The targets of a batch. `kl` is each role's coefficient."""
+    """The targets of a batch. `kl` is each role's coefficient.
+
+    `keep_all` is for a loss that need not be zero where the advantage is.
+    """
     flat = flat_groups(credits) if drop_flat else set()
     tree_index = {
         call: index
@@ -66,6 +72,7 @@ def loss_table(
         for call in tree.calls
         if call in credits and credits[call].group not in flat and decided(call)
     }
+    first = {c: n for tree in trees for n, e in [*enumerate(tree.scored)][::-1] for c in e.calls}
     targets = []
     for call, weight in zip(
         tree_index, token_weights(list(tree_index), trees, average), strict=True
@@ -77,9 +84,11 @@ def loss_table(
                 f"be a finite number, or one for each of the reply's {len(call.reply.ids)} tokens."
             )
         # A call that adds nothing still counts in the divisors, but need not be computed.
-        if advantage.any() or kl[call.role] or entropy:
+        if advantage.any() or kl[call.role] or entropy or keep_all:
             weights = (weight, weight * kl[call.role], weight * entropy)
-            targets.append(Target(call, advantage, *weights, tree_index=tree_index[call]))
+            targets.append(
+                Target(call, advantage, *weights, tree_index=tree_index[call], episode=first[call])
+            )
     return targets
 
 

@@ -1,9 +1,8 @@
 """One update: packs the loss table, sums its gradient over the packs, and steps the optimizer."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -16,9 +15,12 @@ from jax.sharding import Mesh
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning import passes
+from jaxagents.learning.losses import Fixed
 from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Pack, Sets, Trie, build_tries, sets_of, to_pack
-from jaxagents.learning.passes import Fixed, PassSettings
+from jaxagents.learning.passes import PassSettings
+from jaxagents.learning.prepared import Prepared, UpdateStats
+from jaxagents.learning.sequences import slopes
 from jaxagents.learning.streams import Stream
 from jaxagents.models.buckets import fitting
 from jaxagents.models.decoder import Params
@@ -80,47 +82,6 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
     )
 
 
-@dataclass
-class UpdateStats:
-    """What an update did. The lists have an entry for each of this host's trained tokens."""
-
-    loss: float = 0.0
-    grad_norm: float = 0.0
-    updates: int = 0
-    non_finite: int = 0
-    tokens: int = 0
-    padded_tokens: int = 0
-    pairs: int = 0
-    """Of a token and one that it attends to."""
-    roles: list[str] = field(default_factory=list)
-    sampled_log_probs: list[float] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    """The trainer's, under the weights that sampled. For a critic, its values."""
-    anchor_log_probs: list[float] = field(default_factory=list)
-    """NaN where no reference pass ran."""
-    expert_load: list[list[int]] = field(default_factory=list)
-    """For each layer, the tokens of each expert."""
-
-    @classmethod
-    def of_all(cls, all_stats: Sequence["UpdateStats"]) -> "UpdateStats":
-        """The updates of several adapters, as one."""
-        total = cls()
-        for name in vars(total):
-            setattr(total, name, sum((getattr(r, name) for r in all_stats), getattr(total, name)))
-        total.grad_norm = math.hypot(*(stats.grad_norm for stats in all_stats))
-        return total
-
-
-@dataclass
-class Prepared:
-    tries: Sequence[Trie]
-    pack: Pack
-    fixed: Fixed
-    sampled_log_probs: np.ndarray
-    expert_load: np.ndarray | None
-    log_probs: Any = None
-
-
 class Learner:
     def __init__(
         self,
@@ -132,6 +93,7 @@ class Learner:
     ) -> None:
         self.programs = programs(settings, optimizer, mesh)
         self._mesh, self._arch = mesh, settings.arch
+        self._loss, self._is_critic = settings.loss, settings.critic
         self._buckets = buckets
         self._stream = stream or Stream()
         self.share = partial(hosts.share, among=hosts.of(mesh))
@@ -186,7 +148,9 @@ class Learner:
             del grads
             results.append((losses, norm))
         # Only now does the host wait for the devices.
-        return state, _stats(jax.device_get(results), [p for batch in batches for p in batch])
+        return state, UpdateStats.of(
+            jax.device_get(results), [p for batch in batches for p in batch]
+        )
 
     def prepare(
         self,
@@ -200,7 +164,11 @@ class Learner:
         packs = dispatch("reference", scored) if old or anchor is not None else scored()
         return [
             Prepared(
-                tries, pack, Fixed(*scores), on_host.rows.sampled_log_prob, self._load(on_host)
+                tries,
+                pack,
+                Fixed(*scores),
+                on_host.rows._replace(allowed=None),
+                self._load(on_host),
             )
             for tries, on_host, pack, scores in packs
         ]
@@ -248,18 +216,34 @@ class Learner:
 
     def gradient(
         self, params: Params, batch: Sequence[Prepared], base: Params | None = None
-    ) -> tuple[Params, list[jax.Array]]:
-        """The summed gradient, and the loss of each pack."""
+    ) -> tuple[Params, list[Any]]:
+        """The summed gradient, and the parts of the loss."""
         own = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
         with_entropy = any(self.share(own))
+        by_sequence = self._loss.objective.is_sequence_level and not self._is_critic
+        of_rule = [self._set_slopes(overlay(base, params), batch)] if by_sequence and batch else []
 
         def add_pack(grads: Params, prepared: Prepared) -> tuple[Params, jax.Array]:
-            grads, loss, prepared.log_probs = self.programs.accumulate(
+            grads, loss, (log_probs, clipped) = self.programs.accumulate(
                 with_entropy, params, grads, prepared.pack, prepared.fixed, base
             )
+            prepared.log_probs.append(log_probs)
+            if not by_sequence:
+                prepared.clipped.append(clipped)
             return grads, loss
 
-        return dispatch("gradient", self._stream.sum, add_pack, batch, self.programs.zeros)
+        grads, losses = dispatch("gradient", self._stream.sum, add_pack, batch, self.programs.zeros)
+        return grads, [*losses, *of_rule]
+
+    def _set_slopes(self, params: Params, batch: Sequence[Prepared]) -> float:
+        """The scoring pass of a sequence-level rule. Returns its loss over all hosts."""
+        score = partial(self.programs.score, params)
+        scores = dispatch("reference", self._stream.map, score, [one.pack for one in batch])
+        loss, derivatives, clips = slopes(self._loss, batch, scores)
+        for one, slope, clipped in zip(batch, derivatives, clips, strict=True):
+            one.fixed = one.fixed._replace(slope=from_each_host(slope, self._mesh))
+            one.clipped.append(clipped)
+        return sum(self.share(loss))
 
 
 def _split(
@@ -277,26 +261,3 @@ def _split(
         scaled = {name: getattr(target, name) * count for name in names}
         parts[part_of[target.tree_index]].append(replace(target, **scaled))
     return parts
-
-
-def _stats(results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> UpdateStats:
-    finite = [(sum(losses), norm) for losses, norm in results if np.isfinite(norm)]
-    stats = UpdateStats(updates=len(finite), non_finite=len(results) - len(finite))
-    if finite:
-        stats.loss, stats.grad_norm = np.mean(finite, axis=0).tolist()
-    if loads := [one.expert_load for one in packs if one.expert_load is not None]:
-        stats.expert_load = np.sum(loads, axis=0).tolist()
-    for prepared in packs:
-        old, anchor = prepared.fixed
-        log_probs = to_this_host(prepared.log_probs if old is None else old)
-        anchored = np.full(log_probs.shape, np.nan) if anchor is None else to_this_host(anchor)
-        stats.padded_tokens += len(log_probs) * prepared.pack.tokens.shape[1]
-        for index, trie in enumerate(prepared.tries):
-            rows = len(trie.rows)
-            stats.tokens += len(trie.tokens)
-            stats.pairs += len(trie.positions) + sum(trie.positions)
-            stats.roles += [target.call.role for target, _, _ in trie.rows]
-            stats.sampled_log_probs += prepared.sampled_log_probs[index, :rows].tolist()
-            stats.log_probs += log_probs[index, :rows].tolist()
-            stats.anchor_log_probs += anchored[index, :rows].tolist()
-    return stats

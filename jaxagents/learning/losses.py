@@ -1,52 +1,38 @@
-"""The loss of one token. Every difference of log-probs is bounded before it is exponentiated."""
+"""The weighted loss of each token: the rule's, the KL term, the entropy bonus and imitation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 
+from jaxagents.learning.objectives import Objective, Tokens, bounded
 from jaxagents.learning.packing import Rows
 
-_MAX_LOG_RATIO = 20.0
 _MAX_K3 = 10.0
 
 
 @dataclass(frozen=True)
 class LossSettings:
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    dual_clip: float = 0.0
-    """Zero is off."""
+    objective: Objective = field(default_factory=Objective)
     kl_estimator: str = "k3"
     importance_cap: float = 0.0
     """Zero is off."""
     value_clip: float = 0.2
 
 
-def _bounded(log_ratio: jax.Array) -> jax.Array:
-    return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+class Fixed(NamedTuple):
+    """Numbers for each row that the gradient does not flow through, where they are needed."""
 
-
-def clipped_surrogate(
-    log_prob: jax.Array, old_log_prob: jax.Array, advantage: jax.Array, settings: LossSettings
-) -> jax.Array:
-    """`-min(r A, clip(r, 1 - low, 1 + high) A)` (PPO, Schulman et al. 2017).
-
-    With a dual clip c, the loss of a negative advantage is at most `-c A` (Ye et al. 2020).
-    """
-    chex.assert_equal_shape([log_prob, old_log_prob, advantage])
-    ratio = jnp.exp(_bounded(log_prob - old_log_prob))
-    clipped = jnp.clip(ratio, 1 - settings.clip_low, 1 + settings.clip_high)
-    loss = jnp.where(ratio * advantage <= clipped * advantage, ratio, clipped) * -advantage
-    if settings.dual_clip:
-        return jnp.where(advantage < 0, jnp.minimum(loss, -settings.dual_clip * advantage), loss)
-    return loss
+    old: jax.Array | None = None
+    anchor: jax.Array | None = None
+    slope: jax.Array | None = None
+    """For a sequence-level rule, the derivative of its whole loss by the row's log-prob."""
 
 
 def kl_estimate(log_prob: jax.Array, anchor_log_prob: jax.Array, estimator: str) -> jax.Array:
     """With `d = anchor - policy`: k1 is `-d`, k2 is `d^2 / 2`, and k3 is `e^d - 1 - d`."""
-    gap = _bounded(anchor_log_prob - log_prob)
+    gap = bounded(anchor_log_prob - log_prob)
     if estimator == "k1":
         return -gap
     if estimator == "k2":
@@ -54,30 +40,41 @@ def kl_estimate(log_prob: jax.Array, anchor_log_prob: jax.Array, estimator: str)
     return jnp.minimum(jnp.expm1(gap) - gap, _MAX_K3)
 
 
-def token_losses(
-    log_prob: jax.Array,
-    entropy: jax.Array | None,
-    old_log_prob: jax.Array | None,
-    anchor_log_prob: jax.Array | None,
-    rows: Rows,
-    settings: LossSettings,
-) -> jax.Array:
-    """Each row's weighted loss. With no `old_log_prob`, the weights are those that sampled."""
-    old = jax.lax.stop_gradient(log_prob) if old_log_prob is None else old_log_prob
-    # The surrogate scales with the advantage, so the weight can go inside it.
-    advantage = rows.policy_weight * rows.advantage
-    loss = -rows.imitation_weight * log_prob
-    if anchor_log_prob is not None and settings.kl_estimator == "k1":
+def rule_losses(
+    log_prob: jax.Array, fixed: Fixed, rows: Rows, settings: LossSettings, *sequences: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The rule's weighted losses, and which rows it clipped. `sequences` are calls and episodes."""
+    old = jax.lax.stop_gradient(log_prob) if fixed.old is None else fixed.old
+    advantage, weight, counts = rows.advantage, rows.policy_weight, rows.policy_weight != 0
+    if fixed.anchor is not None and settings.kl_estimator == "k1":
         # In the loss, k1's gradient would have a mean of zero. It belongs in the reward.
-        advantage -= rows.kl_weight * kl_estimate(old, anchor_log_prob, "k1")
-    elif anchor_log_prob is not None:
-        loss += rows.kl_weight * kl_estimate(log_prob, anchor_log_prob, settings.kl_estimator)
+        coefficient = rows.kl_weight / jnp.where(counts, weight, 1)
+        advantage -= coefficient * kl_estimate(old, fixed.anchor, "k1")
     if settings.importance_cap:
-        gap = _bounded(old - rows.sampled_log_prob)
-        advantage *= jnp.minimum(jnp.exp(gap), settings.importance_cap)
+        weight *= jnp.minimum(
+            jnp.exp(bounded(old - rows.sampled_log_prob)), settings.importance_cap
+        )
+    # A padding row may be at any log-prob, and a rule need not be finite there.
+    flat = (jnp.where(counts, x, -1).ravel() for x in (log_prob, old, advantage))
+    loss, clipped = (x.reshape(old.shape) for x in settings.objective(Tokens(*flat, *sequences)))
+    return jnp.where(counts, weight * loss, 0), clipped
+
+
+def token_losses(
+    log_prob: jax.Array, entropy: jax.Array | None, fixed: Fixed, rows: Rows, settings: LossSettings
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's weighted loss, and whether it was clipped."""
+    if fixed.slope is None:
+        loss, clipped = rule_losses(log_prob, fixed, rows, settings)
+    else:
+        loss = fixed.slope * (log_prob - jax.lax.stop_gradient(log_prob))
+        clipped = jnp.zeros(loss.shape, bool)
+    loss -= rows.imitation_weight * log_prob
+    if fixed.anchor is not None and settings.kl_estimator != "k1":
+        loss += rows.kl_weight * kl_estimate(log_prob, fixed.anchor, settings.kl_estimator)
     if entropy is not None:
         loss -= rows.entropy_weight * entropy
-    return loss + clipped_surrogate(log_prob, old, advantage, settings)
+    return loss, clipped
 
 
 def value_losses(

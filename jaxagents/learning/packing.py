@@ -197,7 +197,7 @@ def to_pack(
         if sets.masks:
             mask[i, :rows] = [distinct[i].setdefault(one, len(distinct[i])) for one in columns[4]]
     listed = pad_sets(allowed, count * room, sets.widest).reshape(count, room, -1)
-    table = Rows(source, token, temperature, listed, mask, *numbers)
+    table = Rows._make([source, token, temperature, listed, mask, *numbers])
     pack = Pack(tokens, positions, ends, table, row_counts)
     if sets.masks:
         size = fitting(sets.masks + 1, [64 * 4**n for n in range(8)])

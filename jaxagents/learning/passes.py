@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from jaxagents.learning.losses import LossSettings, token_losses, value_losses
+from jaxagents.learning.losses import Fixed, LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Decoder, Params, head_name, init_params
@@ -59,13 +59,6 @@ def starting_params(settings: PassSettings, start: Params, key: jax.Array) -> Pa
 def trained_shapes(settings: PassSettings) -> Params:
     key = jax.random.key(0)
     return jax.eval_shape(lambda: starting_params(settings, init_params(settings.arch, key), key))
-
-
-class Fixed(NamedTuple):
-    """Scores of each row that the gradient does not flow through, where they are needed."""
-
-    old: jax.Array | None = None
-    anchor: jax.Array | None = None
 
 
 def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
@@ -153,8 +146,8 @@ def accumulate(
     pack: Pack,
     fixed: Fixed,
     base: Params | None = None,
-) -> tuple[Params, jax.Array, jax.Array]:
-    """Adds a pack's gradient to `grads`. Also returns its loss and each row's score."""
+) -> tuple[Params, jax.Array, tuple]:
+    """Adds a pack's gradient to `grads`. Also returns its loss, and its rows' scores and clips."""
     hidden, pull_back = jax.vjp(
         lambda own: _hidden_rows(settings, mesh, overlay(base, own), pack), params
     )
@@ -186,7 +179,7 @@ def _through_head(
     chunks: _Chunks,
     head: jax.Array,
     tries: tuple[jax.Array, Rows, Any, Fixed, Params],
-) -> tuple[jax.Array, jax.Array, jax.Array, Params]:
+) -> tuple[jax.Array, tuple, jax.Array, Params]:
     """One device's loss [1] and scores, and the gradients of its hidden states and head [1, ...].
 
     The loss is a sum over rows, so each chunk's gradient is taken while its logits exist. They
@@ -200,10 +193,13 @@ def _through_head(
             settings, states, trained_head.get(settings.head, head), rows, masks
         )
         if settings.critic:
-            return value_losses(scores, fixed.old, rows, settings.loss).sum(), scores
+            return value_losses(scores, fixed.old, rows, settings.loss).sum(), (
+                scores,
+                jnp.zeros(scores.shape, bool),
+            )
         bonus = entropy if with_entropy else None
-        losses = token_losses(scores, bonus, fixed.old, fixed.anchor, rows, settings.loss)
-        return losses.sum(), scores
+        losses, clipped = token_losses(scores, bonus, fixed, rows, settings.loss)
+        return losses.sum(), (scores, clipped)
 
     def one_chunk(index: jax.Array, totals: tuple) -> tuple:
         loss, scores, d_hidden, d_head = totals
@@ -212,9 +208,15 @@ def _through_head(
             chunk_loss, argnums=(0, 1), has_aux=True
         )(states, trained_head, *others)
         d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
-        return loss + more, chunks.put(scores, own, index), d_hidden, d_head
+        return (
+            loss + more,
+            jax.tree.map(partial(chunks.put, index=index), scores, own),
+            d_hidden,
+            d_head,
+        )
 
     d_head = jax.tree.map(lambda x: x[0], d_head)
-    start = (jnp.zeros(1), jnp.zeros_like(rows.advantage), jnp.zeros_like(hidden), d_head)
+    nothing = jnp.zeros_like(rows.advantage), jnp.zeros_like(rows.advantage, bool)
+    start = (jnp.zeros(1), nothing, jnp.zeros_like(hidden), d_head)
     loss, scores, d_hidden, d_head = jax.lax.fori_loop(0, chunks.count, one_chunk, start)
     return loss, scores, d_hidden, jax.tree.map(lambda x: x[None], d_head)

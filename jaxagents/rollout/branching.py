@@ -25,6 +25,8 @@ class Plan:
 
     forks: tuple[Fork, ...] = ()
     train_forks_only: bool = False
+    best_of: int = 0
+    """In place of `forks`: each turn has so many candidates, and the next follows the best."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ def round_robin(branching: Branching) -> list[Plan]:
     return [Plan((Fork(branching.group, role),))]
 
 
+def turnwise(branching: Branching) -> list[Plan]:
+    """AT-GRPO's tree sampling (arXiv 2510.11062). Only the candidates are trained."""
+    return [Plan(train_forks_only=True, best_of=branching.group)]
+
+
 def _roles(branching: Branching) -> Sequence[str]:
     if not branching.roles:
         raise UserError("This branching rule needs branching.roles: the roles in calling order.")
@@ -81,4 +88,5 @@ RULES: dict[str, BranchingRule] = {
     "fof_os": oversampled,
     "is": independent,
     "rr": round_robin,
+    "turnwise": turnwise,
 }

@@ -31,6 +31,8 @@ class RolloutConfig:
     max_calls: int = 256
     overlap: bool = False
     training: bool = False
+    overlong: tuple[int, float] = (0, 0.0)
+    """The length penalty's buffer, in tokens, and its size."""
     version: int = 0
     """Of the weights that sample."""
     tools: Mapping[str, Tool] = field(default_factory=dict)

@@ -21,7 +21,7 @@ async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace
     if replayed.status == "excluded":
         episode.status, episode.error = replayed.status, replayed.error
     # What a failure is worth is known only once the whole batch has been scored.
-    outcome = None if replayed.status == "failed" else replayed.reward.outcome
+    outcome = None if replayed.status == "failed" else replayed.reward.outcome_of(role)
     episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), outcome))
 
 

@@ -32,6 +32,8 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
         await _run_team(state, task)
         if config.reward and not state.outages:
             episode.reward = await _reward(state, task)
+            if config.overlong[0]:
+                episode.reward = _with_overlong_penalties(state, episode.reward)
     except ActionError as error:
         episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
     except Outage as error:
@@ -47,7 +49,7 @@ async def _run_team(state: EpisodeState, task: Task) -> None:
     error: BaseException | None = None
     try:
         async with asyncio.timeout(None) as limit:
-            state.interrupt = lambda: limit.expired() or limit.reschedule(0)
+            state.interrupt = lambda: None if limit.expired() else limit.reschedule(0)
             episode.result = await state.config.team(Team(state, seen), seen)
         state.refuse_race(scope)
     except BaseException as raised:
@@ -112,7 +114,11 @@ def _checked(reward: Any) -> Reward:
         raise UserError('Reward.local maps a Call or a role to named values: {"judge": {"x": 1}}.')
     if taken := [name for name in reward.parts if name in _RESERVED or name.endswith("_se")]:
         raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
-    values = [reward.outcome, *reward.parts.values()]
+    if not (
+        isinstance(reward.outcomes, Mapping) and all(isinstance(r, str) for r in reward.outcomes)
+    ):
+        raise UserError('Reward.outcomes maps a role to its outcome: {"white": 1, "black": -1}.')
+    values = [reward.outcome, *reward.parts.values(), *reward.outcomes.values()]
     values += [value for _, named in local for value in named.values()]
     if not all(map(_is_number, values)):
         raise UserError(f"A reward's outcome, parts and local values must be numbers: {values}")
@@ -120,4 +126,15 @@ def _checked(reward: Any) -> Reward:
         raise _NotFinite(f"it gave {values}, which is not finite")
     parts = {name: float(value) for name, value in reward.parts.items()}
     own = {key: {name: float(value) for name, value in named.items()} for key, named in local}
-    return replace(reward, outcome=float(reward.outcome), parts=parts, local=own)
+    outcomes = {role: float(value) for role, value in reward.outcomes.items()}
+    return replace(reward, outcome=float(reward.outcome), parts=parts, local=own, outcomes=outcomes)
+
+
+def _with_overlong_penalties(state: EpisodeState, reward: Reward) -> Reward:
+    """DAPO's: it grows from nothing to the whole penalty over a role's last allowed tokens."""
+    (buffer, penalty), local = state.config.overlong, dict(reward.local)
+    for call in filter(lambda call: call.trained, state.episode.calls):
+        limit = state.config.role(call.role).max_tokens
+        share = max(len(call.reply.ids) - limit + buffer, 0) / buffer
+        local[call] = {**local.get(call, {}), "overlong": -penalty * share}
+    return replace(reward, local=local)

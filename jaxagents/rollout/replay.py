@@ -59,6 +59,8 @@ class Replay:
         self._start_episode = start_episode
         self.origins: dict[Branches, Origin] = {}
         self.places: dict[Call, Place] = {}
+        self.turn_of: dict[Call, int] = {}
+        """With `Plan.best_of`, how many calls of trained roles lie on the way to each such call."""
         self._served: dict[tuple[Place, Branches], tuple[Any, Any]] = {}
         self._turns: dict[Call, Counter[str]] = {}
 
@@ -76,6 +78,10 @@ class Replay:
             turns |= self._turns[parent]
         inherited = _branches_of(parents)
         branches = self._fork(episode, inherited, Origin(request.role, place, parents), turns)
+        turn = None
+        if self.plan.best_of and self.config.role(request.role).trained:
+            turn = sum(count for role, count in turns.items() if self.config.role(role).trained)
+            branches |= {pair for pair in episode if pair[0] == turn}
 
         def finish(done: Completion) -> Call:
             wanted = branches != inherited or not self.plan.train_forks_only
@@ -104,6 +110,8 @@ class Replay:
             )
             self._turns[call] = turns + Counter([request.role])
             self.places[call] = place
+            if turn is not None:
+                self.turn_of[call] = turn
             return call
 
         ask = partial(self._ask, place, branches, request, finish)

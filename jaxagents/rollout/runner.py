@@ -11,6 +11,7 @@ from jaxagents.rollout.idleness import Idleness
 from jaxagents.rollout.replay import Branches, Replay
 from jaxagents.rollout.scheduler import Scheduler
 from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.turnwise import next_candidates
 from jaxagents.support.threads import run_to_end
 from jaxagents.text.rendering import Renderer
 from jaxagents.types.engine import Engine
@@ -55,11 +56,19 @@ async def rolling_out(
 
     def start_tree(tree_index: int, rollout: Rollout) -> dict[Branches, Episode]:
         episodes: dict[Branches, Episode] = {}
+        candidates: list[Branches] = []
+
+        def start_turn() -> None:
+            candidates[:] = next_candidates(replay, {one: episodes[one] for one in candidates})
+            for branches in candidates:
+                scheduler.start(run(branches))
 
         async def run(branches: Branches) -> None:
             state = EpisodeState(config, replay, branches)
             episodes[branches] = episode = await run_episode(state, rollout.task)
             on_episode()
+            if candidates and all(one in episodes for one in candidates):
+                start_turn()
             trained = (call.role for call in episode.calls if call.trained)
             for role in dict.fromkeys(trained) if episode.status != "excluded" else ():
                 for annotator in rollout.annotators_of(role):
@@ -74,7 +83,7 @@ async def rolling_out(
             tree_index,
             lambda b: scheduler.start(run(b)),
         )
-        scheduler.start(run(frozenset()))
+        start_turn() if rollout.plan.best_of else scheduler.start(run(frozenset()))
         return episodes
 
     with idleness.during("rollout"):

@@ -74,12 +74,19 @@ class Checkpoints:
         step: int,
         states: Mapping[str, TrainState],
         older: Sequence[Mapping[str, Params]] = (),
+        earlier: Mapping[str, Params] | None = None,
     ) -> None:
         lagging = {
             f"{name}.lag{len(older) - n}": one[name] for n, one in enumerate(older) for name in one
         }
         moments = {f"{name}.optimizer": state.optimizer._asdict() for name, state in states.items()}
-        self._save(step, {name: state.params for name, state in states.items()} | moments | lagging)
+        self._save(
+            step,
+            {name: state.params for name, state in states.items()}
+            | moments
+            | lagging
+            | dict(earlier or {}),
+        )
 
     def _save(self, step: int, items: Mapping[str, Any]) -> None:
         """Returns once the arrays are off the devices."""

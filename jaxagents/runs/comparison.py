@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from scipy.special import stdtrit
 
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.logged import LoggedRun, find_runs, set_of
+from jaxagents.types.errors import UserError
 
 Arms = Mapping[str, Sequence[LoggedRun]]
 
@@ -92,3 +94,27 @@ def as_table(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
     lines = [[row["arm"], str(row["seeds"]), *(cell(row, c) for c in _COLUMNS)] for row in rows]
     return [["Arm", "Seeds", *(heading for heading, _ in _COLUMNS.values())], *lines]
+
+
+def best_arm(folder: Path, step: int | str) -> tuple[str, list[LoggedRun], float]:
+    """The arm whose seeds have the best mean score at that step, on their first evaluation set."""
+    arms: dict[str, list[LoggedRun]] = {}
+    for run in find_runs([folder]):
+        arms.setdefault(run.path.parent.name, []).append(run)
+
+    def line_of(run: LoggedRun) -> dict[str, Any]:
+        own = (
+            [run.best_line()]
+            if step == "best"
+            else [x for x in run.first_set() if x["step"] == step]
+        )
+        if not own:
+            raise UserError(f"{run.path} has no evaluation of step {step}.")
+        return own[0]
+
+    lines = {name: list(map(line_of, runs)) for name, runs in arms.items()}
+    if len({set_of(line) for some in lines.values() for line in some}) > 1:
+        raise UserError(f"The runs in {folder} were scored on different sets, so none is the best.")
+    scores = {name: fmean(line["score"] for line in some) for name, some in lines.items()}
+    best = max(scores, key=scores.__getitem__)
+    return best, arms[best], scores[best]

@@ -18,6 +18,7 @@ from jaxagents.runs import backups, migration, stored_config, trust
 from jaxagents.runs.checkpoints import Checkpoints
 from jaxagents.runs.formats import read_stored
 from jaxagents.runs.inputs import Inputs, changed_files
+from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.paths import relative_to
 from jaxagents.runs.scores import History
 from jaxagents.runs.storage import entries, storage_at
@@ -40,6 +41,8 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.teacher = self.location / "teacher"
         self.teacher_record = self.path / "teacher.json"
+        self.warm_start = self.location / "warm_start"
+        self.warm_start_log = self.path / "warm_start.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.questions = self.path / "questions.json"
         self.evals = self.path / "evals.jsonl"
@@ -69,8 +72,12 @@ class RunFolder:
         stored = {key: value for key, value in self.stored()["config"].items() if key != "mesh"}
         return build_config(stored, overrides)
 
-    def step(self, wanted: int | None) -> int:
+    def step(self, wanted: int | str | None) -> int:
         """`wanted`, if it has a checkpoint. None stands for the latest."""
+        if isinstance(wanted, str):
+            if wanted != "best":
+                raise UserError(f"A step is a number or best, not {wanted!r}.")
+            wanted = LoggedRun(self.path).best_line()["step"]
         steps = self.checkpoints.steps()
         if not steps or wanted not in (None, *steps):
             which = "yet" if wanted is None else f"of step {wanted}"

@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 
 from jaxagents.credit.rules import Credit
 from jaxagents.runs.backups import back_up
-from jaxagents.runs.board import Board
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.logged import best_steps
 from jaxagents.runs.records import secrets_with, tree_record
 from jaxagents.runs.report.page import write_report
 from jaxagents.runs.scores import Evaluation, paired_gain
 from jaxagents.runs.stored_config import secrets_of
+from jaxagents.runs.trackers import Trackers
 from jaxagents.runs.usage import peak_gb
 from jaxagents.support.files import append_line, read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
@@ -46,20 +46,21 @@ class Log:
         self._config, self._folder, self._vocabulary_of = config, folder, vocabulary_of
         folder.forget_after(done)
         self._reported, self._secrets = time.monotonic(), secrets_of(config)
-        self._board = Board(folder.path / "tensorboard", done + 1)
+        self._trackers = Trackers(config.log.trackers, folder, done + 1)
 
     def step(
         self, trees: Sequence[Tree], credits: Mapping[Call, Credit], metrics: Mapping[str, Any]
     ) -> None:
         config, step = self._config, metrics["step"]
         append_line(self._folder.metrics, metrics)
-        self._board.plot("", metrics)
+        self._trackers.plot("", metrics)
         if metrics["non_finite_updates"]:
             say(f"Step {step}: the gradient was not finite, and was not applied.")
         if config.log.episodes_every and (step == 1 or is_due(step, config.log.episodes_every)):
             shown = trees[: config.log.trees]
             records = [self._record(tree, credits) for tree in shown]
             write_lines(self._folder.episodes(step), records)
+            self._trackers.show(step, records)
         if time.monotonic() - self._reported > _REPORT_EVERY_SECONDS:
             try:
                 self._report()
@@ -92,9 +93,9 @@ class Log:
             items += own
             trees += [
                 self._record(tree, {}) | {"way": way}
-                for tree in done.trees[: self._config.log.trees]
+                for tree in done.trees[:: line["samples"]][: self._config.log.trees]
             ]
-            self._board.plot(f"eval/{line['dataset']}/", line)
+            self._trackers.plot(f"eval/{line['dataset']}/", line)
             say(_scores(line))
         write_lines(folder.evals, sorted(lines, key=lambda line: line["step"]))
         # The items are written last, as they mark the evaluation as done.
@@ -114,6 +115,8 @@ class Log:
             for step in earlier
             if is_due(step, section.every) or not is_due(step, self._config.eval.every)
         ]
+        if folder.checkpoints.steps():
+            folder.warm_start.rmtree(missing_ok=True)
         best = best_steps(read_lines(folder.evals))
         folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
 
@@ -122,7 +125,7 @@ class Log:
 
     def close(self) -> None:
         try:
-            self._board.close()
+            self._trackers.close()
             peak = peak_gb()
             with suppress(UserError):
                 peak = max(peak, read_json(self._folder.usage).get("peak_gb", 0))

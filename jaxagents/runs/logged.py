@@ -16,10 +16,10 @@ from jaxagents.types.errors import UserError
 
 def way_of(line: Mapping[str, Any]) -> tuple:
     """Two lines of one `evals.jsonl` compare only if this is equal."""
-    return (line["way"],) if "way" in line else _set_of(line)
+    return (line["way"],) if "way" in line else set_of(line)
 
 
-def _set_of(line: Mapping[str, Any]) -> tuple:
+def set_of(line: Mapping[str, Any]) -> tuple:
     """Two runs' lines compare if this is equal, though their teams and settings differ."""
     tasks = line["way"].partition("-")[0] if "way" in line else line["dataset"]
     return tasks, line["tasks"], line["samples"], line["metric"]
@@ -39,6 +39,11 @@ def best_steps(lines: Sequence[Mapping[str, Any]]) -> set[int]:
         min((-even_score(line, lines), line["step"]) for line in lines if way_of(line) == way)[1]
         for way in ways
     }
+
+
+def evaluations_since_best(lines: Sequence[Mapping[str, Any]], way: str) -> int:
+    own = [line for line in lines if line.get("way") == way]
+    return sum(line["step"] > min(best_steps(own)) for line in own)
 
 
 def known(lines: Iterable[Mapping[str, Any]], name: str) -> list[float]:
@@ -92,7 +97,21 @@ class LoggedRun:
         ways = self._stored["inputs"].get("ways")
         present = [own for own in self.scores.values() if not ways or own[0].get("way") in ways]
         end = max((lines[-1]["step"] for lines in present), default=0)
-        return {_set_of(lines[0]): lines for lines in present if lines[-1]["step"] == end}
+        return {set_of(lines[0]): lines for lines in present if lines[-1]["step"] == end}
+
+    def first_set(self) -> list[dict[str, Any]]:
+        """The lines of the set that picks the best step, as it was last scored."""
+        if not self.evals:
+            raise UserError(
+                f"{self.path} has no evaluations, so no step is the best. Set data.eval."
+            )
+        last = [line for line in self.evals if line["step"] == self.evals[-1]["step"]]
+        first = next((line for line in reversed(last) if line.get("picks_best")), last[0])
+        return self.scores[way_of(first)]
+
+    def best_line(self) -> dict[str, Any]:
+        lines = self.first_set()
+        return max(lines, key=lambda line: even_score(line, lines))
 
     def evaluation(self, last: bool) -> dict[tuple, float]:
         """The last scores, or those of step 0 that were taken alike."""

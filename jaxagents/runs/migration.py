@@ -100,7 +100,7 @@ def _with_moves(value: Any, key: str = "") -> Any:
         return {n: _with_moves(item, f"{key}.{n}" if key else n) for n, item in value.items()}
     if key == "tools":
         return list(map(_moved, value))
-    return _moved(value) if holds_function(key) else value
+    return _moved(value) if holds_function(key, value) else value
 
 
 def _moved(reference: str) -> str:

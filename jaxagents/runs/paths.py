@@ -12,7 +12,9 @@ from jaxagents.config.roles import own_models
 
 def path_keys(config: Mapping[str, Any]) -> tuple[str, ...]:
     models = (f"roles.{name}.model" for name in own_models(config))
-    return (*SOURCES, "model.name", "teacher.source", *models)
+    is_code = holds_function("warm_start.source", config["warm_start"]["source"])
+    examples = ("warm_start.eval", *["warm_start.source"] * (not is_code))
+    return (*SOURCES, "model.name", "teacher.source", *models, *examples)
 
 
 def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def _with_paths(
         return [_with_paths(item, change, paths, key) for item in value]
     if key in paths:
         return change(value)
-    if key == "tools" or holds_function(key):
+    if key == "tools" or holds_function(key, value):
         file, _, name = value.rpartition(":")
         return f"{change(file)}:{name}" if file.endswith(".py") else value
     return value

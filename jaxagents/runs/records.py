@@ -73,6 +73,7 @@ def tree_record(
             "status": episode.status,
             "error": episode.error,
             "outcome": episode.reward.outcome,
+            **({"outcomes": dict(episode.reward.outcomes)} if episode.reward.outcomes else {}),
             "parts": dict(episode.reward.parts),
             "local": [
                 {name: float(value) for name, value in episode.reward.local_to(call).items()}

@@ -13,7 +13,7 @@ class Evaluation:
     summary: dict[str, Any]
     items: list[dict[str, Any]]
     trees: list[Tree]
-    """The first run of each task."""
+    """Each run of each task."""
 
 
 @dataclass(frozen=True)

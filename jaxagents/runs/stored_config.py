@@ -39,7 +39,7 @@ def _as_json(config: ConfigDict) -> Mapping[str, Any]:
             return _source(value)
         if key == "tools":
             return [reference_to(tool) for tool in value]
-        return reference_to(value) if holds_function(key) else value
+        return reference_to(value) if holds_function(key, value) else value
 
     return with_defaults({key: plain(key, value) for key, value in flatten(config.to_dict())})
 
@@ -89,7 +89,7 @@ def _essence(key: str, config: Mapping[str, Any]) -> Any:
     value: Any = config.get(key)
     if key == "tools":
         return [PurePath(tool).name for tool in value]
-    return PurePath(value).name if value and holds_function(key) else value
+    return PurePath(value).name if value and holds_function(key, value) else value
 
 
 def without_superseded(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:

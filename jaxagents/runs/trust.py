@@ -24,7 +24,9 @@ _SHIPPED = re.compile(
     r"|jaxagents\.demo\.worlds\.errands:(master|rival|town|craft|pet)"
 )
 _LOCAL_TOOLS = ("think", "search", "python")
-_ONLY_TO_TRAIN = re.compile(r"warm_start|teacher|branching|credit|roles\..*\.credit")
+_ONLY_TO_TRAIN = re.compile(
+    r"warm_start|loss|data\.weights|teacher|branching|credit|roles\..*\.credit"
+)
 
 Risk = tuple[str, str]
 """A key, and the code, server or environment variable that it names."""
@@ -37,7 +39,7 @@ def risks(config: Mapping[str, Any]) -> list[Risk]:
         return not (_SHIPPED.fullmatch(code) or code.startswith(f"{IN_MEMORY}:"))
 
     flat = dict(flatten(config))
-    found = [(k, v) for k, v in flat.items() if holds_function(k) and ":" in v and is_foreign(v)]
+    found = [(k, v) for k, v in flat.items() if holds_function(k, v) and ":" in v and is_foreign(v)]
     found += [("tools", t) for t in config["tools"] if t not in _LOCAL_TOOLS and is_foreign(t)]
     reach = r"tool_options\.(wikipedia|web_search|read_page)\.(url|allow_private)"
     found += [

@@ -103,14 +103,14 @@ def _fields(item: Mapping[str, Any], parts: tuple[Part, ...]) -> tuple[Fields, .
     own = [call for part in parts if isinstance(part, Reply) for call in part.calls]
     calls = item.get("tool_calls") or (own if item["role"] == "assistant" else ())
     try:
-        tool_calls = {"tool_calls": list(map(_tool_call, calls))} if calls else {}
+        tool_calls = {"tool_calls": list(map(tool_call, calls))} if calls else {}
         return (Fields(json.dumps(fields | tool_calls)),) if fields or calls else ()
     except (TypeError, KeyError, AttributeError, ValueError):
         problem = "has a tool call without a function's name and a JSON object of arguments"
         raise BadParameter("messages", problem) from None
 
 
-def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+def tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     """Templates take the arguments as an object, and clients send them as text."""
     name, given = call["function"]["name"], call["function"].get("arguments") or {}
     arguments = {**(json.loads(given) if isinstance(given, str) else given)}

@@ -24,20 +24,22 @@ class Form(NamedTuple):
     read: Callable[[str, Tools], Found]
     rule: Callable[[str, Mapping[str, Any], Spell], str]
     """One call of a tool, in llguidance's Lark."""
+    write: Callable[[str, Mapping[str, Any]], str]
     close: str = ""
 
 
 def form_of(template: str) -> Form:
     """A template that has no form of its own is taught the first."""
     if "<function=" in template:
-        return Form(OPEN, _read_tags, _tags_rule, CLOSE)
+        return Form(OPEN, _read_tags, _tags_rule, _as_tags, CLOSE)
     if _MISTRAL in template:
-        return Form(
-            re.escape(_MISTRAL), _read_mistral, _args_rule if _ARGS in template else _list_rule
-        )
+        own = (_args_rule, _as_args) if _ARGS in template else (_list_rule, _as_list)
+        return Form(re.escape(_MISTRAL), _read_mistral, *own)
     if '"parameters": ' in template and OPEN not in template:
-        return Form(rf'^\s*({re.escape(_PYTHON)}|\{{\s*"(name|type)")', _read_bare, _bare_rule)
-    return Form(OPEN, _read_blocks, _block_rule, CLOSE)
+        return Form(
+            rf'^\s*({re.escape(_PYTHON)}|\{{\s*"(name|type)")', _read_bare, _bare_rule, _as_bare
+        )
+    return Form(OPEN, _read_blocks, _block_rule, as_block, CLOSE)
 
 
 def read_calls(form: Form, text: str, tools: Tools) -> tuple[str, list[tuple[str, dict]]]:
@@ -57,8 +59,32 @@ def read_calls(form: Form, text: str, tools: Tools) -> tuple[str, list[tuple[str
 
 
 def as_block(name: str, arguments: Any) -> str:
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    call = _json({"name": name, "arguments": arguments})
     return f"{OPEN}\n{call}\n{CLOSE}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_bare(name: str, arguments: Any) -> str:
+    return _json({"name": name, "parameters": arguments})
+
+
+def _as_list(name: str, arguments: Any) -> str:
+    return f"{_MISTRAL} {_json([{'name': name, 'arguments': arguments}])}"
+
+
+def _as_args(name: str, arguments: Any) -> str:
+    return f"{_MISTRAL}{name}{_ARGS}{_json(arguments)}"
+
+
+def _as_tags(name: str, arguments: Any) -> str:
+    values = {
+        key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()
+    }
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"{OPEN}\n<function={name}>\n{tags}</function>\n{CLOSE}"
 
 
 def _blocks(text: str) -> list[str]:

@@ -5,17 +5,18 @@ import json
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxagents.support.hub import read_json
 from jaxagents.text.encoding import Encoder
 from jaxagents.text.tokenizer import load_tokenizer
-from jaxagents.text.tool_calls import Form, form_of, read_calls
+from jaxagents.text.tool_calls import MARKERS, Form, form_of, read_calls
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Reply, ToolCall
@@ -57,6 +58,27 @@ class Vocabulary:
     @cached_property
     def tool_form(self) -> Form:
         return form_of(self.template)
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The stop id that the template ends a turn with."""
+        return next(
+            (n for n in self.stop_ids if self.decode([n]) in self.template), self.stop_ids[0]
+        )
+
+    def spell_calls(self, functions: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Tool calls as the model should write them."""
+        ids, marks = (
+            list[int](),
+            "|".join(re.escape(m) for m in MARKERS if m in self.controls) or "(?!)",
+        )
+        for number, one in enumerate(functions):
+            if re.search(marks, json.dumps(one)):
+                raise UserError("A demonstrated tool call holds a mark of a tool call in its text.")
+            text = "\n" * bool(number) + self.tool_form.write(one["name"], one["arguments"])
+            for n, piece in enumerate(re.split(f"({marks})", text)):
+                ids += [self.controls[piece]] if n % 2 else self.encode(piece)
+        return ids
 
     def as_json(self) -> str:
         return self._plain.to_str()

@@ -28,7 +28,7 @@ from jaxagents.training.corpora import Corpora
 from jaxagents.training.datasets import Dataset
 from jaxagents.training.digests import tasks_digest
 from jaxagents.training.health import Health, refuse_outages
-from jaxagents.training.metrics import part_names, part_values
+from jaxagents.training.metrics import part_names, part_values, side_outcomes
 from jaxagents.training.sharing import roll_out_together
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.engine import Engine
@@ -36,7 +36,7 @@ from jaxagents.types.tree import Episode, Reply, Task, Tree
 
 _EPISODES_AT_ONCE = 512
 _DECIDE_A_SCORE = (
-    r"seed|model\.dtype|rollout\.(max_calls|failure_reward|tool_timeout)|eval\.(?!every).*"
+    r"seed|model\.dtype|rollout\.(max_calls|failure_reward|tool_timeout)|eval\.(?!every|patience).*"
     r"|(team_options|reward_options|tool_options|roles?)\..*"
 )
 
@@ -133,7 +133,7 @@ class Evaluator:
             "failed_share": fmean(item["failed_share"] for item in items if item["measures"]),
             "lowest_reward": lowest,
         }
-        return Evaluation(summary, items, trees[::samples])
+        return Evaluation(summary, items, trees)
 
     def _roll_out(
         self, engine: Engine, name: str, tasks: Sequence[Task], search: Callable[[], Search | None]
@@ -157,6 +157,7 @@ class Evaluator:
 def _item(task: Task, episodes: Sequence[Episode], parts: Sequence[str]) -> dict:
     """A task's means over its runs. It has no measures if every run was excluded."""
     values = {name: part_values(episodes, name) for name in parts}
+    values |= {f"outcome/{role}": own for role, own in side_outcomes(episodes).items()}
     done = [episode.status == "done" for episode in episodes]
     texts = [result_text(episode) for episode in episodes]
     if task.answers and all(isinstance(e.result, str | Reply | None) for e in episodes):

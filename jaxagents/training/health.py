@@ -54,7 +54,12 @@ class Health:
                 kind = " ".join(episode.error.split()[:3])
                 self._once(kind, f"An episode ended as {episode.status}: {episode.error}")
         self._called |= {call.role for episode in episodes for call in episode.calls}
-        rewarded = {key for e in episodes for key in e.reward.local if isinstance(key, str)}
+        rewarded = {
+            key
+            for e in episodes
+            for key in (*e.reward.local, *e.reward.outcomes)
+            if isinstance(key, str)
+        }
         named = {*self._config.roles, *self._config.branching.roles}
         team = self._team
         for role in sorted((named | rewarded) - self._called - {JUDGE}):
@@ -161,7 +166,7 @@ def _why_stuck(episodes: Sequence[Episode]) -> str:
 
 def _is_empty(episode: Episode) -> bool:
     """A team may wrap its replies in text or a structure of its own."""
-    if episode.calls and not any(call.reply.text.strip() for call in episode.calls):
+    if episode.calls and not any(c.reply.text.strip() or c.reply.calls for c in episode.calls):
         return True
     return not episode.calls if episode.result is None else not str(episode.result).strip()
 

@@ -16,8 +16,10 @@ import jax
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.log import Log, is_due
+from jaxagents.runs.logged import evaluations_since_best
+from jaxagents.runs.trackers import check_trackers
 from jaxagents.support import hosts
-from jaxagents.support.files import write_text, writing
+from jaxagents.support.files import read_lines, write_text, writing
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import read_json
 from jaxagents.support.interrupts import noting_interrupts
@@ -41,6 +43,7 @@ class Run:
     def __init__(self, setup: Setup, folder: RunFolder, engine: Engine | None = None) -> None:
         """Checks what it can before any weights are loaded or any passage is embedded."""
         self._setup, self._config, self._folder = setup, setup.config, folder
+        check_trackers(setup.config.log.trackers)
         setup.check_data()
         self._identity = identity = Identity(setup, folder)
         self._resumes = identity.resumes()
@@ -65,6 +68,7 @@ class Run:
         self._keys: dict[str, None] = {}
         self._tokens: float = 0
         self._stops: list[int] = []
+        self._has_stalled = False
 
     def _open_models(self) -> Models:
         config, needs = self._config, self._setup.method.needs
@@ -139,7 +143,12 @@ class Run:
                 due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
                 if due or stopping or self._is_last(step):
-                    checkpoints.save(step, self._trainer.states, self._trainer.pipeline.older)
+                    checkpoints.save(
+                        step,
+                        self._trainer.states,
+                        self._trainer.pipeline.older,
+                        self._trainer.earlier,
+                    )
                     if not stopping:
                         self._evaluate_and_prune(step)
                         stopping = any(hosts.share(bool(stops)))
@@ -152,7 +161,8 @@ class Run:
                     break
 
     def _is_last(self, step: int) -> bool:
-        return step >= self._config.steps or 0 < self._config.token_budget <= self._tokens
+        spent = 0 < self._config.token_budget <= self._tokens
+        return step >= self._config.steps or spent or self._has_stalled
 
     def _expected_steps(self, step: int) -> int:
         steps, budget = self._config.steps, self._config.token_budget
@@ -178,7 +188,7 @@ class Run:
 
     def _begin(self) -> None:
         teacher = self._load_teacher()
-        start = self._trainer.starting_weights()
+        start = self._trainer.starting_weights(self._folder)
         self._identity.store(0, start, self._held_out)
         self._folder.checkpoints.save_start(start)
         self._trainer.begin(start, teacher)
@@ -247,6 +257,12 @@ class Run:
             self._evaluate(step)
         if self._log:
             self._log.prune()
+        if patience := self._config.eval.patience:
+            lines = read_lines(self._folder.evals) if self._log else []
+            since = hosts.share(evaluations_since_best(lines, self._held_out[0].way))[0]
+            self._has_stalled = since >= patience
+            if self._has_stalled:
+                say(f"Stopping at step {step}, as {since} evaluations have not beaten the best.")
 
 
 def _status(metrics: Mapping[str, Any]) -> str:

@@ -10,10 +10,12 @@ from ml_collections import ConfigDict
 
 from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
+from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import TEACHER, model_of, roles_of
 from jaxagents.credit import assignment
 from jaxagents.credit.rules import Batch, Credit, CreditRule, CriticInputs
 from jaxagents.credit.table import Target, loss_table
+from jaxagents.learning import objectives
 from jaxagents.rollout import branching
 from jaxagents.rollout.counterfactual import outcome_without
 from jaxagents.rollout.judging import JUDGE, RUBRIC, grade_trajectories
@@ -76,7 +78,11 @@ class Method:
             self.needs.add(config.loss.anchor)
         self._check_roles()
         self.rules = (self._rule, *self._role_rules.values())
-        self.fingerprint = Fingerprint([self._branch, *(rule.credit for rule in self.rules)])
+        functions = [self._branch, *(rule.credit for rule in self.rules)]
+        functions.append(objectives.Objective.of(config.loss).function)
+        if holds_function("data.weights", config.data.weights):
+            functions.append(resolve("data.weights", config.data.weights))
+        self.fingerprint = Fingerprint(functions)
         self.rollouts(0, [Task("")])  # The rule checks its options.
 
     def _check_roles(self) -> None:
@@ -84,20 +90,22 @@ class Method:
         for name, role in {"role": default, **named}.items():
             if role.trained and role.temperature == 0:
                 raise UserError(f"{name!r} is trained, so its temperature must be above zero.")
+            if role.trained and self._config.rollout.overlong_buffer > role.max_tokens:
+                raise UserError(f"rollout.overlong_buffer is more than the max_tokens of {name!r}.")
             if role.trained and role.top_k == 1:
                 raise UserError(f"{name!r} is trained, so its top_k cannot be 1.")
         if "judge" in self.needs and named.get(JUDGE, default).trained:
             raise UserError(f"Credit by a judge needs roles.{JUDGE}.weights: frozen or endpoint.")
 
-    def rollouts(self, step: int, tasks: Sequence[Task]) -> list[Rollout]:
+    def rollouts(self, step: int, tasks: Sequence[Task], refill: int = 0) -> list[Rollout]:
         config, section = self._config, self._config.branching
-        rng = np.random.default_rng([config.seed, step, _BRANCHING])
+        rng = np.random.default_rng([config.seed, step, _BRANCHING, *[refill] * bool(refill)])
         choice = branching.Branching(
             section.group, rng, section.roles, section.probabilities, section.factors
         )
         return [
             Rollout(task, (config.seed, step, index, number), plan, self._annotators_of)
-            for index, task in enumerate(tasks)
+            for index, task in enumerate(tasks, refill * len(tasks))
             for number, plan in enumerate(self._branch(choice))
         ]
 
@@ -133,6 +141,7 @@ class Method:
             kl={role: self._kl(role) for role in {call.role for call in credits}},
             entropy=loss.entropy,
             drop_flat=loss.drop_flat,
+            keep_all=loss.rule not in objectives.RULES,
         )
 
     def students(self) -> set[str]:

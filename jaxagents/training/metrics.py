@@ -9,9 +9,15 @@ import numpy as np
 
 from jaxagents.credit.rules import Credit, decided, episodes_with
 from jaxagents.credit.table import Target, flat_groups
-from jaxagents.learning.learner import UpdateStats
+from jaxagents.learning.prepared import UpdateStats
 from jaxagents.training.sharing import Share
 from jaxagents.types.tree import Call, Episode, Tree
+
+
+def side_outcomes(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """In a game, each role's outcomes."""
+    roles = dict.fromkeys(role for episode in episodes for role in episode.reward.outcomes)
+    return {role: [episode.reward.outcome_of(role) for episode in episodes] for role in roles}
 
 
 def part_names(episodes: Iterable[Episode]) -> list[str]:
@@ -31,6 +37,7 @@ def rollout_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> di
     return {
         "reward": fmean(episode.reward.outcome for episode in scored),
         **{f"reward/{name}": fmean(part_values(scored, name)) for name in part_names(scored)},
+        **{f"roles/{role}/outcome": fmean(own) for role, own in side_outcomes(scored).items()},
         "episodes": len(episodes),
         "failed": sum(episode.status == "failed" for episode in episodes),
         "overflowed": sum(episode.error.startswith("PromptOverflow") for episode in episodes),
@@ -80,6 +87,8 @@ def update_metrics(
         means |= {"lag/ratio": ratio, "lag/clipped": (ratio > cap) & bool(cap)}
     for role in sorted(trained):
         counts[f"roles/{role}/trained_tokens"] = int((roles == role).sum())
+        means[f"roles/{role}/ratio"] = np.array(stats.ratios)[roles == role]
+        means[f"roles/{role}/clipped"] = np.array(stats.clipped)[roles == role]
         if anchored:
             gaps = to_anchor[(roles == role) & np.isfinite(to_anchor)]
             means[f"roles/{role}/kl"] = np.expm1(gaps) - gaps

@@ -23,6 +23,7 @@ from jaxagents.models.families import has_vision, read_architecture
 from jaxagents.models.lora import adapted
 from jaxagents.models.sharding import make_meshes
 from jaxagents.models.weights import cast
+from jaxagents.runs.references import Reference
 from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.sampling.samplers import Samplers
@@ -39,6 +40,8 @@ from jaxagents.types.errors import UserError
 
 
 def find_model(name: str) -> Path:
+    if (reference := Reference.of(name)).is_run():
+        return reference.model_files()
     if not is_tiny(name):
         return model_folder(name)
     words = worlds.words_of(name.partition(":")[2])
@@ -61,7 +64,8 @@ def find_models(config: ConfigDict) -> dict[str, Path]:
 
 def architecture_of(name: str) -> Architecture:
     """It fetches no weights."""
-    return read_architecture(model_config(str(find_model(name)) if is_tiny(name) else name))
+    is_local = is_tiny(name) or Reference.of(name).is_run()
+    return read_architecture(model_config(str(find_model(name)) if is_local else name))
 
 
 def is_tiny(name: str) -> bool:
@@ -163,7 +167,7 @@ class Models(dict[str, Model]):
 
     def publish(self, engine: Engine, trained: Mapping[str, Params]) -> None:
         for key, model in self.items():
-            if own := {name: trained[name] for name in model.trained}:
+            if own := {name: trained[name] for name in model.published}:
                 engine.publish(own, on_model(FROZEN, key) if model.lora else None)
 
     def fused_attention(self) -> dict[str, bool]:

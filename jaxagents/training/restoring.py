@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from jaxagents.config.roles import CRITIC
+import jax
+
+from jaxagents.config.roles import CRITIC, earlier_weights
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
@@ -24,13 +26,18 @@ T = TypeVar("T")
 def latest_states(
     folder: RunFolder, trainer: Trainer, models: Models
 ) -> tuple[int, dict[str, TrainState], list[Weights]]:
-    """The step, its states, and the older weights of its lag. Step 0 has neither."""
+    """The step, its states, and what else samples: its lag's weights, and then any snapshots."""
     checkpoints, layouts = folder.checkpoints, trainer.state_layouts()
 
     def read(step: int) -> tuple[dict[str, TrainState], list[Weights]]:
         states = {name: checkpoints.state(step, name, layout) for name, layout in layouts.items()}
         policies = {name: layouts[name].params for name in layouts if name != CRITIC}
-        return states, checkpoints.older(step, trainer.pipeline.lag, policies, models.main.dtype)
+        snapshots = {name: policies[of] for name, of in earlier_weights(models.config).items()}
+        older = checkpoints.older(
+            step, trainer.pipeline.lag, policies | snapshots, models.main.dtype
+        )
+        own = jax.tree.map(lambda leaf: leaf.update(dtype=models.main.dtype), snapshots)
+        return states, [*older, {name: checkpoints.weights(step, name, own[name]) for name in own}]
 
     for step in reversed([step for step in checkpoints.steps() if step]):
         if CRITIC in layouts and not checkpoints.holds(step, CRITIC):

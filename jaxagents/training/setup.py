@@ -5,8 +5,10 @@ from functools import cached_property
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.functions import resolve
+from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import learning_rates
-from jaxagents.data.mixing import TaskStream, question_key
+from jaxagents.data.mixing import Curriculum, TaskStream, question_key
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support import hosts
@@ -18,6 +20,7 @@ from jaxagents.training.method import Method
 from jaxagents.training.model import Models
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Task
 
 
 class Setup:
@@ -33,6 +36,7 @@ class Setup:
             raise UserError("No role is trained, so there is nothing to take steps for.")
         self.corpora = corpora or Corpora(config)
         self._shares_data = corpora is not None
+        self._streams: dict[int, TaskStream] = {}
 
     @cached_property
     def training(self) -> list[Dataset]:
@@ -42,12 +46,21 @@ class Setup:
     def held_out(self) -> list[Dataset]:
         return read_datasets(self.config.data.eval, self.config, held_out=True)
 
-    @cached_property
-    def tasks(self) -> TaskStream:
+    def tasks(self, step: int, refill: int = 0) -> list[Task]:
+        """Each round of a refill has a stream of its own, so no step depends on an earlier one."""
+        return self._stream(refill).batch(step - 1, self.config.rollout.tasks)
+
+    def _stream(self, refill: int) -> TaskStream:
         if not self.training:
             raise UserError("There is no training data. Set data.train.")
-        sets = [data.tasks for data in self.training]
-        return TaskStream(sets, self.config.data.weights or None, self.config.seed)
+        if refill not in self._streams:
+            sets, weights = [data.tasks for data in self.training], self.config.data.weights
+            seed = self.config.seed + (refill << 32)
+            if holds_function("data.weights", weights):
+                self._streams[refill] = Curriculum(sets, resolve("data.weights", weights), seed)
+            else:
+                self._streams[refill] = TaskStream(sets, weights or None, seed)
+        return self._streams[refill]
 
     @cached_property
     def questions(self) -> set[str]:
@@ -55,7 +68,7 @@ class Setup:
         return {question_key(task) for data in self.training for task in data.tasks}
 
     def check_data(self) -> None:
-        _ = self.tasks
+        self._stream(0)
         check_sets(self.config, self.training, self.held_out, quiet=self._shares_data)
 
     def evaluator(self, models: Models) -> Evaluator:

@@ -15,6 +15,7 @@ from jaxagents.runs.inputs import Inputs
 from jaxagents.support.progress import say
 from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.loop import OnStep, Run
+from jaxagents.training.origins import overrides_to_start_from
 from jaxagents.training.setup import Setup
 from jaxagents.training.teacher import needs_teacher
 from jaxagents.training.trained import TrainedTeam
@@ -35,6 +36,7 @@ def train(
     on_step: OnStep | None = None,
     engine: Engine | None = None,
     trust: bool = False,
+    start_from: str | PathLike | None = None,
 ) -> TrainedTeam:
     """Trains a team, or resumes if `workdir` holds this run.
 
@@ -46,9 +48,12 @@ def train(
         on_step: Called with each step's metrics.
         engine: What samples, in place of the JAX sampler.
         trust: Lets another's run go on with the code and servers that its stored config names.
+        start_from: Whose weights to start from: a run as `DIR`, `DIR:STEP` or `DIR:best`.
     """
     refuse_while_importing()
     folder = RunFolder(fspath(workdir))
+    if start_from is not None:
+        overrides = overrides_to_start_from(fspath(start_from), overrides or {}, folder)
     config = folder.config_to_train(recipe, overrides, trust)
     setup, first = Setup(config, stored=_kept(folder)), None
     check_unused(config, recipe, TEACHER in setup.method.needs)

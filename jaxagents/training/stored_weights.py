@@ -13,7 +13,6 @@ from jaxagents.config.roles import (
     kind_of,
     on_model,
     samples_from_start,
-    trained_weights,
 )
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged
@@ -48,7 +47,7 @@ class StoredWeights:
         model = self.models.of(name)
         if kind_of(name) == FROZEN:
             return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), self.start(model))
-        if name not in model.trained:
+        if name not in model.published:
             raise UserError(
                 "The run has no shared policy, as each trained role has its own weights."
             )
@@ -61,5 +60,7 @@ class StoredWeights:
         for key, model in self.models.items():
             if samples_from_start(config, key):
                 engine.publish({on_model(FROZEN, key): self.start(model)})
-        self.models.publish(engine, {name: self.trained(name) for name in trained_weights(config)})
+        self.models.publish(
+            engine, {name: self.trained(name) for m in self.models.values() for name in m.published}
+        )
         return engine

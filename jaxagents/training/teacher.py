@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
@@ -11,8 +10,7 @@ from jaxagents.config.roles import POLICY, START, TEACHER, model_names, trained_
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.storage import in_bucket
-from jaxagents.support.hub import read_json
+from jaxagents.runs.references import Reference
 from jaxagents.training.annotation import Score
 from jaxagents.training.model import Model, Models, architecture_of, find_model
 from jaxagents.training.setup import Setup
@@ -31,11 +29,6 @@ def needs_teacher(setup: Setup) -> bool:
     return TEACHER in setup.method.needs and setup.config.teacher.source != START
 
 
-def _run_of(source: str) -> RunFolder | None:
-    is_run = in_bucket(source) or "format" in read_json(Path(source).expanduser() / "config.json")
-    return RunFolder(source) if is_run else None
-
-
 def teacher_architecture(
     config: ConfigDict, needs: Collection[str], student: Architecture
 ) -> Architecture | None:
@@ -44,24 +37,25 @@ def teacher_architecture(
         return None
     if not source:
         return student
-    return architecture_of(str(folder.model) if (folder := _run_of(source)) else source)
+    return architecture_of(source)
 
 
 def check_teacher(source: str, step: int | None, setup: Setup, students: Models) -> Teacher:
     """Refuses a teacher that does not fit. `source` is a run, a model folder or a hub name."""
     config, stored, record = setup.config, None, dict[str, float]()
-    if folder := _run_of(source):
+    if (run := Reference.of(source)).is_run():
+        folder = RunFolder(run.run)
         theirs = folder.config({"mesh": config.mesh, "model.dtype": config.model.dtype})
         if trained_weights(theirs) != [POLICY]:
             raise UserError(
                 f"The teacher {source} has no one policy for all its roles. Export a role's "
                 "weights, and give that folder as teacher.source."
             )
-        record["step"] = step = folder.step(step)
+        record["step"] = step = folder.step(run.step if step is None else step)
         stored = StoredWeights(Models(folder.checked_models(theirs), theirs), folder, step)
         taken = folder.metrics_until(step)
         record |= {cost: sum(line[cost] for line in taken) for cost in ("tokens", "time/step")}
-    model = Model(folder.model if folder else find_model(source), config, key=None)
+    model = Model(stored.models.main.folder if stored else find_model(source), config, key=None)
     for key in sorted(setup.method.students()):
         if not model.chat.vocabulary.agrees_with(students[key].chat.vocabulary):
             raise UserError(

@@ -179,5 +179,6 @@ class TeamSpec:
             max_calls=rollout.max_calls,
             overlap=rollout.overlap,
             training=training,
+            overlong=(rollout.overlong_buffer * training, rollout.overlong_penalty),
             tools=self._tools,
         )

@@ -24,6 +24,7 @@ from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.references import Reference
 from jaxagents.runs.report.page import render
 from jaxagents.runs.scores import Evaluation
 from jaxagents.runs.stored_config import differences
@@ -56,7 +57,7 @@ class TrainedTeam:
         self,
         config: ConfigDict,
         folder: RunFolder | None,
-        step: int | None,
+        step: int | str | None,
         given: Collection[str] | None = None,
     ) -> None:
         """With no `step` it takes the latest. With `given`, only those keys are vouched for."""
@@ -107,9 +108,10 @@ class TrainedTeam:
             return
         if not model.lora or kind_of(name) == FROZEN:
             raise UserError("These weights have no adapter. A run has them if lora.rank is set.")
-        base = None if self.config.warm_start.steps else model_names(self.config)[model.key]
+        own = model_names(self.config)[model.key]
+        base = None if self.config.warm_start.steps or Reference.of(own).is_run() else own
         if base is None:
-            say("The adapter goes on the warm-started model, which an export of step 0 writes.")
+            say("The adapter goes on the run's starting model, which an export of step 0 writes.")
         weights = self._read(lambda stored: stored.trained(name))
         with building(path) as draft:
             # The export of step 0 is a text model, whatever else the original held.
@@ -240,10 +242,11 @@ def load(
     workdir: str | PathLike,
     overrides: Mapping[str, Any] | None = None,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     trust: bool = False,
 ) -> TrainedTeam:
-    """A run's team at `step`, by default its latest checkpoint. Step 0 is the starting model.
+    """A run's team at `step`, by default its latest checkpoint. Step 0 is the starting model,
+    and "best" the best on the first evaluation set.
 
     Unless you trained the run with those settings, it needs `trust` to run the code, or to reach
     the servers, that it names.

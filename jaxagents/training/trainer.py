@@ -16,6 +16,7 @@ from jaxagents.config.roles import (
     FROZEN,
     START,
     TEACHER,
+    earlier_weights,
     model_of,
     on_model,
     samples_from_start,
@@ -25,10 +26,12 @@ from jaxagents.credit.assignment import as_credits
 from jaxagents.credit.failures import failure_outcome, lowest_return, score_failures
 from jaxagents.credit.rules import Batch, Credit, Credits
 from jaxagents.credit.table import Target, value_table
-from jaxagents.learning.learner import Anchor, Learner, ScorePack, UpdateStats
+from jaxagents.learning.learner import Anchor, Learner, ScorePack
 from jaxagents.learning.optimizer import TrainState, learning_rate
+from jaxagents.learning.prepared import UpdateStats
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
+from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.scores import History
 from jaxagents.support import hosts
 from jaxagents.training.annotation import Score, refuse_unreadable, with_teacher, with_values
@@ -38,6 +41,7 @@ from jaxagents.training.health import Health, refuse_outages
 from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
 from jaxagents.training.model import Models, find_models
 from jaxagents.training.pipeline import Pipeline, Weights
+from jaxagents.training.refill import varied
 from jaxagents.training.setup import Setup
 from jaxagents.training.sharing import exchange
 from jaxagents.training.step_clock import StepClock
@@ -79,6 +83,9 @@ class Trainer:
         if self._critic:
             refuse_unreadable(models, setup.method)
         self._rates = setup.learning_rates
+        self.earlier: Weights = {}
+        """The snapshots that roles with `earlier` weights run on."""
+        self._rolled_out: list[Tree] = []
         self._bases: dict[str, Params] = {}
         self._references: dict[str, ScorePack] = {}
         self._teacher: Score = self._score_by_start
@@ -114,8 +121,10 @@ class Trainer:
         trainer.begin(trainer.starting_weights(), score)
         return trainer
 
-    def starting_weights(self) -> dict[str, Params]:
-        return {key: starting_weights(m, self.rollout_config) for key, m in self._models.items()}
+    def starting_weights(self, folder: RunFolder | None = None) -> dict[str, Params]:
+        return {
+            key: starting_weights(m, self.rollout_config, folder) for key, m in self._models.items()
+        }
 
     def begin(
         self,
@@ -124,7 +133,10 @@ class Trainer:
         states: Mapping[str, TrainState] | None = None,
         older: Sequence[Weights] = (),
     ) -> None:
-        """Consumes each model's start: the KL reference, and the frozen weights."""
+        """Consumes each model's start: the KL reference, and the frozen weights.
+
+        `older` is as `latest_states` gives it.
+        """
         config, lora, self._teacher = self.config, self._main.lora, teacher or self._teacher
         for key, learner in self.learners.items():
             if lora:
@@ -144,7 +156,8 @@ class Trainer:
             else:
                 self.states[name] = learner.init(start)
         frozen = {on_model(FROZEN, k): starts[k] for k in starts if samples_from_start(config, k)}
-        self.pipeline.begin(frozen, self._weights(), older)
+        self.earlier = older[-1] if older else self._snapshots()
+        self.pipeline.begin(frozen, self._weights(), older[:-1])
         self.publish()
 
     @property
@@ -153,7 +166,11 @@ class Trainer:
         return self.pipeline.step
 
     def _weights(self) -> Weights:
-        return {name: self.states[name].params for name in self._rates}
+        return {name: self.states[name].params for name in self._rates} | dict(self.earlier)
+
+    def _snapshots(self) -> Weights:
+        names = earlier_weights(self.config).items()
+        return {name: self._models.of(of).frozen(self.states[of].params) for name, of in names}
 
     def state_layouts(self) -> dict[str, TrainState]:
         return {name: learner.programs.state_layout for name, learner in self._learners().items()}
@@ -180,7 +197,7 @@ class Trainer:
                 batch = self.annotate(trees)
                 with clock.phase("learner_idle/credit"):
                     credits = self.credit(batch)
-                    self._health.check_step(trees, batch, credits)
+                    self._health.check_step(self._rolled_out, batch, credits)
             with clock.phase("update"):
                 learned = self.update(batch, credits)
             self._health.check_update(learned)
@@ -193,7 +210,8 @@ class Trainer:
         fused = self._models.fused_attention()
         metrics = {
             "step": self.step,
-            **rollout_metrics(trees, credits),
+            **rollout_metrics(self._rolled_out, credits),
+            **({"trees_kept": len(trees)} if self.config.rollout.refill else {}),
             "lowest_reward": self.lowest_reward,
             **learned,
             "tokens": sampled["prompt"] + sampled["decoded"],
@@ -217,20 +235,39 @@ class Trainer:
         else:
             for later in range(step, max(min(step + pipeline.lag, config.steps), step) + 1):
                 if not pipeline.has_started(later):
-                    own = self._setup.tasks.batch(later - 1, config.rollout.tasks)
+                    own = self._setup.tasks(later)
                     pipeline.start(later, self.rollout_config, self._method.rollouts(later, own))
-        rollouts, mine, self._counts = pipeline.finish(step)
-        whole = not all(rule.reach for rule in self._method.rules)
-        trees, self._own = exchange(
-            mine, rollouts, self._samplers, hosts.of(self._main.mesh), whole
-        )
+        self._counts, self._own, self._rolled_out = Counter(), None, []
+        trees = self._finish(step)
+        wanted, refills = len(trees), config.rollout.refill and tasks is None
+        for refill in range(1, config.rollout.refill_rounds + 1) if refills else ():
+            if len(varied(trees, wanted)) < wanted:
+                more = self._method.rollouts(step, self._setup.tasks(step, refill), refill)
+                pipeline.start(step, self.rollout_config, more)
+                trees = self._finish(step)
         refuse_outages(trees, config.rollout.max_excluded)
         episodes = [episode for tree in trees for episode in tree.scored]
         if (lowest := lowest_return(episodes)) is not None:
             self.lowest_reward = lowest
         score_failures(episodes, failure_outcome(config.rollout.failure_reward, self.lowest_reward))
         self._health.check_episodes(trees)
-        return trees
+        if not refills:
+            return trees
+        kept = varied(trees, wanted) or list(range(wanted))
+        if self._own is not None:
+            self._own = frozenset(n for n, index in enumerate(kept) if index in self._own)
+        return [trees[index] for index in kept]
+
+    def _finish(self, step: int) -> list[Tree]:
+        """All of the step's trees so far, once those in flight have ended."""
+        rollouts, mine, counts = self.pipeline.finish(step)
+        whole = not all(rule.reach for rule in self._method.rules)
+        trees, own = exchange(mine, rollouts, self._samplers, hosts.of(self._main.mesh), whole)
+        if own is not None:
+            self._own = frozenset([*(self._own or ()), *(len(self._rolled_out) + n for n in own)])
+        self._counts.update(counts)
+        self._rolled_out = [*self._rolled_out, *trees]
+        return self._rolled_out
 
     def annotate(self, trees: Sequence[Tree]) -> Batch:
         """The batch that credit rules read, with the teacher's and the critic's scores."""
@@ -290,6 +327,8 @@ class Trainer:
             metrics |= critic_metrics(batch.values, value_targets, stats, share)
             metrics["non_finite_updates"] += stats.non_finite
         metrics |= {"lag": min(self.step, lag)} if lag else {}
+        if (self.step + 1) % config.rollout.earlier_every == 0:
+            self.earlier = self._snapshots()
         self.pipeline.after_update(self._weights())
         return metrics | {"learning_rate": scale * schedule.learning_rate}
 

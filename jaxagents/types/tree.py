@@ -162,13 +162,23 @@ class ToolUse:
 class Reward:
     """What a reward function may return in place of a number."""
 
-    outcome: float
+    outcome: float = None  # type: ignore[assignment]
+    """The team's, and its score. By default it is the mean of `outcomes`."""
     parts: Mapping[str, float] = field(default_factory=dict)
     """Measures that are logged and evaluated apart. They do not enter the loss."""
     local: Mapping[Call | str, Mapping[str, float]] = field(default_factory=dict)
     """Named rewards for one call, or for each call of a role, such as a format penalty."""
     metric: str = ""
     """What the outcome measures. Evaluations print it beside the score."""
+    outcomes: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    """In a game, a role's own outcome in place of the team's."""
+
+    def __post_init__(self) -> None:
+        if self.outcome is None and isinstance(self.outcomes, Mapping) and self.outcomes:
+            object.__setattr__(self, "outcome", sum(self.outcomes.values()) / len(self.outcomes))
+
+    def outcome_of(self, role: str) -> float:
+        return self.outcomes.get(role, self.outcome)
 
     def local_to(self, call: Call) -> dict[str, float]:
         return {**self.local.get(call.role, {}), **self.local.get(call, {})}

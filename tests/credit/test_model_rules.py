@@ -10,7 +10,7 @@ from jaxagents.credit.critics import central, critic, factorised, gae
 from jaxagents.credit.distillation import teacher
 from jaxagents.credit.rules import Batch
 from jaxagents.credit.table import value_table
-from jaxagents.learning.losses import LossSettings, token_losses, value_losses
+from jaxagents.learning.losses import Fixed, LossSettings, token_losses, value_losses
 from jaxagents.learning.packing import Rows
 from jaxagents.training.annotation import with_teacher, with_values
 from jaxagents.training.method import Method
@@ -50,9 +50,8 @@ def test_the_expected_gradient_is_the_coefficient_times_the_reverse_kls(same):
 
     def expected_loss(logits):
         table = rows(advantage=advantages, policy_weight=jnp.exp(student))
-        return token_losses(
-            jax.nn.log_softmax(logits), None, None, None, table, LossSettings()
-        ).sum()
+        log_probs = jax.nn.log_softmax(logits)
+        return token_losses(log_probs, None, Fixed(), table, LossSettings())[0].sum()
 
     def reverse_kl(logits):
         return (jax.nn.softmax(logits) * (jax.nn.log_softmax(logits) - taught)).sum()

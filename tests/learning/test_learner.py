@@ -8,9 +8,10 @@ import pytest
 
 from jaxagents.credit.table import Target, imitation_table
 from jaxagents.learning.learner import Learner
+from jaxagents.learning.losses import Fixed
 from jaxagents.learning.optimizer import Optimizer, TrainState, learning_rate
 from jaxagents.learning.packing import build_tries, to_pack
-from jaxagents.learning.passes import Fixed, PassSettings
+from jaxagents.learning.passes import PassSettings
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.tree_attention import BlockwiseAttention
 from tests.checkpoints import VOCAB, load

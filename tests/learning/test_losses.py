@@ -3,12 +3,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents.learning.losses import LossSettings, clipped_surrogate, kl_estimate, token_losses
+from jaxagents.learning.losses import Fixed, LossSettings, kl_estimate, token_losses
+from jaxagents.learning.objectives import Tokens, ppo
 from jaxagents.learning.packing import Rows
 
 
 def rows(**values):
     return Rows(**{name: jnp.asarray(values.get(name, 0.0)) for name in Rows._fields})
+
+
+def loss_of(log_prob, table, settings, old=None, anchor=None):
+    return token_losses(jnp.asarray(log_prob), None, Fixed(old, anchor), table, settings)[0].sum()
 
 
 def test_kl_estimates():
@@ -26,7 +31,7 @@ def test_kl_estimates():
 def test_huge_gaps_give_finite_gradients(gap, estimator, weight):
     table = rows(advantage=-1.0, policy_weight=weight, kl_weight=weight, sampled_log_prob=-gap)
     settings, other = LossSettings(kl_estimator=estimator, importance_cap=2.0), jnp.array(gap)
-    value, grad = jax.value_and_grad(token_losses)(0.0, None, other, other, table, settings)
+    value, grad = jax.value_and_grad(loss_of)(0.0, table, settings, other, other)
     assert np.isfinite([value, grad]).all()
 
 
@@ -43,10 +48,11 @@ def test_huge_gaps_give_finite_gradients(gap, estimator, weight):
     ],
 )
 def test_the_surrogate_clips_low_high_and_dual(ratio, advantage, loss, moves):
-    settings = LossSettings(clip_low=0.2, clip_high=0.28, dual_clip=3.0)
-    value, grad = jax.value_and_grad(clipped_surrogate)(
-        jnp.log(ratio), jnp.array(0.0), jnp.array(advantage), settings
-    )
+    def surrogate(log_prob):
+        return ppo(Tokens(log_prob, 0.0, advantage), clip_high=0.28, dual_clip=3.0)
+
+    (value, clipped), grad = jax.value_and_grad(surrogate, has_aux=True)(jnp.log(ratio))
+    assert clipped != moves
     assert (value, grad) == pytest.approx((loss, loss if moves else 0), rel=1e-5)
 
 
@@ -54,18 +60,18 @@ def test_the_surrogate_clips_low_high_and_dual(ratio, advantage, loss, moves):
 def test_importance_weights_are_truncated(sampled, weight):
     table = rows(advantage=1.0, policy_weight=1.0, sampled_log_prob=np.log(sampled))
     settings = LossSettings(importance_cap=2.0)
-    grad = jax.grad(token_losses)(jnp.log(0.5), None, None, None, table, settings)
+    grad = jax.grad(loss_of)(jnp.log(0.5), table, settings)
     assert grad == pytest.approx(-weight, rel=1e-5)
 
 
 @pytest.mark.parametrize(("estimator", "forward"), [("k1", False), ("k2", False), ("k3", True)])
 def test_the_expected_gradient_is_that_of_a_true_kl(estimator, forward):
     logits, anchor = jnp.array([0.3, -0.2, 1.0]), jax.nn.log_softmax(jnp.array([0.0, 0.5, 0.1]))
-    table = rows(kl_weight=jax.nn.softmax(logits), advantage=np.zeros(3))
+    table = rows(kl_weight=jax.nn.softmax(logits), policy_weight=np.ones(3), advantage=np.zeros(3))
 
     def expected_loss(logits):
         settings = LossSettings(kl_estimator=estimator)
-        return token_losses(jax.nn.log_softmax(logits), None, None, anchor, table, settings).sum()
+        return loss_of(jax.nn.log_softmax(logits), table, settings, anchor=anchor)
 
     def true_kl(logits):
         policy = jax.nn.log_softmax(logits)

@@ -96,9 +96,9 @@ def test_a_later_step_decodes_during_the_gradient_on_devices_of_its_own(monkeypa
     mesh = {"fsdp": 4, "sampler_devices": 4}
     trainer = ja.Trainer.from_recipe(config(1, team=team), {"mesh": mesh})
     monkeypatch.setattr(
-        trainer._setup.tasks,
-        "batch",
-        lambda step, size: [ja.Task(("where", "what")[step > 0])] * size,
+        trainer._setup,
+        "tasks",
+        lambda step: [ja.Task(("where", "what")[step > 1])] * trainer.config.rollout.tasks,
     )
     assert trainer.take_step().metrics["updates"] == 1
     assert (used["learner"], used["sampler"]) == (set(jax.devices()[:4]), set(jax.devices()[4:]))

@@ -65,7 +65,7 @@ def _start(setup: Setup) -> tuple[Model, Trainer]:
     config = setup.config
     if config.steps < 2:
         raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
-    models = Models(find_models(config), config)
+    models = Models(find_models(config), config, setup.method.needs)
     trainer = Trainer(setup, models, models.sampler())
     trainer.begin(trainer.starting_weights())
     return models.main, trainer

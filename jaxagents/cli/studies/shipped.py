@@ -10,6 +10,13 @@ def _budget(tokens: int) -> dict[str, str]:
 
 _MHGPO, _OPD, _BOTH = map(_budget, (1_500_000, 3_000_000, 6_000_000))
 _TEACHER = "Stage 1"
+_GAMES, _CONTROL = _budget(100_000), {"credit.shuffle": "true"}
+_FOUR_UPDATES = {"learner.minibatches": "4", "steps": "60", "eval.every": "0"}
+_LOSSES = {
+    "ppo": {},
+    "gspo": {"loss.rule": "gspo"},
+    "cispo": {"loss.rule": "cispo"},
+}
 
 STUDIES: dict[str, list[Arm]] = {
     "branching": [
@@ -41,6 +48,22 @@ STUDIES: dict[str, list[Arm]] = {
         Arm(f"{task} {rule}", f"collab_{task}:demo", {"credit.rule": rule, "eval.every": "0"})
         for task in ("writing", "coding")
         for rule in ("joint", "counterfactual", "central", "factorised")
+    ],
+    "losses": [
+        *(Arm(rule, "agentflow:demo", _FOUR_UPDATES | own) for rule, own in _LOSSES.items()),
+        Arm("Control", "agentflow:demo", _FOUR_UPDATES | _CONTROL),
+    ],
+    "credit_rules": [
+        *(
+            Arm(rule, "selfplay:demo", _GAMES | {"credit.rule": rule})
+            for rule in ("outcome", "dr_mas", "gigpo")
+        ),
+        Arm(
+            "at_grpo",
+            "selfplay:demo",
+            _GAMES | {"credit.rule": "at_grpo", "branching.rule": "turnwise"},
+        ),
+        Arm("Control", "selfplay:demo", _GAMES | _CONTROL),
     ],
     "baselines": [
         Arm("Direct answer", "direct_answer:demo"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxagents.demo.worlds import errands, houses, workshop
+from jaxagents.demo.worlds import errands, houses, nim, workshop
 from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Task
 
@@ -19,6 +19,7 @@ _WORLDS = {
     "errands": _World(errands.tasks, errands.WORDS),
     "texts": _World(workshop.texts, workshop.WORDS),
     "programs": _World(workshop.programs, workshop.WORDS),
+    "nim": _World(nim.tasks, nim.WORDS),
 }
 _SPLITS = ("train", "test", "tune")
 

@@ -57,12 +57,15 @@ def read_request(body: Any) -> ChatRequest:
         if not isinstance(given.get(key, kind()), kind):
             raise BadParameter(key, "has the wrong type")
     stop = given.get("stop", [])
+    as_given: dict[str, Any] = {
+        key: given.get(key) for key in ("temperature", "top_p", "tools", "tool_choice")
+    }
     options = Options(
         stop=tuple(stop) if isinstance(stop, list) else (stop,),
         max_tokens=given.get("max_completion_tokens", given.get("max_tokens")),
         schema=_schema(given.get("response_format", {"type": "text"})),
         parallel_tool_calls=given.get("parallel_tool_calls", True),
-        **{key: given.get(key) for key in ("temperature", "top_p", "tools", "tool_choice")},
+        **as_given,
     )
     usage = bool(given.get("stream_options", {}).get("include_usage"))
     return ChatRequest(model, messages, options, n, given.get("stream", False), usage)

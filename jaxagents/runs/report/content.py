@@ -23,6 +23,7 @@ from jaxagents.runs.report.curves import (
     spread,
 )
 from jaxagents.runs.report.idle import idle_time
+from jaxagents.support.files import read_lines
 
 _SAVED_STEPS = 16
 _TREE_BYTES = 12 << 20
@@ -44,6 +45,7 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
         "warnings": _notices(run),
         "edits": run.edits,
         "curves": {name: metric_curve(metrics, name, len(metrics)) for name in names},
+        "warmStart": _warm_start(read_lines(run.path / "warm_start.jsonl")),
         "idle": idle_time(metrics),
         "scores": _scores(run),
         "trees": trees,
@@ -73,6 +75,15 @@ def of_arms(arms: Arms) -> dict[str, Any]:
             for name, same in arms.items()
         },
     }
+
+
+def _warm_start(lines: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
+    curves: dict[str, list[Point]] = {}
+    for line in lines:
+        for name in line.keys() & {"loss", "held_out_loss"}:
+            label = f"{line['model']} {name.replace('_out_', '-out ')}".strip()
+            curves.setdefault(label, []).append(Point(line["step"], line[name], 0))
+    return {label: spread(points, POINTS) for label, points in sorted(curves.items())}
 
 
 def _notices(run: LoggedRun) -> list[str]:

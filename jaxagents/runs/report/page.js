@@ -12,6 +12,7 @@ const metricChart = (title, pattern) => chart(title, curves(pattern), data.edits
 const ROLE_CURVES = {
   reward: "Reward", entropy: "Entropy, nats a token", kl: "KL to the reference, nats a token",
   reply_tokens: "Tokens in a reply", valid: "Share of valid replies", flat_groups: "Share of flat groups",
+  outcome: "Outcome in the game", clipped: "Share of tokens clipped",
 };
 
 function roles() {
@@ -56,7 +57,8 @@ function runPage() {
     grid("wide",
       chart("Evaluation score", data.scores.map(({ name, points }) => [name, points]), data.edits),
       metricChart("Training reward", /^(reward)$/),
-      metricChart("Parts of the reward", /^reward\/(.+)/)),
+      metricChart("Parts of the reward", /^reward\/(.+)/),
+      chart("Loss of the warm start", Object.entries(data.warmStart))),
     scores(),
     explorer(data.trees, data.totals),
     roles(),

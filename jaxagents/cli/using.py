@@ -1,0 +1,210 @@
+"""`eval`, `ask` and `export`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxagents.config.overrides import parse_flags
+from jaxagents.support.files import local_path, write_lines
+from jaxagents.types.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxagents.training.trained import TrainedTeam
+    from jaxagents.types.tree import Tree
+
+OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
+_MARKS = {"--items": b'"predictions": ', "--episodes": b'"sample": '}
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        return text if text == "best" else int(text)
+
+    parser.add_argument("--step", type=step, metavar="N", help="or best; 0 is the starting model")
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    summary = "let another's run use the code and servers it names"
+    parser.add_argument("--trust", action="store_true", help=summary)
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    def command(name: str, run: Any, summary: str, folder: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=summary, description=summary, epilog=OVERRIDES)
+        parser.set_defaults(run=run, overrides={})
+        parser.add_argument("run_folder", metavar="DIR", help=folder)
+        add_step(parser)
+        return parser
+
+    summary = "Score a run, an untrained recipe or a comparison's best arm on task files."
+    evaluate = command("eval", _eval, summary, "a run, a recipe or a comparison's folder")
+    evaluate.add_argument("--data", nargs="+", metavar="FILE", help="default: the run's data.eval")
+    evaluate.add_argument("--limit", type=int, metavar="N", help="the first N tasks of each file")
+    evaluate.add_argument("--samples", type=int, metavar="K", help="K runs a task: avg@K, pass@K")
+    evaluate.add_argument("--items", metavar="FILE", help="write a line for each task")
+    evaluate.add_argument("--episodes", metavar="FILE", help="write a line for each episode")
+
+    ask = command(
+        "ask", _ask, "Run a team on a question, or on a file of them.", "a run or a recipe"
+    )
+    ask.add_argument("question", nargs="?")
+    ask.add_argument("--info", metavar="JSON", help="the question's task.info")
+    ask.add_argument("--file", metavar="FILE", help="a task file, or a .txt with a question a line")
+    for parser in (evaluate, ask):
+        parser.add_argument(
+            "--show", action="store_true", help="print each call as text, on stderr"
+        )
+        add_trust(parser)
+
+    export = command(
+        "export", _export, "Write a run's weights as a Hugging Face model folder.", "a run"
+    )
+    export.add_argument("out", metavar="OUT")
+    export.add_argument("--role", help="whose weights, if roles have weights of their own")
+    export.add_argument("--adapter", action="store_true", help="only the LoRA adapter, for peft")
+
+
+def _team(args: argparse.Namespace, overrides: dict[str, Any]) -> "TrainedTeam":
+    from jaxagents.config.recipes import build_config, names_recipe
+    from jaxagents.config.unused import refuse_unused_servers
+    from jaxagents.training.trained import TrainedTeam, load
+
+    if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):
+        return load(args.run_folder, overrides, step=args.step, trust=args.trust)
+    if args.step:
+        raise UserError("An untrained recipe has only step 0.")
+    team = TrainedTeam(build_config(args.run_folder, overrides), None, 0)
+    refuse_unused_servers(team.config, overrides)
+    return team
+
+
+def _rows(team: "TrainedTeam", trees: "list[Tree]", show: bool, scored: bool = True) -> list[dict]:
+    from jaxagents.runs.stored_config import secrets_of
+    from jaxagents.runs.transcripts import as_text, episode_rows
+    from jaxagents.support.progress import say
+
+    vocabulary_of, secrets = team._unscored([])[0].vocabulary, secrets_of(team.config)
+    rows = [row for tree in trees for row in episode_rows(tree, vocabulary_of, secrets)]
+    for row in rows if show else ():
+        say(as_text(row, scored))
+    return rows
+
+
+def _eval(args: argparse.Namespace) -> None:
+    if args.limit is not None and args.limit < 1:
+        raise UserError("--limit must be at least 1.")
+    files = {flag: local_path(name, flag) for flag in _MARKS if (name := vars(args)[flag[2:]])}
+    if len({file.resolve() for file in files.values()}) < len(files):
+        raise UserError("--items and --episodes need a file each.")
+    # Files that are named here are scored whole, whatever limit the run had.
+    flags = {
+        "data.eval_limit": args.limit or (0 if args.data else None),
+        "eval.samples": args.samples,
+    }
+    overrides = {key: value for key, value in flags.items() if value is not None}
+    overrides |= parse_flags(args.overrides)
+    from jaxagents.runs.scores import macro_mean
+    from jaxagents.runs.stored_config import secrets_of
+    from jaxagents.support.progress import show_scores
+    from jaxagents.support.secrets import masked
+
+    written: dict[str, list] = {flag: [] for flag in _MARKS}
+    for one, labels in _runs_to_score(args):
+        team, summaries = _team(one, overrides), []
+        for flag, file in files.items():
+            _refuse_to_overwrite(flag, file, [*(args.data or ()), team.config.data.eval])
+        for done in team._evaluations(args.data):
+            print(json.dumps(labels | done.summary), flush=True)
+            summaries.append(done.summary)
+            written["--items"] += [labels | i for i in masked(done.items, secrets_of(team.config))]
+            head = labels | {"dataset": done.summary["dataset"], "step": team.step}
+            for n, row in enumerate(
+                _rows(team, done.trees, args.show) if args.show or args.episodes else ()
+            ):
+                written["--episodes"].append(head | {"sample": n % done.summary["samples"]} | row)
+            for flag, file in files.items():
+                write_lines(file, written[flag])
+        if len(summaries) > 1:
+            show_scores(summaries, macro_mean(summaries))
+
+
+def _runs_to_score(args: argparse.Namespace) -> list[tuple[argparse.Namespace, dict[str, Any]]]:
+    """Of a comparison, only the best arm's seeds, so that the test data picks nothing."""
+    folder = Path(args.run_folder)
+    if (folder / "config.json").exists() or not any(folder.glob("*/seed-*/config.json")):
+        return [(args, {})]
+    from jaxagents.runs.comparison import best_arm
+    from jaxagents.support.progress import say
+
+    if not args.data:
+        raise UserError(
+            "A comparison's best arm was picked on data.eval. Give --data to test it on."
+        )
+    step = "best" if args.step is None else args.step
+    arm, runs, score = best_arm(folder, step)
+    say(f"{arm} is the best arm, with {score:.3f} on its first evaluation set.")
+    return [
+        (
+            argparse.Namespace(**vars(args) | {"run_folder": str(run.path), "step": step}),
+            {"arm": arm, "seed": run.config["seed"]},
+        )
+        for run in runs
+    ]
+
+
+def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
+    """Only what the same flag wrote earlier may be replaced, unless it is read now."""
+    if not (file.is_file() and file.stat().st_size):
+        return
+    with file.open("rb") as stream:
+        line = stream.readline(1 << 24)
+    is_ours = _MARKS[flag] in line and b'"dataset": ' in line
+    names = [name for one in inputs for name in (one if isinstance(one, list) else [one])]
+    is_read = any(isinstance(n, str) and Path(n).is_file() and file.samefile(n) for n in names)
+    in_a_run = (file.resolve().parent.parent / "metrics.jsonl").exists() and file.stem.isdecimal()
+    if is_read or in_a_run or not is_ours:
+        raise UserError(f"{flag} would overwrite {file}. Name a new file.")
+
+
+def _ask(args: argparse.Namespace) -> None:
+    from jaxagents.types.tree import Reward, Task, Tree
+
+    if (args.question is None) == (args.file is None) or (args.file and args.info):
+        raise UserError("Give either a question, with any --info, or --file.")
+    if args.file is None and not args.question.strip():
+        raise UserError("The question is empty.")
+    try:
+        tasks = [Task(args.question, info={**json.loads(args.info or "{}")})]
+    except (ValueError, TypeError):
+        raise UserError("--info must be a JSON object.") from None
+    team = _team(args, parse_flags(args.overrides))
+    if args.file is not None:
+        from jaxagents.data.reading import read_questions
+
+        tasks = read_questions(args.file, dict(team.config.data.fields))
+    for task, episode in zip(tasks, team.run(tasks), strict=True):
+        if args.show:
+            episode.reward = Reward(0.0)
+            _rows(team, [Tree(task, [episode])], show=True, scored=False)
+        line: dict[str, Any] = {"question": task.question, "answer": str(episode.result)}
+        if args.file is not None:
+            unfinished = (
+                {} if episode.status == "done" else {"answer": None, "error": episode.error}
+            )
+            line = {"id": task.id, **line, **unfinished}
+        elif episode.status != "done":
+            raise UserError(f"The team did not finish: {episode.error}")
+        else:
+            line["calls"] = [
+                {"role": call.role, "reply": call.reply.text} for call in episode.calls
+            ]
+        print(json.dumps(line))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from jaxagents.training.trained import load
+
+    team = load(args.run_folder, parse_flags(args.overrides), step=args.step)
+    team.export(args.out, role=args.role, adapter=args.adapter)
+    print(json.dumps({"out": args.out, "step": team.step}))

@@ -1,0 +1,135 @@
+"""What a warm start learns from: a function's demonstrations, chats, or a run's episodes."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxagents.config.fingerprint import Fingerprint
+from jaxagents.config.functions import resolve
+from jaxagents.config.overrides import holds_function
+from jaxagents.data.chats import CHATS, read_conversation
+from jaxagents.data.mixing import TaskStream
+from jaxagents.data.sources import read_records
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.demonstrations import as_call, demonstrations_in
+from jaxagents.runs.formats import read_trees
+from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.references import Reference
+from jaxagents.support.progress import say
+from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.tree import Call, Reply
+
+_BEST_SHARE = 0.25
+_Row = Callable[[], list[Call]]
+
+
+class Examples(NamedTuple):
+    of_step: Callable[[int], list[Call]]
+    digest: str
+
+
+def training_examples(section: Any, config: RolloutConfig) -> Examples:
+    if holds_function("warm_start.source", section.source):
+        return _from_function(section, config)
+    rows, digest = checked_rows(section.source, config)
+    order: Any = TaskStream([rows], None, section.seed)  # type: ignore[list-item]
+    return Examples(
+        lambda step: [c for row in order.batch(step - 1, section.batch) for c in row()], digest
+    )
+
+
+def _from_function(section: Any, config: RolloutConfig) -> Examples:
+    source = resolve("warm_start.source", section.source)
+
+    def of_step(step: int) -> list[Call]:
+        rng = np.random.default_rng([section.seed, step])
+        try:
+            return [as_call(one, config) for _ in range(section.batch) for one in source(rng)]
+        except ActionError as error:
+            raise UserError(f"A demonstration does not fit: {error}") from error
+
+    return Examples(of_step, Fingerprint([source]).digest)
+
+
+def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:
+    """Every row is tried once, so that none stops the training later. Also gives their digest."""
+    rows, digest, tokens = [], hashlib.sha256(), 0
+    for where, row in (_episodes if Reference(source, None, "").is_run() else _chats)(
+        source, config
+    ):
+        try:
+            calls = row()
+            if not calls:
+                raise UserError("It has no assistant turn after a prompt.")
+        except (ActionError, UserError) as error:
+            raise UserError(f"{where}: {error}") from error
+        digest.update(repr([(call.prompt, call.reply.ids) for call in calls]).encode())
+        rows.append(row)
+        tokens += sum(len(call.reply.ids) for call in calls)
+    if not rows:
+        raise UserError(f"{source} holds nothing for a warm start to learn from.")
+    say(f"{source}: {len(rows):,} examples, with {tokens:,} tokens of replies.")
+    return rows, digest.hexdigest()
+
+
+def _chats(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
+    for record in read_records(source, CHATS):
+        shown = demonstrations_in(*read_conversation(record))
+        yield record.where, lambda shown=shown: [as_call(one, config) for one in shown]  # type: ignore[misc]
+
+
+def _episodes(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
+    """The best quarter of those that the run logged in training, with ties, and never its worst."""
+    run = LoggedRun(Path(source).expanduser())
+    vocabulary = Vocabulary(run.path / "model")
+    found = [
+        (file, tree, episode)
+        for file in run.files("episodes").values()
+        for tree in read_trees(file)
+        if not _has_lookalikes(tree, vocabulary)
+        for episode in tree["episodes"]
+        if episode["status"] == "done"
+    ]
+    outcomes = [episode["outcome"] for *_, episode in found] or [0]
+    least = np.quantile(outcomes, 1 - _BEST_SHARE, method="higher")
+    for role in {call["role"] for _, tree, _ in found for call in tree["calls"]}:
+        if not config.vocabulary(role).agrees_with(vocabulary):
+            raise UserError(
+                f"{source} has another tokenizer than {role!r}, so its episodes cannot teach it."
+            )
+    for file, tree, episode in found:
+        calls = [tree["calls"][n] for n in episode["calls"]]
+        calls = [c for c in calls if c["ids"] and not c["cut"] and "@" not in c["weights"]]
+        if calls and episode["outcome"] >= least and episode["outcome"] > min(outcomes):
+            yield str(file), lambda t=tree, own=calls: [_logged(t, c, config) for c in own]  # type: ignore[misc]
+
+
+def _has_lookalikes(tree: dict[str, Any], vocabulary: Vocabulary) -> bool:
+    """In a logged prompt, text that spells a control token cannot be told from the token."""
+    given = [tree["task"], tree["tools"], [call["reply"] for call in tree["calls"]]]
+    return bool(re.search(vocabulary.control_pattern, json.dumps(given, ensure_ascii=False)))
+
+
+def _logged(tree: dict[str, Any], call: dict[str, Any], config: RolloutConfig) -> Call:
+    def text_of(call: dict[str, Any]) -> str:
+        base, keep, add = (call["prompt"][key] for key in ("base", "keep", "add"))
+        return add if base is None else text_of(tree["calls"][base])[:keep] + add
+
+    role, vocabulary = config.role(call["role"]), config.vocabulary(call["role"])
+    pieces: Sequence[str] = re.split(f"({vocabulary.control_pattern})", text_of(call))
+    prompt = [
+        token
+        for n, piece in enumerate(pieces)
+        for token in ([vocabulary.controls[piece]] if n % 2 else vocabulary.encode(piece))
+    ]
+    if len(prompt) + len(call["ids"]) > role.max_prompt_tokens + role.max_tokens:
+        raise UserError(f"A call of {call['role']!r} is longer than that role's token limits.")
+    return Call(
+        call["role"], Reply("", ids=tuple(call["ids"])), prompt=tuple(prompt), weights=role.weights
+    )
