@@ -1,4 +1,9 @@
+import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,3 +102,41 @@ def test_the_example_with_a_users_files_trains_and_exports(examples, tmp_path, m
     examples["train_research"](TINY).export("out")
     assert lines(Path("runs/research/evals.jsonl"))[-1]["corpus"].rstrip("/").endswith("documents")
     assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
+
+
+@pytest.mark.slow
+def test_the_commands_from_a_dry_run_to_a_tested_result(tmp_path):
+    import pandas
+
+    shutil.copytree(DOCS.parent / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    dry, sweep, test, _ = (
+        subprocess.run(
+            ["bash", "-ec", block],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path, "JAX_NUM_CPU_DEVICES": "1"},
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        for block in re.findall(r"```sh\n(.*?)```", (DOCS / "experiments.md").read_text(), re.S)
+    )
+    assert "stones 6" in dry.stderr
+    assert dry.stderr.count("Reward: ") == 2
+    slow, fast = map(json.loads, sweep.stdout.splitlines())
+    assert fast["score"] > slow["score"] + 0.1
+    (stalled,) = tmp_path.glob("runs/sweep/*1e-6/seed-0")
+    assert len(lines(stalled / "metrics.jsonl")) < 30
+
+    tested = [json.loads(line) for line in test.stdout.splitlines()]
+    table = pandas.read_json(tmp_path / "episodes.jsonl", lines=True)
+    assert [(line["arm"][-4:], line["seed"]) for line in tested] == [("1e-3", 0), ("1e-3", 1)]
+    assert table.groupby("seed").outcome.mean().tolist() == [line["score"] for line in tested]
+    assert table.groupby(["seed", "sample"]).size().tolist() == [200] * 4
+    assert table["info"][0] == {"stones": 5, "first": 0}
+    assert table.calls[0][0]["prompt"].count("stones 5") == 1
+
+    (source,) = tmp_path.glob("runs/sweep/*1e-3/seed-0")
+    best = max(lines(source / "evals.jsonl"), key=lambda line: line["score"])
+    assert tested[0]["step"] == best["step"]
+    assert lines(tmp_path / "runs/more/evals.jsonl")[0]["score"] == best["score"]

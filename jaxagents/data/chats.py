@@ -87,7 +87,7 @@ def read_conversation(record: Record) -> tuple[str, list[dict[str, Any]], list[A
     for role, given in zip(roles, value, strict=True):
         turn = Record(f"{record.where}, in {field!r}", given)
         more = {key: given[key] for key in ("tool_calls", "tool_call_id", "name") if given.get(key)}
-        has_text = turn.present(_CONTENT) or "tool_calls" not in more
+        has_text = turn.first(_CONTENT) or "tool_calls" not in more
         messages.append({"role": role, "content": _content(turn) if has_text else "", **more})
-    tools = record.structure("tools") if record.present(("tools",)) else []
-    return record.text("role") if record.present(("role",)) else "", messages, tools
+    tools = record.structure("tools") if record.first(("tools",)) else []
+    return record.text(record.first(("role",))), messages, tools

@@ -197,7 +197,7 @@ def to_pack(
         if sets.masks:
             mask[i, :rows] = [distinct[i].setdefault(one, len(distinct[i])) for one in columns[4]]
     listed = pad_sets(allowed, count * room, sets.widest).reshape(count, room, -1)
-    table = Rows._make([source, token, temperature, listed, mask, *numbers])
+    table = Rows(source, token, temperature, listed, mask, *numbers)
     pack = Pack(tokens, positions, ends, table, row_counts)
     if sets.masks:
         size = fitting(sets.masks + 1, [64 * 4**n for n in range(8)])
@@ -236,11 +236,13 @@ def _row(target: Target, index: int, source: int) -> Rows:
     allowed = call.allowed[index] if call.allowed else ()
     # The token was drawn 1 / kept times as often as the policy would draw it.
     kept = call.kept[index] if call.kept else 1.0
+    listed, mask = ((), allowed) if isinstance(allowed, bytes) else (allowed, None)
     return Rows(
         source,
         call.reply.ids[index],
         call.temperature,
-        *(((), allowed) if isinstance(allowed, bytes) else (allowed, None)),
+        listed,
+        mask,
         call.log_probs[index] if call.log_probs else 0.0,
         _of_token(target.advantage, index),
         kept * target.policy_weight,
