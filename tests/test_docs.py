@@ -83,6 +83,13 @@ def test_the_examples_of_adding_a_method_train(examples):
     assert min(metrics["grad_norm"], metrics["critic/grad_norm"]) > 0
 
 
+@pytest.mark.parametrize("rule", ["soft_gate", "whole_reply"])
+def test_the_losses_of_adding_a_method_learn(examples, rule):
+    trainer = jaxagents.Trainer.from_recipe(doors_config(seed=2), {"loss.rule": examples[rule]})
+    rewards = [trainer.take_step().metrics["reward"] for _ in range(20)]
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.3
+
+
 def test_every_link_between_the_pages_leads_somewhere():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)

@@ -18,7 +18,7 @@ def get_config():
         "reward": "jaxagents.teams.selfplay:game_reward",
         "data": {
             "train": [str(HERE / "small_piles.csv"), str(HERE / "large_piles.csv")],
-            "fields.info": "stones,first",
+            "fields": {"info": "stones,first", "answers": ""},
             "weights": small_piles_first,
             "eval": "world:nim/tune",
         },

@@ -102,7 +102,7 @@ class Checkpoints:
         with self._explained():
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items)))
             if not in_bucket(self._folder):
-                _check_room(self._folder.parent, size)
+                _check_room(next(filter(epath.Path.exists, self._folder.parents)), size)
             self._writer.save(
                 self._folder / str(step), args=ocp.args.Composite(**saves), force=True
             )
