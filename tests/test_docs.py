@@ -86,8 +86,8 @@ def test_the_examples_of_adding_a_method_train(examples):
 @pytest.mark.parametrize("rule", ["soft_gate", "whole_reply"])
 def test_the_losses_of_adding_a_method_learn(examples, rule):
     trainer = jaxagents.Trainer.from_recipe(doors_config(seed=2), {"loss.rule": examples[rule]})
-    rewards = [trainer.take_step().metrics["reward"] for _ in range(20)]
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.3
+    rewards = [trainer.take_step().metrics["reward"] for _ in range(6)]
+    assert rewards[0] < 0.3 < 0.8 < rewards[-1]
 
 
 def test_every_link_between_the_pages_leads_somewhere():

@@ -102,7 +102,7 @@ class Checkpoints:
         with self._explained():
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(dict(items)))
             if not in_bucket(self._folder):
-                _check_room(next(filter(epath.Path.exists, self._folder.parents)), size)
+                _check_room(next(one for one in self._folder.parents if one.exists()), size)
             self._writer.save(
                 self._folder / str(step), args=ocp.args.Composite(**saves), force=True
             )

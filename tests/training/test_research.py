@@ -67,7 +67,8 @@ def test_an_earlier_rival_is_renewed_on_time_and_resumes_exactly(tmp_path):
 
     ja.train("selfplay:demo", tmp_path / "unbroken", own)
     for steps in (3, 5):
-        ja.train("selfplay:demo", tmp_path / "broken", own | {"steps": steps})
+        team = ja.train("selfplay:demo", tmp_path / "broken", own | {"steps": steps})
+    assert team.ask(ja.Task("game", info={"stones": 1, "first": 1})) == "rival"
     jax.tree.map(np.testing.assert_array_equal, *map(weights, tmp_path.iterdir()))
 
 
