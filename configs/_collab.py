@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxagents.configs._shared import ACCELERATOR, TINY
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
-from jaxagents.configs._shared import ACCELERATOR, TINY
 
 _COMMON = {
     "credit.rule": "joint",

@@ -1,10 +1,10 @@
 """AgentFlow (arXiv 2510.05592). docs/methods.md tells the paper's values from ours."""
 
+from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
 from jaxagents.config.preset import Preset
 from jaxagents.config.recipes import sized
-from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
 
 _COMMON = {
     "team": "jaxagents.teams.flow:flow_team",

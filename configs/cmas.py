@@ -1,8 +1,7 @@
 """C-MAS + RL: a Searcher and Answerer cascade. It is also MultiAgent-OPD's stage 1."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
 
 _COMMON = {
     "team": "jaxagents.teams.hierarchy:cascade_team",

@@ -1,8 +1,7 @@
 """Collaborative coding (arXiv 2512.24609)."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._collab import collab_recipe
+from ml_collections import ConfigDict
 
 _MBPP = "hf:google-research-datasets/mbpp/full"
 _COMMON = {

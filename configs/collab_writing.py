@@ -1,8 +1,7 @@
 """Collaborative writing (arXiv 2512.24609). `data.train` must name titles and abstracts."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._collab import collab_recipe
+from ml_collections import ConfigDict
 
 _COMMON = {
     "team": "jaxagents.teams.collab.writing:writing_team",

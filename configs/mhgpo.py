@@ -1,9 +1,9 @@
 """MHGPO (arXiv 2506.02718). docs/methods.md says which values are the paper's and which ours."""
 
+from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
-from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, TINY, WIKIPEDIA
 
 _COMMON = {
     "team": "jaxagents.teams.search:search_team",

@@ -1,8 +1,7 @@
 """MultiAgent-OPD (arXiv 2610.23234). Stage 1 is the recipe `cmas`, which this one trains first."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
 
 TEAM = {
     "team": "jaxagents.teams.hierarchy:leader_team",

@@ -1,9 +1,9 @@
 """Prompted Critic: MultiAgent-OPD's team with a judge in place of the teacher, as in M-GRPO."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs import opd
 from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
+
 from jaxagents.demo.warm_starts.loop import RUBRIC
 
 _COMMON = {

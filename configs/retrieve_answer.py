@@ -1,8 +1,7 @@
 """Retrieve, then answer: one search for the question itself, and GRPO on the answer."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
 
 _COMMON = {
     "team": "jaxagents.teams.baselines:retrieve_then_answer",

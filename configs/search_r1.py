@@ -1,8 +1,7 @@
 """Search-R1: GRPO on one agent that searches in a growing context."""
 
-from ml_collections import ConfigDict
-
 from jaxagents.configs._shared import search_recipe
+from ml_collections import ConfigDict
 
 _COMMON = {
     "team": "jaxagents.teams.baselines:searching_agent",

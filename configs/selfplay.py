@@ -1,9 +1,9 @@
 """Self-play: one policy takes both sides of a game, and is evaluated against a random player."""
 
+from jaxagents.configs._shared import ACCELERATOR, TINY
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
-from jaxagents.configs._shared import ACCELERATOR, TINY
 
 _COMMON = {
     "team": "jaxagents.teams.selfplay:nim_team",

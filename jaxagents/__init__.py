@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxagents.rollout.team import Team
     from jaxagents.rollout.tools import tool
     from jaxagents.text.prompts import trimmable
+    from jaxagents.training.diagnosis import diagnose
     from jaxagents.training.stages import train
     from jaxagents.training.trained import TrainedTeam, load
     from jaxagents.training.trainer import Trainer
@@ -45,6 +46,7 @@ __all__ = [
     "Trainer",
     "Tree",
     "UserError",
+    "diagnose",
     "load",
     "needs",
     "sequence_level",
@@ -62,6 +64,7 @@ _LAZY = {
     "rollout.team": ("Team",),
     "rollout.tools": ("tool",),
     "text.prompts": ("trimmable",),
+    "training.diagnosis": ("diagnose",),
     "training.stages": ("train",),
     "training.trained": ("TrainedTeam", "load"),
     "training.trainer": ("Trainer",),

@@ -66,17 +66,9 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _team(args: argparse.Namespace, overrides: dict[str, Any]) -> "TrainedTeam":
-    from jaxagents.config.recipes import build_config, names_recipe
-    from jaxagents.config.unused import refuse_unused_servers
-    from jaxagents.training.trained import TrainedTeam, load
+    from jaxagents.training.trained import run_or_recipe
 
-    if Path(args.run_folder).is_dir() or not names_recipe(args.run_folder):
-        return load(args.run_folder, overrides, step=args.step, trust=args.trust)
-    if args.step:
-        raise UserError("An untrained recipe has only step 0.")
-    team = TrainedTeam(build_config(args.run_folder, overrides), None, 0)
-    refuse_unused_servers(team.config, overrides)
-    return team
+    return run_or_recipe(args.run_folder, overrides, args.step, args.trust)
 
 
 def _rows(team: "TrainedTeam", trees: "list[Tree]", show: bool, scored: bool = True) -> list[dict]:

@@ -30,6 +30,8 @@ class Rollout:
     """Its random draws derive from this, and from nothing else about the batch."""
     plan: Plan = field(default_factory=Plan)
     annotators_of: Callable[[str], Sequence[Annotator]] = lambda role: ()
+    then: Callable[[EpisodeState, Task], None] | None = None
+    """Called as each episode ends. It may start more work on the scheduler."""
 
 
 def roll_out(
@@ -67,6 +69,8 @@ async def rolling_out(
             state = EpisodeState(config, replay, branches)
             episodes[branches] = episode = await run_episode(state, rollout.task)
             on_episode()
+            if rollout.then:
+                rollout.then(state, rollout.task)
             if candidates and all(one in episodes for one in candidates):
                 start_turn()
             trained = (call.role for call in episode.calls if call.trained)

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from jaxagents.config.overrides import flatten
 from jaxagents.config.recipes import Recipe, build_config, shipped_name
 from jaxagents.config.roles import model_names, model_of, on_model
-from jaxagents.runs import backups, migration, stored_config, trust
+from jaxagents.runs import backups, diagnosis, migration, stored_config, trust
 from jaxagents.runs.checkpoints import Checkpoints
 from jaxagents.runs.formats import read_stored
 from jaxagents.runs.inputs import Inputs, changed_files
@@ -178,6 +178,7 @@ class RunFolder:
         self.checkpoints.clear()
         for name in ("model", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
+        (self.path / diagnosis.FILE).unlink(missing_ok=True)
         self.forget_after(-1)
 
     def store(self, config: ConfigDict, inputs: Inputs) -> None:

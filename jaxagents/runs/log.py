@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.credit.rules import Credit
+from jaxagents.runs import signs
 from jaxagents.runs.backups import back_up
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.logged import best_steps
+from jaxagents.runs.logged import LoggedRun, best_steps
 from jaxagents.runs.records import secrets_with, tree_record
 from jaxagents.runs.report.page import write_report
 from jaxagents.runs.scores import Evaluation, paired_gain
@@ -47,6 +48,9 @@ class Log:
         folder.forget_after(done)
         self._reported, self._secrets = time.monotonic(), secrets_of(config)
         self._trackers = Trackers(config.log.trackers, folder, done + 1)
+        taken = read_lines(folder.metrics)
+        self._early, self._late = taken[: signs.STEPS], taken[-signs.STEPS :]
+        self._warned: set[str] = set()
 
     def step(
         self, trees: Sequence[Tree], credits: Mapping[Call, Credit], metrics: Mapping[str, Any]
@@ -54,6 +58,9 @@ class Log:
         config, step = self._config, metrics["step"]
         append_line(self._folder.metrics, metrics)
         self._trackers.plot("", metrics)
+        self._early = [*self._early, dict(metrics)][: signs.STEPS]
+        self._late = [*self._late, dict(metrics)][-signs.STEPS :]
+        self._warn(signs.of_roles(self._early, self._late))
         if metrics["non_finite_updates"]:
             say(f"Step {step}: the gradient was not finite, and was not applied.")
         if config.log.episodes_every and (step == 1 or is_due(step, config.log.episodes_every)):
@@ -103,6 +110,13 @@ class Log:
             write_lines(
                 file, [*(one for one in _readable(file) if one.get("way") not in ways), *new]
             )
+        self._warn(signs.warnings_so_far(LoggedRun(folder.path), step).items())
+
+    def _warn(self, found: Iterable[tuple[str, str]]) -> None:
+        for key, text in found:
+            if key not in self._warned:
+                self._warned.add(key)
+                say(f"Warning: {text}")
 
     def prune(self) -> None:
         folder, section = self._folder, self._config.checkpoint

@@ -1,6 +1,6 @@
 """What one step logs, for the team and for each role."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,8 @@ from jaxagents.credit.table import Target, flat_groups
 from jaxagents.learning.prepared import UpdateStats
 from jaxagents.training.sharing import Share
 from jaxagents.types.tree import Call, Episode, Tree
+
+_TELLING_PROMPTS = 4
 
 
 def side_outcomes(episodes: Sequence[Episode]) -> dict[str, list[float]]:
@@ -45,6 +47,21 @@ def rollout_metrics(trees: Sequence[Tree], credits: Mapping[Call, Credit]) -> di
         "calls": len(calls),
         "trimmed": sum(call.trimmed for call in calls),
         **_role_metrics(trees, credits),
+        **_commonest(trees),
+    }
+
+
+def _commonest(trees: Sequence[Tree]) -> dict[str, float]:
+    """For each trained role, the share of its calls that gave its commonest reply."""
+    said: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for tree in trees:
+        for call in tree.calls:
+            if call.trained and call.prompt:  # Other hosts' calls come without their ids.
+                said[call.role].append((hash(call.prompt), hash(call.reply.ids)))
+    return {
+        f"roles/{role}/commonest": max(Counter(reply for _, reply in own).values()) / len(own)
+        for role, own in sorted(said.items())
+        if len({prompt for prompt, _ in own}) >= _TELLING_PROMPTS
     }
 
 

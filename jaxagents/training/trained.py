@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import flatten, with_defaults
-from jaxagents.config.recipes import plain
+from jaxagents.config.recipes import Recipe, build_config, names_recipe, plain
 from jaxagents.config.roles import FROZEN, kind_of, model_names, model_of, own_models, roles_of
 from jaxagents.config.unused import refuse_unused_servers
 from jaxagents.data.mixing import question_key
@@ -256,4 +256,19 @@ def load(
     refuse_unused_servers(config, given)
     team = TrainedTeam(config, folder, step, None if trust else given)
     team._overridden = set(given)
+    return team
+
+
+def run_or_recipe(
+    source: Recipe, overrides: Mapping[str, Any], step: int | str | None, trust: bool
+) -> TrainedTeam:
+    """A run's team, or a recipe's untrained one."""
+    if isinstance(source, str | PathLike) and (
+        os.path.isdir(source) or not names_recipe(fspath(source))
+    ):
+        return load(source, overrides, step=step, trust=trust)
+    if step:
+        raise UserError("An untrained recipe has only step 0.")
+    team = TrainedTeam(build_config(source, overrides), None, 0)
+    refuse_unused_servers(team.config, overrides)
     return team

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from jaxagents.runs.logged import known
+from jaxagents.runs.signs import is_solved
 
 # For each of a role's metrics: when its early and late means are alarming, and what that means.
 _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
@@ -17,7 +18,6 @@ _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
     ),
     "cut": (lambda early, late: late > max(early + 0.2, 0.5), "most replies run out of tokens"),
     "valid": (lambda early, late: late < early - 0.2, "fewer of its replies are valid"),
-    "flat_groups": (lambda early, late: late > 0.9, "nearly all its groups teach nothing"),
 }
 
 
@@ -31,11 +31,16 @@ def warnings_of(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
         values = known(lines, name)
         return fmean(values) if values else float("nan")
 
-    found = []
+    found, solved = [], is_solved(metrics[:span], metrics[-span:])
     for name in sorted({name for line in metrics[:span] for name in line}):
         owner, _, kind = name.rpartition("/")
         trained = any(known(metrics[:span], f"{owner}/{n}") for n in ("reward", "trained_tokens"))
-        if owner.startswith("roles/") and kind in _SIGNS and trained:
+        if (
+            owner.startswith("roles/")
+            and kind in _SIGNS
+            and trained
+            and not (solved and kind == "entropy")
+        ):
             early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
             if not math.isnan(early + late) and _SIGNS[kind][0](early, late):
                 found.append(

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
+from jaxagents.runs import diagnosis
 from jaxagents.runs.comparison import Arms, as_table, compare
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logged import LoggedRun
@@ -23,6 +24,7 @@ from jaxagents.runs.report.curves import (
     spread,
 )
 from jaxagents.runs.report.idle import idle_time
+from jaxagents.runs.signs import warnings_so_far
 from jaxagents.support.files import read_lines
 
 _SAVED_STEPS = 16
@@ -33,6 +35,7 @@ _Z_95 = 1.96
 def of_run(run: LoggedRun) -> dict[str, Any]:
     metrics, path, trees = run.metrics, run.path.resolve(), _trees(run.files("episodes"))
     names = dict.fromkeys(name for line in metrics for name in line if name != "step")
+    found = diagnosis.kept(run.path)
     # Every arm of a comparison has a `seed-0`.
     is_seed = re.fullmatch(r"seed[-_]?\d+", path.name)
     return {
@@ -48,6 +51,7 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
         "warmStart": _warm_start(read_lines(run.path / "warm_start.jsonl")),
         "idle": idle_time(metrics),
         "scores": _scores(run),
+        "diagnosis": found and [diagnosis.caption(found), diagnosis.as_table(found)],
         "trees": trees,
         "totals": {
             line["step"]: {key: line.get(key) for key in ("episodes", "failed")}
@@ -87,7 +91,7 @@ def _warm_start(lines: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
 
 
 def _notices(run: LoggedRun) -> list[str]:
-    found = warnings_of(run.metrics)
+    found = [*warnings_so_far(run, len(run.metrics)).values(), *warnings_of(run.metrics)]
     if run.edits:
         steps = ", ".join(map(str, run.edits))
         found.append(f"The team's or the reward's code was edited before step {steps}.")

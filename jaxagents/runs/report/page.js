@@ -39,6 +39,13 @@ function scores() {
   ];
 }
 
+const whichRole = (caption, rows) => [
+  heading("Which role is learning"),
+  table("diagnosis", rows),
+  aside(caption, " Influence is the role's share of the outcome's variance. Headroom is the gain from the best of its replies. ",
+    "Contribution is what the team loses when that role goes back to step 0. \u00b1 is the 95% interval."),
+];
+
 function whereTheTimeWent() {
   const sides = data.idle.map((idle) => idleTime(idle, curves(new RegExp(`^time/${idle.side}_idle/(.+)`)), data.edits));
   const lag = shown([
@@ -60,6 +67,7 @@ function runPage() {
       metricChart("Parts of the reward", /^reward\/(.+)/),
       chart("Loss of the warm start", Object.entries(data.warmStart))),
     scores(),
+    data.diagnosis && whichRole(...data.diagnosis),
     explorer(data.trees, data.totals),
     roles(),
     beforeAndAfter(data.ends),

@@ -1,0 +1,40 @@
+"""`diagnose`."""
+
+import argparse
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from jaxagents.cli.using import OVERRIDES, add_step, add_trust
+from jaxagents.config.overrides import parse_flags
+from jaxagents.types.errors import UserError
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    summary = "Say which roles decide the outcome, could do better, and have learned."
+    parser = commands.add_parser("diagnose", help=summary, description=summary, epilog=OVERRIDES)
+    parser.add_argument("source", metavar="DIR", help="a run, or an untrained recipe")
+    parser.add_argument("--data", nargs="+", metavar="FILE", help="default: the training data")
+    parser.add_argument("--tasks", type=int, default=128, metavar="N", help="how many to draw")
+    parser.add_argument("--replies", type=int, default=4, metavar="K", help="samples of a call")
+    add_step(parser)
+    add_trust(parser)
+    parser.set_defaults(run=_diagnose, overrides={})
+
+
+def _diagnose(args: argparse.Namespace) -> None:
+    from jaxagents.runs.diagnosis import FILE, as_table, caption
+    from jaxagents.runs.report.page import write_report
+    from jaxagents.support.progress import say, show_table
+    from jaxagents.training.diagnosis import diagnose
+
+    options = {name: vars(args)[name] for name in ("data", "step", "tasks", "replies", "trust")}
+    found = diagnose(args.source, parse_flags(args.overrides), **options)
+    print(json.dumps(found))
+    say(caption(found))
+    show_table(as_table(found))
+    for warning in found["warnings"]:
+        say(f"Warning: {warning}")
+    if ((folder := Path(args.source)) / FILE).exists():
+        with suppress(OSError, UserError):  # The folder may be another's.
+            write_report([folder], folder / "report.html")
