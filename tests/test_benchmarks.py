@@ -1,7 +1,8 @@
-"""The GPU benchmark, at a size that suits a CPU, with only the packages that it brings."""
+"""Benchmarks. The GPU's runs at a size that suits a CPU, with only the packages that it brings."""
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,10 @@ def test_each_pass_runs_beside_transformers(tmp_path):
 def test_the_demo_is_killed_and_resumed(tmp_path):
     short = ("--config.steps=40", "--config.warm_start.steps=50", "--config.data.eval_limit=8")
     assert results(tmp_path, "resume", *short)[-1]["repeats_exactly"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rule", "scale"), [("critic", 1), ("central", 100), ("factorised", 1)])
+def test_critics_explain_the_known_values(rule, scale):
+    explained = runpy.run_path(str(ROOT / "benchmarks/known_values.py"))["explained"]
+    assert explained(rule, scale, 5 * scale, {"mesh.fsdp": 1}) > 0.8

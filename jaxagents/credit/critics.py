@@ -78,10 +78,11 @@ def _before_and_after(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int
 
 
 @needs("critic", reach="tree", critic_inputs=_before_and_after)
-def factorised(batch: Batch) -> dict[Call, Credit]:
+def factorised(batch: Batch, *, lam: float = 1.0) -> dict[Call, Credit]:
     """`Q(o, a) - V(o)`, where a round's Qs sum to the outcome (VDN, Sunehag et al. 2017).
 
-    Moving each Q by the error of the sum is the gradient of that error's square. V follows Q.
+    The Qs share the error of their sum, and V follows Q. The advantage also gets `lam` times that
+    error. With 1 it is unbiased: the others' Qs are then only a baseline (Wu et al. 2018).
     """
     shares = []
     for episode in _episodes(batch):
@@ -89,8 +90,11 @@ def factorised(batch: Batch) -> dict[Call, Credit]:
             q = {call: batch.values[call, "q"][0] for call in together}
             error = episode.reward.outcome - sum(q.values())
             for call in together:
-                returns = {(call, "q"): q[call] + error, (call, "v"): q[call]}
-                shares.append((call, episode, q[call] - batch.values[call, "v"][0], returns))
+                target = q[call] + error / len(together)
+                advantage = q[call] + lam * error - batch.values[call, "v"][0]
+                shares.append(
+                    (call, episode, advantage, dict.fromkeys([(call, "q"), (call, "v")], target))
+                )
     return _averaged(shares)
 
 

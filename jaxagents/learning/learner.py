@@ -124,7 +124,7 @@ class Learner:
         self,
         state: TrainState,
         targets: Sequence[Target],
-        rate: float,
+        rate: Any,
         *,
         base: Params | None = None,
         anchor: Anchor | None = None,
@@ -144,7 +144,9 @@ class Learner:
         results = []
         for batch in batches * epochs:
             grads, losses = self.gradient(state.params, batch, base)
-            state, norm = dispatch("optimizer", self.programs.apply, state, grads, np.float32(rate))
+            state, norm = dispatch(
+                "optimizer", self.programs.apply, state, grads, jax.tree.map(np.float32, rate)
+            )
             del grads
             results.append((losses, norm))
         # Only now does the host wait for the devices.

@@ -29,7 +29,7 @@ class Optimizer:
         return optax.scale_by_adam().init(params)
 
     def apply(self, state: TrainState, grads: Params, rate: Any) -> tuple[TrainState, jax.Array]:
-        """The next state, and the gradient's norm before clipping."""
+        """The next state, and the gradient's norm before clipping. Each part may have its rate."""
         norm = optax.tree.norm(grads)
         if self.max_grad_norm:
             scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
@@ -38,7 +38,10 @@ class Optimizer:
         steps, moments = adam.update(grads, state.optimizer)
         if self.weight_decay:
             steps = optax.tree.add_scale(steps, self.weight_decay, state.params)
-        stepped = TrainState(optax.tree.add_scale(state.params, -rate, steps), moments)
+        params = jax.tree.map(
+            lambda own, at, by: optax.tree.add_scale(at, -own, by), rate, state.params, steps
+        )
+        stepped = TrainState(params, moments)
         return optax.tree.where(jnp.isfinite(norm), stepped, state), norm
 
 

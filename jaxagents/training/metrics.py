@@ -1,14 +1,14 @@
 """What one step logs, for the team and for each role."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from jaxagents.credit.rules import Credit, decided, episodes_with
-from jaxagents.credit.table import Target, flat_groups
+from jaxagents.credit.table import flat_groups
 from jaxagents.learning.prepared import UpdateStats
 from jaxagents.training.sharing import Share
 from jaxagents.types.tree import Call, Episode, Tree
@@ -138,32 +138,4 @@ def _expert_metrics(of_hosts: Sequence[list[list[int]]]) -> dict[str, float]:
     return {
         "experts/busiest": fmean(load.max() / load.mean() for load in used),
         "experts/idle": fmean((load == 0).mean() for load in used),
-    }
-
-
-def critic_metrics(
-    before: Mapping[Hashable, np.ndarray],
-    targets: Mapping[Hashable, Target],
-    stats: UpdateStats,
-    share: Share,
-) -> dict[str, Any]:
-    """The critic had not seen this step's episodes when it gave the values `before`."""
-    pairs = [
-        np.stack(np.broadcast_arrays(target.returns, before[key]))[:, decided(target.call)]
-        for key, target in targets.items()
-    ]
-    own = []
-    if pairs:
-        returns, values = np.concatenate(pairs, axis=1)
-        own = [len(returns), returns.mean(), returns.var(), np.mean((returns - values) ** 2)]
-    explained = None
-    if parts := list(filter(None, share(own))):
-        counts, means, variances, errors = np.array(parts).T
-        weights = counts / counts.sum()
-        if spread := weights @ (variances + (means - weights @ means) ** 2):
-            explained = float(1 - weights @ errors / spread)
-    return {
-        "critic/loss": stats.loss,
-        "critic/grad_norm": stats.grad_norm,
-        "critic/explained": explained,
     }

@@ -8,6 +8,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxagents.config.recipes import Recipe, build_config
@@ -34,11 +35,12 @@ from jaxagents.models.lora import merged, overlay
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.scores import History
 from jaxagents.support import hosts
+from jaxagents.training import critic
 from jaxagents.training.annotation import Score, refuse_unreadable, with_teacher, with_values
 from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.health import Health, refuse_outages
-from jaxagents.training.metrics import critic_metrics, rollout_metrics, update_metrics
+from jaxagents.training.metrics import rollout_metrics, update_metrics
 from jaxagents.training.model import Models, find_models
 from jaxagents.training.pipeline import Pipeline, Weights
 from jaxagents.training.refill import varied
@@ -279,8 +281,8 @@ class Trainer:
             batch = with_teacher(batch, method, self._teacher, share)
         if self._critic:
             weights = self._critic.scorer(overlay(self._bases.get(""), self.states[CRITIC].params))
-            critic, encode = partial(self._critic.score, weights), model.chat.vocabulary.encode
-            batch = with_values(batch, method, critic, encode, model.max_length, share)
+            score, encode = partial(self._critic.score, weights), model.chat.vocabulary.encode
+            batch = with_values(batch, method, score, encode, model.max_length, share)
         return batch
 
     def credit(self, batch: Batch) -> dict[Call, Credit]:
@@ -299,11 +301,11 @@ class Trainer:
         anchors = self._anchors(batch, targets)
         scale = learning_rate(self.step + 1, 1.0, schedule.warmup_steps, schedule.decay_steps)
 
-        def fit(name: str, learner: Learner, own: Sequence[Target], peak: float) -> UpdateStats:
+        def fit(name: str, learner: Learner, own: Sequence[Target], peak: Any) -> UpdateStats:
             self.states[name], stats = learner.update(
                 self.states[name],
                 own,
-                scale * peak,
+                jax.tree.map(lambda rate: scale * rate, peak),
                 base=self._bases.get(model_of(name)),
                 anchor=anchors.get(model_of(name)),
                 minibatches=config.learner.minibatches,
@@ -321,10 +323,15 @@ class Trainer:
         roles = {call.role for call in batch.calls}
         metrics = update_metrics(UpdateStats.of_all(all_stats), roles, bool(anchors), cap, share)
         if self._critic:
-            stats = fit(
-                CRITIC, self._critic, [*value_targets.values()], config.critic.learning_rate
-            )
-            metrics |= critic_metrics(batch.values, value_targets, stats, share)
+            before = critic.Fit.of(batch.values, value_targets, share)
+            metrics["critic/explained"] = before.explained
+            if self.step == 0:
+                self.states[CRITIC], before = critic.started(self.states[CRITIC], before)
+            params = self.states[CRITIC].params
+            final_norm = overlay(self._bases.get(""), params)["norm"]
+            rates = critic.rates(params, final_norm, config.critic.learning_rate, before)
+            stats = fit(CRITIC, self._critic, [*value_targets.values()], rates)
+            metrics |= {"critic/loss": stats.loss, "critic/grad_norm": stats.grad_norm}
             metrics["non_finite_updates"] += stats.non_finite
         metrics |= {"lag": min(self.step, lag)} if lag else {}
         if (self.step + 1) % config.rollout.earlier_every == 0:

@@ -104,7 +104,9 @@ def test_a_rounds_qs_are_fitted_to_sum_to_the_outcome():
     batch = batch_of(
         [Episode(calls=calls, reward=Reward(1.0))], lambda c: [0.1 * len(c.prompt) ** 2], factorised
     )
-    credits = factorised(batch)
-    assert [credits[one].advantage for one in calls] == pytest.approx([0.3, 0.5, 0.7])
+    plain, credits = factorised(batch, lam=0), factorised(batch)
+    # The Qs are 0.4, 0.9 and 1.6, so their sums are too high by 0.3 and by 0.6.
+    assert [plain[one].advantage for one in calls] == pytest.approx([0.3, 0.5, 0.7])
+    assert [credits[one].advantage for one in calls] == pytest.approx([0.0, 0.2, 0.1])
     fits = [target.returns for target in value_table(batch, credits).values()]
-    assert fits == pytest.approx([0.4 - 0.3, 0.4, 0.9 - 0.3, 0.9, 1.0, 1.6])
+    assert fits == pytest.approx([0.25, 0.25, 0.75, 0.75, 1.0, 1.0])
