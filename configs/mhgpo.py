@@ -61,13 +61,14 @@ _SMALL = {
 
 _DEMO = {
     "steps": 150,
-    "model.name": "tiny",
+    "model.name": "tiny-matching",
     "data": {"train": "world:train", "eval": "world:test"},
     "team_options": {"prompts": "terse", "queries": 2, "hits": 3, "pick": 3},
     "role": {"max_prompt_tokens": 56, "max_tokens": 8},
     "warm_start": {
         "source": "jaxagents.demo.warm_starts.search:demonstrations",
-        "steps": 2000,
+        "steps": 1500,
+        "learning_rate": 1.5e-3,
     },
     "rollout.tasks": 32,
     "loss.kl": 0.005,

@@ -120,7 +120,8 @@ def _marks(config: Mapping[str, Any]) -> tuple:
     rules = {name: role["credit"] for name, role in config["roles"].items() if role.get("credit")}
     options = config["team_options"]
     method = (config["team"], config["reward"], config["credit"]["rule"], rules)
-    return method, config["model"]["name"], options.get("hits") == 0, options.get("condense", False)
+    model = config["model"]["name"].replace("tiny-matching", "tiny")  # Format 1 had only the one.
+    return method, model, options.get("hits") == 0, options.get("condense", False)
 
 
 def stored_secrets(folder: Path) -> set[str]:

@@ -44,12 +44,13 @@ def find_model(name: str) -> Path:
         return reference.model_files()
     if not is_tiny(name):
         return model_folder(name)
-    words = worlds.words_of(name.partition(":")[2])
-    recipe = Path(tiny.__file__).read_bytes() + repr(words).encode()
+    kind, _, world = name.partition(":")
+    words = worlds.words_of(world)
+    recipe = Path(tiny.__file__).read_bytes() + repr((kind, words)).encode()
     folder = cache_folder("models") / f"tiny-{hashlib.sha256(recipe).hexdigest()[:16]}"
     if not is_sound(folder):
         with new_entry(folder) as draft:
-            tiny.write_tiny_model(draft, words)
+            tiny.write_tiny_model(draft, words, kind)
     return folder
 
 
@@ -69,7 +70,7 @@ def architecture_of(name: str) -> Architecture:
 
 
 def is_tiny(name: str) -> bool:
-    return name.partition(":")[0] == "tiny"
+    return name.partition(":")[0] in (tiny.TINY, tiny.MATCHING)
 
 
 class Model(Placement):

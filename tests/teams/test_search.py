@@ -114,12 +114,14 @@ def test_a_question_takes_two_hops_and_the_right_topic():
 
 
 def test_the_warm_start_makes_each_decision_at_random():
-    rng, right_topic, trusted = np.random.default_rng(0), [], []
+    rng, right_topic, trusted, direct = np.random.default_rng(0), [], [], []
     for _ in range(3000):
-        rewriter, reranker, _ = demonstrations(rng)
+        rewriter, reranker, answerer = demonstrations(rng)
+        direct.append(answerer.reply in world.FACTS)
         template = world.QUESTIONS[rewriter.reply.split()[-1]]
         if (opening := rewriter.prompt[0].split()[0]) not in world.VALUES:
             right_topic.append(template.split()[0] == opening)
         listing = reranker.prompt[0]
         trusted += [world.CONFIRMED in listing[index][0][0].text for index in reranker.reply]
     assert (np.mean(right_topic), np.mean(trusted)) == pytest.approx((1 / 3, 1 / 2), abs=0.04)
+    assert np.mean(direct) == pytest.approx(1 / 2, abs=0.04)

@@ -9,6 +9,7 @@ import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.credit.influence import gain_of_the_best, variance_between
 from jaxagents.runs import signs
+from tests.quick import lines
 from tests.training.test_training import doors_config
 
 TASKS = [ja.Task(f"{a} {b}", "2") for a in "0123456789" for b in "0123456789"]
@@ -61,6 +62,7 @@ def test_an_untrained_teams_shares_of_the_variance_are_found():
         assert (row["contribution"], row["verdict"]) == (None, "")
 
 
+@pytest.mark.slow
 def test_an_ignored_role_is_told_from_a_decisive_one(tmp_path, capsys):
     adviser, chooser = by_role(ja.diagnose(config())).values()
     assert (adviser["influence"], adviser["headroom"]) == (0, 0)
@@ -99,6 +101,7 @@ def test_a_part_that_stays_at_zero_is_named_only_if_the_score_rises():
     assert not list(signs.of_scores([line(0.09), line(0.15)], []))
 
 
+@pytest.mark.slow
 def test_a_healthy_run_gets_no_warning_and_no_verdict(tmp_path, capsys):
     own = ["--config.mesh.fsdp=1"]
     assert main(["train", "selfplay:demo", f"--workdir={tmp_path}", "--config.steps=15", *own]) == 0
@@ -108,3 +111,13 @@ def test_a_healthy_run_gets_no_warning_and_no_verdict(tmp_path, capsys):
     assert [row["verdict"] for row in json.loads(out.splitlines()[-1])["roles"]] == ["", ""]
     assert "Contribution" in said
     assert "training tasks of world:nim/train" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_first_demo_ends_well_and_every_role_has_a_part_in_it(tmp_path, capsys):
+    ja.train("mhgpo:demo", tmp_path, {"mesh.fsdp": 1, "eval.every": 0})
+    first, last = lines(tmp_path / "evals.jsonl")
+    assert first["score"] < 0.3 < 0.85 < last["score"]
+    assert "Warning" not in capsys.readouterr().err
+    roles = ja.diagnose(tmp_path, data="world:test", replies=2)["roles"]
+    assert [(row["contribution"] > 0.1, row["verdict"]) for row in roles] == [(True, "")] * 3
