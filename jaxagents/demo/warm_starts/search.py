@@ -12,7 +12,7 @@ import numpy as np
 from jaxagents.demo.worlds import houses
 from jaxagents.rollout.demonstrations import Demonstration, one_of
 from jaxagents.teams.search.prompts import Terse
-from jaxagents.types.tree import Passage, Task
+from jaxagents.types.tree import Passage
 
 _PICKS = 3
 _DRILL_SHARE = 0.75
@@ -27,7 +27,7 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     asked, queries = task.question, f"{pupil} {house}\n{house} {topic}"
     if rng.random() < _DRILL_SHARE:
         # A drill in copying: the topic is given outright, where a question would hint at it.
-        asked = _outright(topic, task)
+        asked = " ".join([topic, topic, *asked.split()[2:]])
 
     links = [passage for passage in task.passages if _words(passage)[2] == pupil]
     facts = [passage for passage in task.passages if _words(passage)[1] == topic]
@@ -36,7 +36,8 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
     if rng.random() < _DRILL_SHARE:
         # A drill in matching: pick the passages of a named kind. Both kinds are named as often.
         kind = one_of([houses.CONFIRMED, houses.RUMOURED], rng)
-        request = _outright(kind, task)
+        # It replaces words that all questions share, so what the reward teaches holds for all.
+        request = request.replace("the teacher", f"{kind} {kind}")
         chosen = [index for index in chosen if _words(retrieved[index])[4] == kind]
     shown = [retrieved[index] for index in chosen[:_PICKS]]
     if rng.random() < _DRILL_SHARE:
@@ -54,10 +55,6 @@ def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
         Demonstration("reranker", listing, chosen[:_PICKS], prompts.labels(retrieved)),
         Demonstration("answerer", reading, reply or one_of(houses.VALUES[topic], rng)),
     ]
-
-
-def _outright(word: str, task: Task) -> str:
-    return " ".join([word, word, *task.question.split()[2:]])
 
 
 def _read_off(passages: Sequence[Passage]) -> tuple[str, str]:
