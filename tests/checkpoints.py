@@ -148,5 +148,5 @@ def our_logits(arch, params, ids):
         hidden = Decoder(arch).apply({"params": params}, tokens, positions, Context(attend, recur))
         return project(hidden[0], params[head_name(arch)])
 
-    mesh = params["embed"].sharding.mesh
+    mesh = params["embed"].sharding.mesh if arch.delta else None
     return np.asarray(jax.jit(forward)(params, jnp.array([ids])))

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class Log:
         taken = read_lines(folder.metrics)
         self._early, self._late = taken[: signs.STEPS], taken[-signs.STEPS :]
         self._warned: set[str] = set()
+        self._suspected: Collection[str] = ()
 
     def step(
         self, trees: Sequence[Tree], credits: Mapping[Call, Credit], metrics: Mapping[str, Any]
@@ -110,7 +111,11 @@ class Log:
             write_lines(
                 file, [*(one for one in _readable(file) if one.get("way") not in ways), *new]
             )
-        self._warn(signs.warnings_so_far(LoggedRun(folder.path), step).items())
+        found = signs.warnings_so_far(LoggedRun(folder.path), step)
+        # A team may pass through partial credit on its way up, so a sign must show twice.
+        is_last = step >= self._config.steps or not self._config.eval.every
+        self._warn(one for one in found.items() if is_last or one[0] in self._suspected)
+        self._suspected = found.keys()
 
     def _warn(self, found: Iterable[tuple[str, str]]) -> None:
         for key, text in found:

@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from jaxagents.cli import main, runs
+from jaxagents.cli import main, train
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.storage import _LEASE_SECONDS
@@ -90,7 +90,7 @@ def test_the_pods_fill_the_tpu_slice():
 
 def test_the_command_parses_and_keeps_what_a_resume_needs_outside_the_pod(jobset, monkeypatch):
     parsed = []
-    monkeypatch.setattr(runs, "_train", parsed.append)
+    monkeypatch.setattr(train, "_train", parsed.append)
     script, program, *words = jobset.container["args"]
     assert (script, program, main(words)) == ("when-ready.sh", "jaxagents", 0)
     (args,) = parsed

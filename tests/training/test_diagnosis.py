@@ -87,6 +87,16 @@ def test_a_hacked_reward_is_named_in_training_and_in_the_diagnosis(tmp_path, cap
     assert "gaming its reward" in " ".join(ja.diagnose(tmp_path, data=TASKS[:4])["warnings"])
 
 
+def test_a_sign_must_show_at_two_evaluations_running(tmp_path, capsys, monkeypatch):
+    def found(run, step):
+        return {name: name for name, steps in (("once", [1]), ("twice", [1, 2])) if step in steps}
+
+    monkeypatch.setattr(signs, "warnings_so_far", found)
+    ja.train(config(steps=3, **{"eval.every": 1}), tmp_path)
+    said = capsys.readouterr().err
+    assert ("Warning: once" in said, "Warning: twice" in said) == (False, True)
+
+
 def test_a_role_whose_groups_stay_flat_is_named(tmp_path, capsys):
     ja.train(config(reward=lambda episode, task: 0.5, steps=11), tmp_path)
     assert capsys.readouterr().err.count("No group of 'chooser' has had any variance") == 1

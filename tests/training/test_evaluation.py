@@ -30,7 +30,7 @@ async def direct(team, task):
 def scored(chat, tasks, replies, trained_on=(), history=None, **overrides):
     config = build_config({"team": direct, "role.max_prompt_tokens": 50}, overrides)
     replies, seen = iter(replies), set(map(question_key, trained_on))
-    evaluator = Evaluator(config, TeamSpec(config), chat, Corpora(config), seen)
+    evaluator = Evaluator(config, TeamSpec(config), {"": chat}, Corpora(config), seen)
     engine = Scripted(chat.vocabulary, lambda prompt, rng: next(replies))
     return evaluator.evaluate(engine, evaluator.held_out(Dataset("set", tasks)), history)
 

@@ -245,10 +245,10 @@ def test_importance_weights_are_on_in_bfloat16(settings, cap):
 
 def test_eval_refuses_a_model_that_it_would_not_score(finished_run, capsys):
     assert main(["eval", str(finished_run), "--config.model.name=another"]) == 1
-    assert main(["eval", "mhgpo:demo", "--config.roles.answerer.model=gpt"]) == 1
+    assert main(["eval", str(finished_run), "--config.roles.answerer.model=tiny"]) == 1
     first, second = capsys.readouterr().err.splitlines()
-    assert "model.name='tiny', so that cannot be changed" in first
-    assert "roles.answerer.weights=endpoint" in second
+    assert "model.name='tiny-matching', so that cannot be changed" in first
+    assert "roles.answerer.model" in second
 
 
 def test_no_command_overwrites_its_input(finished_run, tmp_path, capsys):

@@ -103,7 +103,7 @@ async def echo(team, task):
 
 
 def test_a_reply_passes_as_ids_where_tokenizers_agree(recipe, checkpoint, tmp_path):
-    other = write_checkpoint(tmp_path / "other", "qwen2")
+    other = write_checkpoint(tmp_path / "other", "mistral")
     settings = {"team": echo, "model.name": str(checkpoint), "role.ignore_eos": True}
     settings["roles.second"] = {"model": str(other), "weights": "frozen", "max_prompt_tokens": 60}
     settings |= {"roles.second.temperature": 0, "eval.sample": True}

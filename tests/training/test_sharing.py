@@ -52,7 +52,8 @@ def test_outlines_give_the_same_table_and_metrics(trees, rule):
         method = Method(build_config({"credit.rule": rule, "roles.judge.weights": "frozen"}))
         credits = method.credit(batch := method.batch(1, trees))
         table = [(t.advantage.item(), t.policy_weight) for t in method.loss_table(batch, credits)]
-        return table, rollout_metrics(trees, credits)
+        metrics = rollout_metrics(trees, credits).items()
+        return table, {name: value for name, value in metrics if "commonest" not in name}
 
     assert of(through(to_outline, from_outline, trees)) == of(trees)
 

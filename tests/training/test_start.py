@@ -58,7 +58,7 @@ def test_memory_is_checked_first_with_the_size_of_the_corpus_known(config, embed
     def refuse(*_):
         raise ja.UserError(f"{index_bytes(config(), 1):d} bytes")
 
-    monkeypatch.setattr("jaxagents.training.model.Model.refuse_what_cannot_fit", refuse)
+    monkeypatch.setattr("jaxagents.training.model.Models.check", refuse)
     with pytest.raises(ja.UserError, match="bytes"):
         ja.train(config(), "run")
     assert not embedded

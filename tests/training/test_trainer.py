@@ -110,7 +110,10 @@ def test_a_users_rule_gets_every_annotation_that_it_declares(checkpoint):
     assert len({grade for episode in episodes for grade in episode.grades.values()}) > 1
 
     metrics = trainer.update(batch, trainer.credit(batch))
-    errors = [np.mean((e.reward.outcome - batch.values[c]) ** 2) for e in episodes for c in e.calls]
+    returns, tokens = np.array(
+        [(e.reward.outcome, len(call.reply.ids)) for e in episodes for call in e.calls]
+    ).T
+    errors = (returns - np.average(returns, weights=tokens)) ** 2  # It starts at the mean.
     assert metrics["critic/loss"] == pytest.approx(np.mean(errors) / 2, rel=1e-3)
 
 

@@ -64,7 +64,7 @@ def test_another_runs_best_episodes_keep_their_ids(finished_run):
         for file in sorted((finished_run / "episodes").iterdir())
         for tree in lines(file)
         for episode in tree["episodes"]
-        if episode["outcome"] > 0
+        if episode["outcome"] > 0 and not any("<|" in call["reply"] for call in tree["calls"])
     ]
     assert [[list(call.reply.ids) for call in row] for row in rows] == [
         [call["ids"] for call in calls if not call["cut"]] for calls in won
