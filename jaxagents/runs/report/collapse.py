@@ -39,7 +39,7 @@ def warnings_of(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
             owner.startswith("roles/")
             and kind in _SIGNS
             and trained
-            and not (solved and kind == "entropy")
+            and not (solved and kind in ("entropy", "kl"))
         ):
             early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
             if not math.isnan(early + late) and _SIGNS[kind][0](early, late):

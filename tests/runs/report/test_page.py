@@ -142,6 +142,14 @@ def test_collapse_is_named_and_a_healthy_run_is_left_alone():
     assert warning.startswith("a: entropy went from 0.82 to 0.01")
 
 
+def test_a_team_that_has_solved_its_tasks_may_stray_from_its_reference():
+    def run(end):
+        role = {"roles/a/reward": 0}
+        return [role | {"reward": min(n / 20, end), "roles/a/kl": n / 10} for n in range(50)]
+
+    assert [len(warnings_of(run(end))) for end in (0.5, 1)] == [1, 0]
+
+
 def test_steps_with_no_value_neither_raise_a_warning_nor_hide_one():
     def line(entropy, reward):
         role = {"roles/a/reward": 0, "roles/a/entropy": entropy, "roles/a/reply_tokens": None}
