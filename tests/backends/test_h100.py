@@ -100,7 +100,9 @@ def steps_of(traced):
 
 
 def loops_in(steps):
-    return sum(one.operation in ("while", "conditional") for one in steps)
+    """Those that wait for the host. Over so few tokens, XLA makes a fixed loop of a draw's sums."""
+    loops = [one for one in steps if one.operation in ("while", "conditional")]
+    return sum("known_trip_count" not in one.attributes for one in loops)
 
 
 def products_in(program, steps):

@@ -211,6 +211,7 @@ def test_smollm2_135m_rewrites_for_a_frozen_360m(tmp_path):
             "sampler.prefill_tokens": [128],
             "sampler.pool_tokens": 2048,
         },
+        **{"branching.rule": "fof", "branching.group": 2},
         **{"loss.entropy": 0.01, "loss.drop_flat": False, "data.encoder": "", "loss.kl": 0},
     }
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
