@@ -9,13 +9,16 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 WHEELS := annotated-types bm25s ml-collections pydantic pydantic-core tenacity tensorboardX \
 	typing-inspection w3lib
 
-.PHONY: demo test test-all test-compile test-tools lint wheels
+.PHONY: demo test test-all test-compile test-long test-tools lint wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxagents train mhgpo:demo --workdir runs/demo
 
 test: $(VENV)/.installed-dev test-tools
-	$(PYTEST) -m 'not slow and not compiler'
+	$(PYTEST) -m 'not long and not slow and not compiler'
+
+test-long: $(VENV)/.installed-dev test-tools
+	$(PYTEST) -m 'long and not slow'
 
 test-all: $(VENV)/.installed-dev test-tools
 	$(PYTEST) -m 'not compiler'

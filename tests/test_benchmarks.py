@@ -28,6 +28,7 @@ def results(folder, *words):
     return list(map(json.loads, done.stdout.splitlines()))
 
 
+@pytest.mark.long
 def test_whole_steps_run_with_few_programs(tmp_path):
     _, *steps = results(tmp_path, "tiny")
     assert 0 < sum(step["compilations"] for step in steps) <= 24

@@ -56,6 +56,7 @@ def test_the_docs_name_every_config_key_and_public_name():
         ({"team": "use_a_tool", "reward": "polite", "credit.rule": "last_call_only"}, 8),
     ],
 )
+@pytest.mark.long
 def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_path):
     (model := tmp_path / "model").mkdir()
     write_tiny_model(model, ["for", "against", "no", "yes"])  # It must know the examples' choices.
@@ -84,6 +85,7 @@ def test_the_examples_of_adding_a_method_train(examples):
 
 
 @pytest.mark.parametrize("rule", ["soft_gate", "whole_reply"])
+@pytest.mark.long
 def test_the_losses_of_adding_a_method_learn(examples, rule):
     trainer = jaxagents.Trainer.from_recipe(doors_config(seed=2), {"loss.rule": examples[rule]})
     rewards = [trainer.take_step().metrics["reward"] for _ in range(6)]

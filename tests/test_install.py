@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.quick import flags
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +24,7 @@ sys.exit(jaxagents.cli.main(sys.argv[2:]))
 """
 
 
+@pytest.mark.long
 def test_the_demo_trains_from_a_built_wheel(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     for name in ("jaxagents", "configs"):

@@ -18,6 +18,7 @@ INTERPRETED = pallas.PALLAS._replace(
 )
 
 
+@pytest.mark.long
 def test_the_tpus_kernels_pass_in_interpret_mode():
     assert update_fault(INTERPRETED, HEADS) == sampler_fault(INTERPRETED, HEADS, (1, 4)) == ""
 
@@ -33,6 +34,7 @@ def test_a_kernel_that_ignores_its_mask_or_its_lengths_fails():
     assert "off by" in sampler_fault(PLAIN._replace(paged=one_short), HEADS, (1,))
 
 
+@pytest.mark.long
 def test_a_fall_back_shows_in_the_metrics(monkeypatch):
     def broken(*arguments):
         raise RuntimeError("no such engine")

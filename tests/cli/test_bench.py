@@ -16,6 +16,7 @@ def bench(capsys, workload, **overrides):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_a_workload_skips_nothing_and_compiles_only_at_first(capsys):
     result = bench(capsys, "reason", steps=2, **{"learner.pack_tokens": [2304]})
     assert result["phases_s"].keys() == {
@@ -27,6 +28,7 @@ def test_a_workload_skips_nothing_and_compiles_only_at_first(capsys):
     assert result["peak_gb"] > 0.1
 
 
+@pytest.mark.long
 def test_the_plain_path_pads_what_the_tuned_path_packs(capsys):
     world = {"data.train": "world:train", "team_options.prompts": "terse", "rollout.tasks": 8}
     paths = bench(capsys, "team", **world, **{"learner.pack_tokens": [256]})["paths"]

@@ -25,6 +25,7 @@ def mean_of(targets):
 
 @pytest.mark.parametrize(("average", "expected"), [("token", 1.75), ("call", 2.5)])
 @pytest.mark.parametrize(("mesh", "bucket"), [((1, 1, 1), 32), ((1, 1, 1), 16), ((2, 2, 1), 16)])
+@pytest.mark.long
 def test_the_average_survives_any_packing_and_mesh(checkpoint, average, expected, mesh, bucket):
     short, long = call(prompt=[1] * 12, ids=[2]), call(prompt=[3] * 12, ids=[2, 2, 2])
     trees = [Tree(Task("q"), [Episode(calls=[short, long])])]

@@ -97,6 +97,7 @@ def test_split_tries_give_the_plain_gradient(checkpoint, tmp_path, seed, mesh):
 
 
 @pytest.mark.parametrize("mesh", [(8, 1, 1), (1, 8, 1), (2, 2, 2)])
+@pytest.mark.long
 def test_eight_devices_give_the_plain_gradient(checkpoint, tmp_path, mesh):
     assert_matches_plain(checkpoint, tmp_path, random_targets(3), mesh, [64])
 

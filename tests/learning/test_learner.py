@@ -78,6 +78,7 @@ def test_a_gradient_holds_nothing_of_those_before_it(checkpoint):
         jax.tree.map(np.testing.assert_array_equal, gradient(learner, packs), fresh)
 
 
+@pytest.mark.long
 def test_lengths_share_the_programs_of_their_buckets(checkpoint):
     learner, state = make_learner(checkpoint, attention=BlockwiseAttention(8))  # New programs.
     for length in (5, 9, 16, 17, 31):
@@ -104,6 +105,7 @@ def test_imitation_lowers_the_cross_entropy(checkpoint):
     assert losses[-1] < 0.1
 
 
+@pytest.mark.long
 def test_bfloat16_stays_near_float32(checkpoint):
     targets, grads = [rewarded(20), rewarded(9, -0.5, tree_index=3)], []
     for dtype in (jnp.float32, jnp.bfloat16):
@@ -116,6 +118,7 @@ def test_bfloat16_stays_near_float32(checkpoint):
 @pytest.mark.parametrize(
     ("tokens", "vocab", "forbidden"), [(2048, 32_768, 2048 * 32_768), (8192, VOCAB, 8192 * 8192)]
 )
+@pytest.mark.long
 def test_no_array_of_tokens_by_vocabulary_or_by_tokens_exists(checkpoint, tokens, vocab, forbidden):
     arch = replace(load(checkpoint)[0], vocab=vocab)
     settings = PassSettings(arch, vocab, logit_rows=64)

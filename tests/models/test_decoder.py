@@ -32,6 +32,7 @@ def test_logits_match_transformers(family, tmp_path):
     assert np.abs(our_logits(*load(tmp_path), IDS) - expected).max() < 1e-4
 
 
+@pytest.mark.long
 def test_logits_of_smollm2_match_transformers(smollm):
     from transformers import AutoTokenizer
 
@@ -41,6 +42,7 @@ def test_logits_of_smollm2_match_transformers(smollm):
 
 
 @pytest.mark.parametrize("mesh", [(1, 4, 1), (2, 2, 2), (1, 1, 8), (1, 1, 3)])
+@pytest.mark.long
 def test_any_mesh_gives_the_same_logits_even_if_it_divides_no_heads_or_vocabulary(checkpoint, mesh):
     sharded = our_logits(*load(checkpoint, make_mesh(*mesh)), IDS)
     assert np.abs(sharded - our_logits(*load(checkpoint), IDS)).max() < 1e-4

@@ -54,6 +54,7 @@ def test_contriever_is_a_plain_mean_without_prefixes(folder):
     assert_close(encoder.embed_passages(TEXTS), expected)
 
 
+@pytest.mark.long
 def test_pretrained_e5_matches_transformers():
     try:
         folder = model_folder("intfloat/e5-small-v2")

@@ -30,6 +30,7 @@ def test_no_row_is_dropped_however_uneven_the_groups(sizes):
     np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
+@pytest.mark.long
 def test_the_trial_passes_the_tpus_product_and_fails_a_wrong_one():
     assert grouped_fault(pallas.grouped, 8, 16) == ""
     assert "off by" in grouped_fault(lambda x, w, sizes: plain.grouped(x, w, sizes[::-1]), 8, 16)
@@ -52,6 +53,7 @@ def test_a_call_has_the_experts_of_each_token_also_from_the_cache(folder):
 
 
 @pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.long
 def test_the_trainer_goes_by_the_samplers_routes(folder, replay):
     trainer = ja.Trainer.from_recipe(run_config(folder), {"model.replay_routing": replay})
     trees = trainer.roll_out()

@@ -45,6 +45,7 @@ def folder(request, tmp_path_factory):
 
 
 @on_both_meshes
+@pytest.mark.long
 def test_shared_prefixes_in_pages_are_sampled_as_by_transformers(folder, mesh):
     requests = uneven_requests(30)
     completions = complete(make_sampler(folder, mesh, "paged", decode_rows=(8,)), requests)
@@ -52,6 +53,7 @@ def test_shared_prefixes_in_pages_are_sampled_as_by_transformers(folder, mesh):
 
 
 @on_both_meshes
+@pytest.mark.long
 def test_a_forked_trie_gives_the_gradient_of_separate_sequences(folder, mesh, tmp_path):
     # These fork inside a recurrent layer's chunks, at their ends, and right after each other.
     stem = np.random.default_rng(0).integers(0, 256, 150).tolist()

@@ -38,6 +38,7 @@ def windowed(checkpoint, mesh, kernels=PLAIN, **sizes):
 @pytest.mark.parametrize(
     ("mesh", "remat", "bucket"), [((1, 1, 1), "none", 250), ((1, 2, 2), "light", 160)]
 )
+@pytest.mark.long
 def test_windows_give_the_plain_gradient(checkpoint, tmp_path, mesh, remat, bucket):
     targets = [*forked_at_three_depths([21, 12, 9, 7]), *random_targets(0, 8)]
     sizes = {"depth": 56, "block": 16, "mask_size": 3000}
@@ -49,6 +50,7 @@ def test_windows_give_the_plain_gradient(checkpoint, tmp_path, mesh, remat, buck
 
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 2, 2)])
+@pytest.mark.long
 def test_splash_in_interpret_mode_gives_the_plain_gradient(checkpoint, tmp_path, mesh):
     attention = windowed(checkpoint, mesh, SPLASH, depth=200, block=128)
     targets = forked_at_three_depths([110, 30, 20, 10])

@@ -65,6 +65,7 @@ def test_only_dense_search_in_this_process_takes_device_memory(encoder, tmp_path
     assert index_bytes(config(tmp_path / "dense"), 1) > weights
 
 
+@pytest.mark.long
 def test_an_accelerator_compiles_four_programs(encoder, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     texts = ["a " * length for length in range(1, 600, 15)]

@@ -167,6 +167,7 @@ def test_a_local_judge_can_only_choose_and_is_never_the_policy(chat):
         roll(chat, attacker, reward=judged_reward)
 
 
+@pytest.mark.long
 def test_a_real_server_gives_whole_and_cut_off_replies(chat, smollm, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

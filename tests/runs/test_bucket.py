@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.long
 def test_a_run_in_a_bucket_equals_one_on_disk(finished_run, tmp_path, bubblewrap):
     offline = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
     command = [*offline, sys.executable, "-m", "tests.runs.in_a_bucket", finished_run, tmp_path]

@@ -90,6 +90,7 @@ def test_weights_are_used_without_their_optimizer_and_set_aside_with_their_log(r
     assert (run / "checkpoints/4.damaged-1/policy").is_dir()
 
 
+@pytest.mark.long
 def test_a_resume_past_a_damaged_checkpoint_prints_no_traceback(finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     HARMS["truncated"](largest(run / "checkpoints/4"))
@@ -140,6 +141,7 @@ def test_a_damaged_entry_of_the_cache_is_rebuilt(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "limit"), [("train", 300_000), ("train", 2000), ("export", 300_000)]
 )
+@pytest.mark.long
 def test_a_write_that_fails_is_one_line_with_its_file(finished_run, tmp_path, job, limit):
     run = shutil.copytree(finished_run, tmp_path / "run")
     words = (

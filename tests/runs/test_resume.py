@@ -33,6 +33,7 @@ def assert_same_run(one, other):
         assert lines(one / log) == lines(other / log), log
 
 
+@pytest.mark.long
 def test_killed_and_resumed_equals_unbroken(tmp_path):
     # With 20 tasks and 8 a step, an epoch ends inside every third step.
     data = write_tasks(tmp_path / "tasks.jsonl", "train", 20)
@@ -87,6 +88,7 @@ def test_raising_steps_continues_and_compiles_nothing(copied_run, tmp_path):
     assert_same_run(copied_run, tmp_path / "longer")
 
 
+@pytest.mark.long
 def test_a_checkpoint_resumes_on_another_mesh(copied_run, tmp_path):
     plain = shutil.copytree(copied_run, tmp_path / "plain")
     train(plain, steps=5)
@@ -141,6 +143,7 @@ def test_an_evaluation_that_was_cut_short_is_made_up(finished_run, copied_run):
     assert_same_run(copied_run, finished_run)
 
 
+@pytest.mark.long
 def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(finished_run, tmp_path, bubblewrap):
     """The folder is a small file system, with room for the run and not for one more checkpoint."""
     size = sum(4096 + path.stat().st_size for path in finished_run.rglob("*")) + 600_000

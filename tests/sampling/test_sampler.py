@@ -106,6 +106,7 @@ def greedy_reference(folder, prompt, length, **options):
 @pytest.mark.parametrize(
     ("family", "path"), [*((one, "tiled") for one in FAMILIES), ("smollm2", "paged")]
 )
+@pytest.mark.long
 def test_greedy_replies_match_transformers(family, path, tmp_path):
     write_checkpoint(tmp_path, family)
     prompt = tuple(range(40, 80))
@@ -114,6 +115,7 @@ def test_greedy_replies_match_transformers(family, path, tmp_path):
     assert done.ids == greedy_reference(tmp_path, prompt, 24, suppress_tokens=no_token)
 
 
+@pytest.mark.long
 def test_the_greedy_reply_of_smollm2_matches_transformers(smollm):
     chat = Chat(Vocabulary(smollm))
     prompt = chat.prompt([("user", ("Name three rivers of Europe.",))], 64, template={}).ids

@@ -32,6 +32,7 @@ class Verdict(pydantic.BaseModel):
 
 
 @pytest.mark.parametrize("mesh", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_sampler_trainer_and_reference_agree_under_a_schema(checkpoint, mesh):
     async def team(team, task):
         return await team.gather(
@@ -70,6 +71,7 @@ def test_a_schema_that_cannot_be_followed_is_refused(checkpoint):
         ("graph", {"fan", "sceptic", "chair"}, ["chair"]),
     ],
 )
+@pytest.mark.long
 def test_agents_of_other_libraries_train(checkpoint, tmp_path, example, roles, fork):
     def by_chance(episode, task):
         return sum(episode.calls[-1].reply.ids) % 9

@@ -79,6 +79,7 @@ def test_an_ignored_role_is_told_from_a_decisive_one(tmp_path, capsys):
     assert adviser["verdict"] in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_hacked_reward_is_named_in_training_and_in_the_diagnosis(tmp_path, capsys):
     ja.train(config(reward=any_but_the_gold, steps=20), tmp_path)
     said = capsys.readouterr().err

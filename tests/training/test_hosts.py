@@ -92,6 +92,7 @@ def test_two_hosts_train_as_one_and_a_killed_host_stops_the_other(recipe, killed
     assert_same_updates(run, tmp_path / "alone")
 
 
+@pytest.mark.long
 def test_two_hosts_take_the_step_that_one_takes(tmp_path):
     with launch("mhgpo:demo", tmp_path / "two", 1) as launcher:
         assert launcher.wait(timeout=300) == 0, (tmp_path / "log").read_text()

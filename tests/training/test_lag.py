@@ -54,6 +54,7 @@ def test_the_loss_weighs_each_token_by_its_truncated_ratio():
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora.rank": 2, "roles.first.weights": "adapter"}])
+@pytest.mark.long
 def test_a_resume_and_an_evaluation_change_nothing(settings, tmp_path):
     ja.train(config(2, **settings), tmp_path / "unbroken")
     for steps in (1, 4, 6):
@@ -69,6 +70,7 @@ def test_a_resume_and_an_evaluation_change_nothing(settings, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_later_step_decodes_during_the_gradient_on_devices_of_its_own(monkeypatch):
     """The next step decodes only once the gradient has begun, and the gradient waits for it."""
     in_gradient, decoded, used = threading.Event(), threading.Event(), {}
@@ -105,6 +107,7 @@ def test_a_later_step_decodes_during_the_gradient_on_devices_of_its_own(monkeypa
     trainer.pipeline.cancel()
 
 
+@pytest.mark.long
 def test_devices_apart_train_the_weights_that_shared_ones_do(tmp_path, monkeypatch):
     ja.train(config(1, steps=3), tmp_path / "shared")
     trainer = ja.Trainer.from_recipe(

@@ -91,6 +91,7 @@ def test_a_teacher_may_be_a_model_folder_or_the_start_but_must_share_the_tokeniz
 
 
 @pytest.mark.parametrize("rule", ["critic", "central", "factorised", "counterfactual", "joint"])
+@pytest.mark.long
 def test_each_rule_teaches_both_roles_and_a_critic_can_then_be_deleted(rule, tmp_path):
     config = doors_config(**{"credit.rule": rule, "critic.learning_rate": 3e-3, "steps": 40})
     ja.train(config | {"data.eval": "", "loss.kl": 0}, tmp_path)
@@ -102,6 +103,7 @@ def test_each_rule_teaches_both_roles_and_a_critic_can_then_be_deleted(rule, tmp
 
 
 @pytest.mark.parametrize("rule", ["critic", "central", "factorised"])
+@pytest.mark.long
 def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
     """The policy stands still, and the question decides the outcome."""
     tasks = {"data.train": [ja.Task("where"), ja.Task("what")], "data.eval": "", "loss.kl": 0}
@@ -122,6 +124,7 @@ def test_a_critic_learns_what_can_be_known_of_the_return(rule, tmp_path):
         ),
     ],
 )
+@pytest.mark.long
 def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, tmp_path):
     config = doors_config(steps=4, **{"checkpoint.every": 2, "data.eval": ""}, **method)
 
@@ -147,6 +150,7 @@ def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, t
         "collab_coding",
     ],
 )
+@pytest.mark.long
 def test_a_demo_steps_from_its_demonstrations_and_resumes_as_if_unbroken(
     recipe, tmp_path, bubblewrap
 ):

@@ -53,6 +53,7 @@ def test_a_curriculum_follows_its_weights_from_any_step():
     assert len(set(seen[:5])) == len(set(seen[5:10])) == 5
 
 
+@pytest.mark.long
 def test_an_earlier_rival_is_renewed_on_time_and_resumes_exactly(tmp_path):
     own = NIM | {"roles.rival.weights": "earlier", "rollout.earlier_every": 2}
     trainer, same = ja.Trainer.from_recipe("selfplay:demo", own), []

@@ -63,6 +63,7 @@ def exported(run, role, out, step=None):
     return out
 
 
+@pytest.mark.long
 def test_two_tokenizers_train_survive_a_kill_and_export(recipe, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint, tmp_path / "model")
     settings = {"roles.second.model": str(model), "steps": 30}
@@ -120,6 +121,7 @@ def test_a_reply_passes_as_ids_where_tokenizers_agree(recipe, checkpoint, tmp_pa
     assert [p.name for p in (tmp_path / "run/checkpoints/2").glob("*@*")] == []
 
 
+@pytest.mark.long
 def test_adapters_and_rates_of_their_own(recipe, checkpoint):
     settings = {"lora.rank": 2, "optimizer.learning_rate": 1e-3, "rollout.lag": 1}
     settings["roles.second"] = {
