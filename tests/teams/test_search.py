@@ -1,8 +1,10 @@
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import jaxagents
 from jaxagents.config.roles import Role
 from jaxagents.data.corpus import pool_passages
 from jaxagents.demo import worlds
@@ -13,6 +15,7 @@ from jaxagents.retrieval.opening import open_retriever
 from jaxagents.teams.search import parse_picks, search_reward, search_team
 from jaxagents.training.metrics import rollout_metrics
 from jaxagents.types.tree import Passage, Task
+from tests.quick import QUICK, lines
 from tests.scripted import roll
 
 FRANCE = Passage("France", "Its capital is Paris. Answer: Paris. Passages: 1")
@@ -125,3 +128,21 @@ def test_the_warm_start_makes_each_decision_at_random():
         trusted += [world.CONFIRMED in listing[index][0][0].text for index in reranker.reply]
     assert (np.mean(right_topic), np.mean(trusted)) == pytest.approx((1 / 3, 1 / 2), abs=0.04)
     assert np.mean(direct) == pytest.approx(1 / 2, abs=0.04)
+
+
+def test_a_quoted_answer_ends_at_its_quotation_mark(chat):
+    _, episode = play(chat, answerer='Paris" as the passage says', prompts="quoted", pick=1)
+    (call,) = episode.calls_of("answerer")
+    assert chat.vocabulary.decode(call.prompt).endswith('The answer is "')
+    assert episode.result.answer == "Paris"
+
+
+@pytest.mark.long
+def test_the_upstream_example_trains_all_but_the_answerer(tmp_path):
+    recipe = str(Path(__file__).parents[2] / "examples/upstream.py")
+    tiny = {"model.name": "tiny", "data.train": "world:train", "steps": 1, "rollout.tasks": 1}
+    tiny |= {"warm_start.steps": 0, "data.eval_limit": 0, "loss.entropy": 0.1}
+    jaxagents.train(recipe, tmp_path, QUICK | tiny)
+    (line,) = lines(tmp_path / "metrics.jsonl")
+    trained = {key.split("/")[1] for key in line if key.endswith("trained_tokens") and line[key]}
+    assert trained == {"rewriter", "reranker"}

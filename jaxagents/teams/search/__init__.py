@@ -40,7 +40,7 @@ async def search_team(
     """One round of search.
 
     Args:
-        prompts: The style of the prompts: full, guided or terse.
+        prompts: The style of the prompts: full, guided, quoted or terse.
         queries: How many of the Rewriter's lines are searched.
         expand: Each query adds to the words of the question, in place of replacing them.
         hits: Passages for each query.
@@ -68,7 +68,8 @@ async def search_team(
             chosen, well_formed = parse_picks((await team.ask("reranker", prompt)).text, retrieved)
         picked = [retrieved[index] for index in chosen]
 
-    answer = await team.ask("answerer", style.answerer(task.question, picked, passage_tokens))
+    prompt = style.answerer(task.question, picked, passage_tokens)
+    answer = await team.ask("answerer", prompt, prefix=style.answer_prefix, stop=style.answer_stop)
     return Findings(answer.text, written, retrieved, picked, well_formed)
 
 

@@ -10,8 +10,9 @@ from jaxagents.types.tree import Passage
 class Numbered:
     """For a capable model, which can refer to a passage by its number."""
 
-    query_prefix = ""
+    query_prefix = answer_prefix = ""
     query_stop: tuple[str, ...] = ()
+    answer_stop: tuple[str, ...] = ()
 
     def labels(self, passages: Sequence[Passage]) -> list[str]:
         return [str(number + 1) for number in range(len(passages))]
@@ -61,6 +62,16 @@ class Titled(Numbered):
         ]
 
 
+class Quoted(Numbered):
+    """For a small Answerer that is not trained, and would else reply in whole sentences."""
+
+    answer_prefix = 'The answer is "'
+    answer_stop = Titled.query_stop
+
+    def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+        return [trimmable(passages, tokens), f"\n\nQuestion: {question}"]
+
+
 class Terse(Numbered):
     """For the generated world's tiny model.
 
@@ -80,4 +91,4 @@ class Terse(Numbered):
         return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
-STYLES = {"full": Numbered(), "guided": Titled(), "terse": Terse()}
+STYLES = {"full": Numbered(), "guided": Titled(), "quoted": Quoted(), "terse": Terse()}
