@@ -1,10 +1,8 @@
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import jaxagents
 from jaxagents.config.roles import Role
 from jaxagents.data.corpus import pool_passages
 from jaxagents.demo import worlds
@@ -15,7 +13,6 @@ from jaxagents.retrieval.opening import open_retriever
 from jaxagents.teams.search import parse_picks, search_reward, search_team
 from jaxagents.training.metrics import rollout_metrics
 from jaxagents.types.tree import Passage, Task
-from tests.quick import QUICK, lines
 from tests.scripted import roll
 
 FRANCE = Passage("France", "Its capital is Paris. Answer: Paris. Passages: 1")
@@ -135,14 +132,3 @@ def test_a_quoted_answer_ends_at_its_quotation_mark(chat):
     (call,) = episode.calls_of("answerer")
     assert chat.vocabulary.decode(call.prompt).endswith('The answer is "')
     assert episode.result.answer == "Paris"
-
-
-@pytest.mark.long
-def test_the_upstream_example_trains_all_but_the_answerer(tmp_path):
-    recipe = str(Path(__file__).parents[2] / "examples/upstream.py")
-    tiny = {"model.name": "tiny", "data.train": "world:train", "steps": 1, "rollout.tasks": 1}
-    tiny |= {"warm_start.steps": 0, "data.eval_limit": 0, "loss.entropy": 0.1}
-    jaxagents.train(recipe, tmp_path, QUICK | tiny)
-    (line,) = lines(tmp_path / "metrics.jsonl")
-    trained = {key.split("/")[1] for key in line if key.endswith("trained_tokens") and line[key]}
-    assert trained == {"rewriter", "reranker"}

@@ -23,7 +23,8 @@ async def retrieve_then_answer(
     """One search for the question itself. With no hits it answers directly, and needs no corpus."""
     style = style_named(STYLES, prompts)(passage_tokens)
     results = [await team.search(task.question, hits)] if hits else []
-    reply = await team.ask("answerer", style.answerer(task.question, results[0] if hits else []))
+    prompt = style.answerer(task.question, results[0] if hits else [])
+    reply = await team.ask("answerer", prompt, prefix=style.answer_prefix, stop=style.answer_stop)
     return Searched(reply.text, results, bool(reply.text))
 
 

@@ -66,7 +66,7 @@ async def leader_team(
     """Stage 2: a Leader sends waves of subtasks to parallel Searchers, then picks the evidence.
 
     Args:
-        prompts: The style of the prompts: full, guided or terse.
+        prompts: The style of the prompts: full, guided, quoted or terse.
         steps: The budget. The Leader's turns, and a wave's searches and reports, take one each.
         waves: How many waves the Leader may send.
         width: Searchers in a wave at most.
@@ -99,5 +99,8 @@ async def _answer(
     evidence: list[Any] = [
         piece for report in reports for piece in style.evidence(report.text, report.results)
     ]
-    replies = await team.ask("answerer", style.answerer(task.question, evidence), n=count)
+    prompt = style.answerer(task.question, evidence)
+    replies = await team.ask(
+        "answerer", prompt, n=count, prefix=style.answer_prefix, stop=style.answer_stop
+    )
     return [reply.text for reply in replies]

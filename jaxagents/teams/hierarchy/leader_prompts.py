@@ -108,4 +108,4 @@ class Terse(Guided):
         return [trimmable(report), f" {number} "]
 
 
-STYLES = {"full": Tagged, "guided": Guided, "terse": Terse}
+STYLES = {"full": Tagged, "guided": Guided, "quoted": Guided, "terse": Terse}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxagents.rollout.team import Team
 from jaxagents.text.prompts import trimmable
@@ -39,6 +39,8 @@ class Tagged:
     """For a capable model, which reasons freely and marks its action with tags."""
 
     passage_tokens: int | None = None
+    answer_prefix: ClassVar[str] = ""
+    answer_stop: ClassVar[tuple[str, ...]] = ()
 
     def brief(self, job: Job) -> list[Any]:
         wanted = {"report": "the facts found, in a few sentences", "answer": "the answer alone"}
@@ -97,6 +99,13 @@ class Guided(Tagged):
         return found
 
 
+class Quoted(Guided):
+    """For a small Answerer that is not trained, and would else reply in whole sentences."""
+
+    answer_prefix = 'The answer is "'
+    answer_stop = Guided.stop
+
+
 class Terse(Guided):
     """For the generated world's tiny model. It copies best from what it has just read."""
 
@@ -121,4 +130,4 @@ class Terse(Guided):
         return [question, "\n", trimmable(evidence[::-1]), " answer"]
 
 
-STYLES = {"full": Tagged, "guided": Guided, "terse": Terse}
+STYLES = {"full": Tagged, "guided": Guided, "quoted": Quoted, "terse": Terse}

@@ -66,7 +66,7 @@ class Quoted(Numbered):
     """For a small Answerer that is not trained, and would else reply in whole sentences."""
 
     answer_prefix = 'The answer is "'
-    answer_stop = Titled.query_stop
+    answer_stop = ('"', "\n")
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
         return [trimmable(passages, tokens), f"\n\nQuestion: {question}"]
