@@ -1,6 +1,6 @@
 """MHGPO's team with a frozen Answerer that reads one passage, so any gain is the other roles'.
 
-jaxagents train examples/upstream/mhgpo.py --workdir runs/upstream \\
+jaxagents train examples/upstream/mhgpo.py --workdir runs/up_mhgpo \\
   --config.data.train=[popqa_train.json,hotpotqa_train.json] --config.data.weights=[2,1]
 """
 

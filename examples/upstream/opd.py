@@ -1,6 +1,7 @@
 """MultiAgent-OPD in which only the Searcher trains, so any gain is what the teacher taught it.
 
-jaxagents train examples/upstream/opd.py --workdir runs/opd --config.data.train=popqa_train.json
+jaxagents train examples/upstream/opd.py --workdir runs/up_opd \\
+  --config.data.train=popqa_train.json
 """
 
 FROZEN = {"weights": "frozen", "temperature": 0.0}

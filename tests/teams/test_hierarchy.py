@@ -5,7 +5,8 @@ import pytest
 from jaxagents import Batch, Fork, Passage, Task
 from jaxagents.config.roles import Role
 from jaxagents.credit.groups import candidates, local
-from jaxagents.teams.baselines import searched_reward, searching_agent
+from jaxagents.teams.answers import answer_reward
+from jaxagents.teams.baselines import retrieve_then_answer, searched_reward, searching_agent
 from jaxagents.teams.hierarchy import cascade_team, leader_team
 from jaxagents.teams.hierarchy_rewards import cascade_reward, leader_reward
 from tests.scripted import roll
@@ -55,6 +56,14 @@ def test_an_empty_query_is_bad_format_and_earns_no_bonus(chat):
     (episode,) = tree.episodes
     earned = episode.reward.local_to(episode.calls_of("searcher")[-1])
     assert (len(episode.calls_of("searcher")), earned["searches"], earned["format"]) == (1, 0, -1)
+
+
+@pytest.mark.parametrize("team", [cascade_team, leader_team, retrieve_then_answer])
+def test_a_quoted_answer_ends_at_its_quotation_mark(chat, team):
+    team = partial(team, prompts="quoted")
+    (episode,) = run(chat, team, answer_reward, lambda prompt, rng: 'Paris" I think').episodes
+    prompt = chat.vocabulary.decode(episode.calls_of("answerer")[0].prompt)
+    assert (prompt.endswith('The answer is "'), str(episode.result)) == (True, "Paris")
 
 
 @pytest.mark.parametrize("answer", ["n < 5", "List<int>"])
