@@ -91,6 +91,7 @@ def assert_matches_plain(folder, scratch, targets, mesh, buckets, **settings):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 4, 1), (2, 1, 2)])
+@pytest.mark.long
 def test_split_tries_give_the_plain_gradient(checkpoint, tmp_path, seed, mesh):
     tries = assert_matches_plain(checkpoint, tmp_path, random_targets(seed), mesh, [64])
     assert len(tries) > 2

@@ -104,6 +104,7 @@ def plain_updates(folder, rule):
     ],
 )
 @pytest.mark.parametrize("rule", ["ppo", "gspo", "cispo", by_episode])
+@pytest.mark.long
 def test_four_updates_match_separate_sequences(checkpoint, tmp_path, rule, mesh, pack):
     section = {"rule": rule, "options": {}, "clip_low": LOW, "clip_high": HIGH, "dual_clip": 0.0}
     mesh = make_mesh(*mesh)

@@ -93,6 +93,7 @@ def files(cache):
     return {path.name: path.read_bytes() for path in index.glob("[!.]*")}
 
 
+@pytest.mark.long
 def test_two_hosts_build_the_index_that_one_builds(folder, told, monkeypatch):
     hits = [hit.id for hit in open_alone(folder, "alone", monkeypatch).search(["query"], 5)[0]]
     [vectors] = map(np.load, folder.glob("alone/indexes/*/vectors.npy"))
@@ -105,6 +106,7 @@ def test_two_hosts_build_the_index_that_one_builds(folder, told, monkeypatch):
 
 
 @pytest.mark.parametrize(("start", "readings"), [("shared", 1), ("apart", 2)])
+@pytest.mark.long
 def test_each_host_embeds_its_share_and_a_second_start_reads_nothing(told, start, readings):
     shares = tuple([row for row in ROWS if row // 8 % 2 == host] for host in (0, 1))
     assert told[start, "embedded"] == shares
@@ -113,17 +115,20 @@ def test_each_host_embeds_its_share_and_a_second_start_reads_nothing(told, start
     assert told[f"{start} again", "hits"] == told[start, "hits"]
 
 
+@pytest.mark.long
 def test_a_kill_loses_at_most_a_shard_of_each_host(told):
     assert told["killed", "embedded"][1] == ROWS[8:16] + ROWS[24:32]
     first, second = told["resumed", "embedded"]
     assert sorted(first + second) == ROWS[16:]
 
 
+@pytest.mark.long
 def test_a_host_with_an_empty_cache_gets_the_vectors_that_another_has(told):
     assert told["new host", "embedded"] == ([], [])
     assert told["replaced", "embedded"] == told["resumed", "embedded"]
 
 
+@pytest.mark.long
 def test_one_host_finishes_what_two_began(folder, told, monkeypatch):
     embed, seen = dense.embed, []
     monkeypatch.setattr(dense, "embed", lambda some, e: seen.extend(some) or embed(some, e))
@@ -133,6 +138,7 @@ def test_one_host_finishes_what_two_began(folder, told, monkeypatch):
 
 
 @pytest.mark.parametrize(("start", "cause"), [("unequal", "different"), ("missing", "absent")])
+@pytest.mark.long
 def test_every_host_names_the_trouble_of_one(told, start, cause):
     assert [cause in error for [error] in told[start, "error"]] == [True, True]
     assert told[start, "embedded"] == ([], [])

@@ -23,6 +23,7 @@ def test_the_kept_tokens_are_those_that_transformers_keeps():
         assert kept[row] == pytest.approx(softmax(logits[row])[expected].sum(), rel=1e-5)
 
 
+@pytest.mark.long
 def test_training_draws_from_the_kept_set_and_weighs_each_token_by_its_ratio():
     settings = {"roles.first.top_k": 2, "loss.kl": 0, "rollout.tasks": 16}
     trainer = ja.Trainer.from_recipe(doors_config(**settings))

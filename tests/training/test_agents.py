@@ -89,6 +89,7 @@ def test_agents_of_other_libraries_train(checkpoint, tmp_path, example, roles, f
     assert all(f'"{role}"' in (tmp_path / "report.html").read_text() for role in roles)
 
 
+@pytest.mark.long
 def test_serve_answers_32_callers_though_one_hangs_up(finished_run):
     question = lines(finished_run / "evals/000000.jsonl")[0]["question"]
     expected = str(ja.load(finished_run, {"mesh.fsdp": 1}).ask(question))

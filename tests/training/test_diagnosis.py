@@ -52,6 +52,7 @@ def test_the_estimates_are_unbiased_under_noisy_continuations():
     assert np.mean([variance_between(table) for table in tables]) == pytest.approx(0.25, abs=0.01)
 
 
+@pytest.mark.long
 def test_an_untrained_teams_shares_of_the_variance_are_found():
     own = config(team=relay, reward=as_it_is, **{"role.temperature": 1000.0, "data.train": TASKS})
     a, b = by_role(ja.diagnose(own)).values()
