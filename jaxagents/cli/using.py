@@ -147,13 +147,16 @@ def _runs_to_score(args: argparse.Namespace) -> list[tuple[argparse.Namespace, d
 
 def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
     """Only what the same flag wrote earlier may be replaced, unless it is read now."""
+    from jaxagents.data.ranges import without_range
+
     if not (file.is_file() and file.stat().st_size):
         return
     with file.open("rb") as stream:
         line = stream.readline(1 << 24)
     is_ours = _MARKS[flag] in line and b'"dataset": ' in line
     names = [name for one in inputs for name in (one if isinstance(one, list) else [one])]
-    is_read = any(isinstance(n, str) and Path(n).is_file() and file.samefile(n) for n in names)
+    read = [Path(without_range(name)[0]) for name in names if isinstance(name, str)]
+    is_read = any(path.is_file() and file.samefile(path) for path in read)
     in_a_run = (file.resolve().parent.parent / "metrics.jsonl").exists() and file.stem.isdecimal()
     if is_read or in_a_run or not is_ours:
         raise UserError(f"{flag} would overwrite {file}. Name a new file.")

@@ -90,7 +90,8 @@ def _is_automatic(key: str, value: Any) -> bool:
 
 
 def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
+    items = text.removeprefix("[").removesuffix("]").split(",")
+    return [item.strip() for item in items if item.strip()]
 
 
 def _default_of(key: str, schema: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from jaxagents.data import choices
 from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.layouts import OTHER_MARKS, USUAL_NAMES, questions_in, read_row
 from jaxagents.data.maths_gold import Look, maths_looks
+from jaxagents.data.ranges import bounds, without_range
 from jaxagents.data.row import Row
 from jaxagents.data.sources import read_records
 from jaxagents.data.summary import Reading, field_notes
@@ -49,6 +50,8 @@ def read_source(
 ) -> Reading:
     """The tasks of a path, `hf:OWNER/NAME[/CONFIG]:SPLIT` or `tfds:NAME[:SPLIT]`.
 
+    A range after it, such as `[:80]`, keeps those tasks, each as the whole source gives it.
+
     Args:
         fields: Maps any of `FIELD_KEYS` to the field that holds it, where the usual names do not
             fit. An empty name means that there is none.
@@ -56,6 +59,25 @@ def read_source(
         pooled: The tasks' paragraphs will be their corpus, so a file that has any is read whole.
     """
     source, fields = os.fspath(source), dict(fields or {})
+    name, written = without_range(source)
+    if not written:
+        return _read(source, fields, limit, pooled)
+    start, stop = bounds(written)
+    reading = _read(name, fields, stop or (limit and start + limit), pooled and not stop)
+    if (count := len(reading.tasks)) < (stop or start + 1):
+        raise UserError(f"{source} is out of range: {name} holds {count:,} tasks.")
+    if limit and not (pooled and any(task.passages for task in reading.tasks)):
+        count = min(count, start + limit)
+    return dataclasses.replace(
+        reading,
+        source=source,
+        tasks=reading.tasks[start:count],
+        places=reading.places[start:count],
+        whole=count == stop if stop else reading.whole,
+    )
+
+
+def _read(source: str, fields: dict[str, str], limit: int, pooled: bool) -> Reading:
     for key, value in fields.items():
         if key not in FIELD_KEYS:
             raise unknown("key of the field mapping", key, FIELD_KEYS)

@@ -8,6 +8,7 @@ from typing import Any
 from jaxagents.config.defaults import SOURCES
 from jaxagents.config.overrides import holds_function, is_open
 from jaxagents.config.roles import own_models
+from jaxagents.data.ranges import without_range
 
 
 def path_keys(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -44,7 +45,7 @@ def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dic
         if not name.startswith(("./", "../")):
             return name
         paths = [os.path.abspath(start / name) for start in starts]
-        return next(filter(os.path.exists, paths), paths[0])
+        return next((p for p in paths if os.path.exists(without_range(p)[0])), paths[0])
 
     return _with_paths(config, absolute, path_keys(config))
 

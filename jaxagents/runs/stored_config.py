@@ -14,6 +14,7 @@ from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
 from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import all_roles
+from jaxagents.data.ranges import without_range
 from jaxagents.rollout.tools import describe
 from jaxagents.runs.paths import path_keys
 from jaxagents.support.progress import say
@@ -61,7 +62,7 @@ def _source(value: Any) -> Any:
     if isinstance(value, list):
         names_only = all(isinstance(item, str) for item in value)
         return [_source(item) for item in value] if names_only else IN_MEMORY
-    return os.path.abspath(value) if value and Path(value).exists() else value
+    return os.path.abspath(value) if value and Path(without_range(value)[0]).exists() else value
 
 
 def _is_json(value: Any) -> bool:

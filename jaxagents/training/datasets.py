@@ -9,6 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.functions import IN_MEMORY
+from jaxagents.data.ranges import without_range
 from jaxagents.data.reading import read_source
 from jaxagents.data.summary import Reading
 from jaxagents.data.tfds import require_split
@@ -52,5 +53,6 @@ def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset
 
 def _label(source: str) -> str:
     """A file's folder and name, as most files are called test or dev."""
-    path = Path(source)
-    return "/".join(path.absolute().parts[-2:]).lstrip("/") if path.is_file() else source
+    name, written = without_range(source)
+    path = Path(name)
+    return "/".join(path.absolute().parts[-2:]).lstrip("/") + written if path.is_file() else source

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxagents.data.corpus import corpus_files
 from jaxagents.data.hub import hub_files
+from jaxagents.data.ranges import bounds, without_range
 from jaxagents.retrieval.manifest import is_index
 from jaxagents.rollout.tools import describe
 from jaxagents.runs.inputs import Inputs, changed_files
@@ -31,13 +32,10 @@ def tasks_digest(datasets: Sequence[Dataset]) -> str:
 
 def data_digests(config: ConfigDict, datasets: Sequence[Dataset]) -> list[str]:
     """By bytes where there are any, so that a better reader leaves them as they are."""
-    files = [_files(source) for source in _names(config.data.train)]
-    if len(files) != len(datasets):  # Tasks in memory.
-        files = [[] for _ in datasets]
-    return [
-        _joined(list(map(remembered_digest, some))) if some else tasks_digest([data])
-        for some, data in zip(files, datasets, strict=True)
-    ]
+    digests = [_bytes_digest(source) for source in _names(config.data.train)]
+    if len(digests) != len(datasets):  # Tasks in memory.
+        digests = [""] * len(datasets)
+    return [own or tasks_digest([data]) for own, data in zip(digests, datasets, strict=True)]
 
 
 def changed_data(before: Inputs, now: Inputs, source: Any, config: ConfigDict) -> list[str]:
@@ -45,8 +43,10 @@ def changed_data(before: Inputs, now: Inputs, source: Any, config: ConfigDict) -
     if before.tasks == now.tasks:
         return []
     if before.data is None:  # With no digest of their bytes, files are known by their paths.
-        paths = [[_files(name) for name in _names(one)] for one in (source, config.data.train)]
-        same = paths[0] == paths[1] and any(paths[0])
+        names = [_names(one) for one in (source, config.data.train)]
+        paths = [list(map(_files, some)) for some in names]
+        is_whole = not any(without_range(name)[1] for name in names[1])
+        same = paths[0] == paths[1] and any(paths[0]) and is_whole
     else:
         same = before.data == now.data
     if not same:
@@ -79,7 +79,14 @@ def _names(sources: Any) -> list[str]:
     return list(dict.fromkeys(name for name in listed if name and isinstance(name, str)))
 
 
+def _bytes_digest(source: str) -> str:
+    files, (_, written) = _files(source), without_range(source)
+    parts = [*map(remembered_digest, files), *([bounds(written)] if written else [])]
+    return _joined(parts) if files else ""
+
+
 def _files(source: str) -> list[Path]:
+    source, _ = without_range(source)
     if source.startswith("hf:"):
         return [path for _, path in hub_files(source)]
     path = Path(source).expanduser()

@@ -84,6 +84,7 @@ for source in sys.argv[1:]:
 
 def test_splits_and_files_are_fetched_from_a_hub(tmp_path):
     sources = ["/distractor:train", "/extra.jsonl.gz", "/distractor:valid", "x:train"]
+    sources.append("/distractor:train[1:]")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         # The client reads its settings on import, so it needs a process of its own.
@@ -94,8 +95,8 @@ def test_splits_and_files_are_fetched_from_a_hub(tmp_path):
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
         server.shutdown()
     assert done.returncode == 0, done.stderr
-    shards, by_name, no_split, no_repo = done.stdout.splitlines()
-    assert (shards, by_name) == ("first,second", "by name")
+    shards, by_name, no_split, no_repo, ranged = done.stdout.splitlines()
+    assert (shards, by_name, ranged) == ("first,second", "by name", "second")
     assert "Unknown split 'valid'. Did you mean 'validation'?" in no_split
     assert "hf:lab/qax:train could not be fetched" in no_repo
 

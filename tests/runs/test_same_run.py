@@ -149,6 +149,20 @@ def test_a_project_that_is_reached_by_a_link_is_stored_relative_too(project, tmp
     assert str(project) not in (project / "runs/b/config.json").read_text()
 
 
+def test_ranges_of_one_file_move_with_their_project_and_may_not_change(project, tmp_path):
+    sheet(project / "all.csv", "where", "what", "who")
+    ranges = PROJECT | {"data.train": "all.csv[:2]", "data.eval": "all.csv[2:]"}
+    ja.train(config(**ranges, steps=1), "runs/b")
+    os.chdir(tmp_path)
+    run = project.rename(tmp_path / "renamed") / "runs/b"
+    (summary,) = ja.load(run, {"mesh.fsdp": 1}).evaluate()
+    assert (summary["dataset"], summary["left_out"]) == ("renamed/all.csv[2:]", 0)
+    os.chdir("renamed")
+    assert ja.train(config(**ranges, steps=2), run).step == 2
+    with pytest.raises(ja.UserError, match="other tasks"):
+        ja.train(config(**ranges | {"data.train": "all.csv[:1]"}, steps=3), run)
+
+
 def test_a_run_inside_its_own_corpus_is_refused(project):
     with pytest.raises(ja.UserError, match=r"inside data\.corpus"):
         ja.train(config(**PROJECT), "documents/run")
