@@ -66,6 +66,24 @@ def test_a_quoted_answer_ends_at_its_quotation_mark(chat, team):
     assert (prompt.endswith('The answer is "'), str(episode.result)) == (True, "Paris")
 
 
+def test_a_quoted_searcher_reads_its_passages_and_then_the_question(chat):
+    async def one_passage(queries, k):
+        return [[Passage("Hit", "On Paris.")] for _ in queries]
+
+    def script(prompt, rng):
+        return f'{rng.random()}"' if prompt.endswith('query: "') else 'Paris"'
+
+    team = partial(cascade_team, prompts="quoted", searches=1, hits=1, candidates=1)
+    (tree,), _ = roll(chat, team, Fork(32), script=script, open_search=lambda: one_passage)
+    episodes = [episode for episode in tree.episodes if episode.result.reports[0].results][:2]
+    (_, query, report, answer), (_, other_query, other_report, _) = (e.calls for e in episodes)
+    assert query.reply.text != other_query.reply.text
+    assert list(report.prompt) == list(other_report.prompt)
+    (passage,) = episodes[0].result.reports[0].passages
+    assert f"{passage}\n\nQuestion: q<|im_end|>" in chat.vocabulary.decode(report.prompt)
+    assert f'{passage}\nThe answer is "Paris".\n' in chat.vocabulary.decode(answer.prompt)
+
+
 @pytest.mark.parametrize("answer", ["n < 5", "List<int>"])
 def test_an_answer_may_hold_an_angle_bracket(chat, answer):
     reply = f"No <search> is needed. <answer>{answer}</answer>"

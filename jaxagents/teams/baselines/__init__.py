@@ -24,7 +24,7 @@ async def retrieve_then_answer(
     style = style_named(STYLES, prompts)(passage_tokens)
     results = [await team.search(task.question, hits)] if hits else []
     prompt = style.answerer(task.question, results[0] if hits else [])
-    reply = await team.ask("answerer", prompt, prefix=style.answer_prefix, stop=style.answer_stop)
+    reply = await team.ask("answerer", prompt, **style.answer_options())
     return Searched(reply.text, results, bool(reply.text))
 
 

@@ -100,7 +100,5 @@ async def _answer(
         piece for report in reports for piece in style.evidence(report.text, report.results)
     ]
     prompt = style.answerer(task.question, evidence)
-    replies = await team.ask(
-        "answerer", prompt, n=count, prefix=style.answer_prefix, stop=style.answer_stop
-    )
+    replies = await team.ask("answerer", prompt, n=count, **style.answer_options())
     return [reply.text for reply in replies]

@@ -96,6 +96,12 @@ class Guided(Tagged):
         return Order(picked=reply.picked)
 
 
+class Quoted(Guided):
+    """For a small Leader that is not trained, and would else add its guesses to the question."""
+
+    opening = 'I will look up the question "'
+
+
 class Terse(Guided):
     """For the generated world's tiny model. It reads a number best just after its report."""
 
@@ -108,4 +114,4 @@ class Terse(Guided):
         return [trimmable(report), f" {number} "]
 
 
-STYLES = {"full": Tagged, "guided": Guided, "quoted": Guided, "terse": Terse}
+STYLES = {"full": Tagged, "guided": Guided, "quoted": Quoted, "terse": Terse}

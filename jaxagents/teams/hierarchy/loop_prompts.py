@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from jaxagents.rollout.team import Team
 from jaxagents.text.prompts import trimmable
@@ -27,6 +27,13 @@ class Move(NamedTuple):
     well_formed: bool = True
 
 
+class Turn(NamedTuple):
+    said: Reply
+    found: list[Any]
+    last: bool
+    """Whether it was the last search allowed."""
+
+
 def tagged(tag: str, text: str) -> list[str]:
     """What a reply has between each pair of these tags."""
     return [
@@ -39,8 +46,6 @@ class Tagged:
     """For a capable model, which reasons freely and marks its action with tags."""
 
     passage_tokens: int | None = None
-    answer_prefix: ClassVar[str] = ""
-    answer_stop: ClassVar[tuple[str, ...]] = ()
 
     def brief(self, job: Job) -> list[Any]:
         wanted = {"report": "the facts found, in a few sentences", "answer": "the answer alone"}
@@ -50,6 +55,15 @@ class Tagged:
             f"<{job.ending}>{wanted[job.ending]}</{job.ending}>.\n\nQuestion: ",
             job.question,
         ]
+
+    def conversation(self, job: Job, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = [{"role": "user", "content": self.brief(job)}]
+        for turn in turns:
+            messages += [
+                {"role": "assistant", "content": turn.said},
+                {"role": "user", "content": self.heard(turn)},
+            ]
+        return messages
 
     async def move(self, team: Team, job: Job, messages: list, may_search: bool) -> Move:
         reply = await team.ask(job.role, messages, stop=(f"</{SEARCH}>", f"</{job.ending}>"))
@@ -62,8 +76,8 @@ class Tagged:
     def results(self, passages: Sequence[Passage]) -> list[Any]:
         return trimmable(passages, self.passage_tokens) or ["Nothing was found."]
 
-    def turn(self, found: list[Any], last: bool) -> list[Any]:
-        return ["Results:\n", found, "\n\nNo searches are left." if last else ""]
+    def heard(self, turn: Turn) -> list[Any]:
+        return ["Results:\n", turn.found, "\n\nNo searches are left." if turn.last else ""]
 
     def condenser(self, query: str, passages: Sequence[Passage]) -> list[Any]:
         return [self.results(passages), f"\n\nState briefly what these passages say about: {query}"]
@@ -75,6 +89,9 @@ class Tagged:
     def answerer(self, question: str, evidence: Sequence[Any]) -> list[Any]:
         notes = [trimmable(evidence, self.passage_tokens), "\n\n"] if evidence else []
         return ["Reply with the answer alone, in a few words.\n\n", notes, f"Question: {question}"]
+
+    def answer_options(self) -> dict[str, Any]:
+        return {}
 
 
 class Guided(Tagged):
@@ -95,15 +112,26 @@ class Guided(Tagged):
         reply = await team.ask(job.role, messages, prefix=self.opening(action), stop=self.stop)
         return Move(reply, action == SEARCH, reply.text, well_formed=bool(reply.text))
 
-    def turn(self, found: list[Any], last: bool) -> list[Any]:
-        return found
+    def heard(self, turn: Turn) -> list[Any]:
+        return turn.found
 
 
 class Quoted(Guided):
-    """For a small Answerer that is not trained, and would else reply in whole sentences."""
+    """For a small model that must read before any training. Its answers are begun for it."""
 
-    answer_prefix = 'The answer is "'
-    answer_stop = Guided.stop
+    def conversation(self, job: Job, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """It would repeat a passage that came last, so the question does. With the queries left
+        out, episodes that found the same passages also share a prompt."""
+        if not turns:
+            return super().conversation(job, turns)
+        found = [[turn.found, "\n\n"] for turn in turns]
+        return [{"role": "user", "content": [found, "Question: ", job.question]}]
+
+    def evidence(self, report: str, results: Sequence[Sequence[Passage]]) -> list[Any]:
+        return super().evidence(f'{self.opening("report")}{report}".', results)
+
+    def answer_options(self) -> dict[str, Any]:
+        return {"prefix": self.opening("answer"), "stop": self.stop}
 
 
 class Terse(Guided):

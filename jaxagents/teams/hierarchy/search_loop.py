@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.hierarchy.loop_prompts import Job, Tagged
+from jaxagents.teams.hierarchy.loop_prompts import Job, Tagged, Turn
 from jaxagents.types.tree import Passage
 
 
@@ -29,9 +28,10 @@ async def search_loop(
     team: Team, style: Tagged, job: Job, *, searches: int, hits: int, condense: bool = False
 ) -> Searched:
     """Retrieved text is only ever in a prompt, so it carries no loss."""
-    messages: list[dict[str, Any]] = [{"role": "user", "content": style.brief(job)}]
+    turns: list[Turn] = []
     results: list[list[Passage]] = []
     while True:
+        messages = style.conversation(job, turns)
         move = await style.move(team, job, messages, may_search=len(results) < searches)
         if not (move.searches and move.text) or len(results) == searches:
             well_formed = move.well_formed and not move.searches
@@ -40,7 +40,4 @@ async def search_loop(
         found = style.results(results[-1])
         if condense and results[-1]:
             found = [await team.ask("condenser", style.condenser(move.text, results[-1]))]
-        messages += [
-            {"role": "assistant", "content": move.reply},
-            {"role": "user", "content": style.turn(found, last=len(results) == searches)},
-        ]
+        turns.append(Turn(move.reply, found, last=len(results) == searches))
