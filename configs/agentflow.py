@@ -1,6 +1,6 @@
 """AgentFlow (arXiv 2510.05592). docs/methods.md tells the paper's values from ours."""
 
-from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, NQ, TINY, WIKIPEDIA
+from jaxagents.configs._shared import ACCELERATOR, NQ, POPQA, POPQA_DEV, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
 from jaxagents.config.preset import Preset
@@ -38,28 +38,26 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 21,
+    "steps": 16,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
-        "train": [HOTPOTQA, "hf:openai/gsm8k/main:train"],
+        "train": [POPQA, "hf:openai/gsm8k/main:train"],
         "weights": [5, 1],
-        "eval": [HOTPOTQA_DEV, "hf:openai/gsm8k/main:test"],
-        "eval_limit": 60,
+        "eval": [POPQA_DEV, "hf:openai/gsm8k/main:test"],
+        "eval_limit": 100,
     },
     "tools": ["think", "python", "search"],
     "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},
-    "team_options": {"prompts": "guided", "turns": 2, "result_tokens": 80},
+    "team_options": {"prompts": "guided", "turns": 1, "result_tokens": 80},
     # So small a model is no judge, and is seldom exactly right.
     "reward_options.metric": Preset("hotpotqa_f1"),
     "role": {"max_prompt_tokens": 576, "max_tokens": 12},
     "roles.generator.system": "Answer in a few words.",
     "roles.executor.max_tokens": 20,
-    "rollout.tasks": 3,
-    # Few plans change what so weak a generator says, so a group needs many.
-    "branching.group": 16,
+    "rollout.tasks": 6,
     "loss": {"kl": 0.0, "drop_flat": True},
-    "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2},
+    "optimizer": {"learning_rate": 2e-4, "warmup_steps": 2},
     "eval.sample": True,
     "checkpoint.every": 5,
 }

@@ -1,6 +1,14 @@
 """MHGPO (arXiv 2506.02718). docs/methods.md says which values are the paper's and which ours."""
 
-from jaxagents.configs._shared import ACCELERATOR, HOTPOTQA, HOTPOTQA_DEV, TINY, WIKIPEDIA
+from jaxagents.configs._shared import (
+    ACCELERATOR,
+    HOTPOTQA,
+    HOTPOTQA_DEV,
+    POPQA,
+    POPQA_DEV,
+    TINY,
+    WIKIPEDIA,
+)
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import sized
@@ -36,27 +44,26 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 50,
+    "steps": 36,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data": {"train": HOTPOTQA, "eval": HOTPOTQA_DEV, "eval_limit": 300},
-    "team_options": {
-        "prompts": "guided",
-        "queries": 1,
-        "expand": True,
-        "hits": 4,
-        "pick": 2,
-        "passage_tokens": 72,
+    # Sets take turns by their sizes. Two questions in three can be answered from one passage.
+    "data": {
+        "train": [POPQA, f"{HOTPOTQA}[:400]"],
+        "eval": [POPQA_DEV, HOTPOTQA_DEV],
+        "eval_limit": 200,
     },
-    "reward_options": {"max_answer_words": 5, "answer_penalty": 0.2},
+    # The Answerer reads one passage, so the Reranker's choice matters.
+    "team_options": {"prompts": "quoted", "queries": 1, "hits": 3, "pick": 1, "passage_tokens": 80},
+    "reward_options.answer_penalty": 0.0,
     "role": {"max_prompt_tokens": 320, "max_tokens": 12, "temperature": 0.8},
-    "roles": {"rewriter": {"max_tokens": 8}, "reranker": {"max_tokens": 96}},
-    "rollout.tasks": 8,
-    "branching": {"rule": "rr", "group": 12, "probabilities": [0.05, 0.1, 0.85]},
-    "loss": {"kl": 0.0, "drop_flat": True, "average": "call"},
-    # A z-score would make a group that differs only in its penalties count like a right answer.
+    "roles": {"rewriter.max_tokens": 16, "reranker": {"max_prompt_tokens": 192, "max_tokens": 96}},
+    "rollout.tasks": 6,
+    "branching.group": 8,
+    "loss": {"kl": 0.0, "drop_flat": True, "average": "token"},
+    # A z-score would make a group that differs by one stray word count like a right answer.
     "credit.advantage": "mean",
     "optimizer": {"learning_rate": 2e-5, "warmup_steps": 4, "decay_steps": 70},
-    "checkpoint.every": 5,
+    "checkpoint.every": 6,
 }
 
 _DEMO = {

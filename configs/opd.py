@@ -1,5 +1,6 @@
 """MultiAgent-OPD (arXiv 2610.23234). Stage 1 is the recipe `cmas`, which this one trains first."""
 
+from jaxagents.configs import cmas
 from jaxagents.configs._shared import search_recipe
 from ml_collections import ConfigDict
 
@@ -9,21 +10,27 @@ TEAM = {
     "roles": {"leader.credit": "local", "answerer.credit": "candidates"},
     "eval.team_options.candidates": 1,
 }
-_SHORT = {"team_options": {"waves": 1, "width": 2, "searches": 2}, "credit.advantage": "mean"}
-SMALL = _SHORT | {
-    "steps": 6,
-    "rollout.tasks": 2,
-    "reward_options.format_penalty": 0.2,
-    "roles.leader.max_tokens": 20,
+SMALL = cmas.SMALL | {
+    "steps": 40,
+    "team_options.waves": 1,
+    "team_options.width": 1,
+    "roles.leader": {"weights": "frozen", "temperature": 0.0, "max_tokens": 40},
+    "rollout.tasks": 6,
+    "branching.group": 6,
+    "branching.roles": ["searcher"],
 }
-DEMO = _SHORT | {"rollout.tasks": 16}
+DEMO = {
+    "team_options": {"waves": 1, "width": 2, "searches": 2},
+    "credit.advantage": "mean",
+    "rollout.tasks": 16,
+}
 
 _TAUGHT = {
     "roles.searcher": {"credit": "teacher", "kl": 0.0},
     "loss.anchor": "teacher",
     "teacher": {"recipe": "cmas", "steps": 200},
 }
-_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 5}
+_SMALL = {"teacher.recipe": "cmas:small", "teacher.steps": 50}
 _DEMO = {
     "teacher.recipe": "cmas:demo",
     "teacher.steps": 100,

@@ -1,0 +1,49 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jaxagents
+from jaxagents.data.reading import read_tasks
+from tests.quick import QUICK, lines
+
+TINY = QUICK | {"model.name": "tiny", "data.train": "world:train", "data.eval": ""}
+TINY |= {"steps": 1, "rollout.tasks": 2, "warm_start.steps": 0, "loss.entropy": 0.1}
+TINY |= {"loss.drop_flat": False}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("recipe", "changes", "roles"),
+    [
+        ("mhgpo:small", {}, {"rewriter", "reranker", "answerer"}),
+        ("opd:small", {"teacher.steps": 1}, {"searcher"}),
+        ("prompted_critic:small", {}, {"searcher"}),
+    ],
+)
+def test_the_roles_that_a_small_recipe_trains(recipe, changes, roles, tmp_path):
+    jaxagents.train(recipe, tmp_path, TINY | changes)
+    (line,) = lines(tmp_path / "metrics.jsonl")
+    counts = {key: value for key, value in line.items() if key.endswith("/trained_tokens")}
+    assert {key.split("/")[1] for key, count in counts.items() if count} == roles
+
+
+def test_single_hops_fill_in_earlier_answers_and_ask_once_about_a_subject(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/single_hops.py"))
+    paragraphs = [{"title": t, "paragraph_text": f"On {t}."} for t in ("Tarn", "Ela")]
+    hops = [
+        {"question": "Tarn >> owned by", "answer": "Ela", "paragraph_support_idx": 0},
+        {"question": "When was #1 born?", "answer": "1901", "paragraph_support_idx": 1},
+    ]
+    musique = {"paragraphs": paragraphs, "question_decomposition": hops}
+    facts = [["Orm", "father", "Ulf"], ["Orm", "mother", "Asa"]]
+    wiki = {"context": [["Orm", ["On Orm."]]], "evidences": facts}
+    rows = [{"question": "Q", "answer": "A"} | row for row in (musique, musique, wiki)]
+    (file := tmp_path / "tasks.json").write_text(json.dumps(rows))
+    file.write_text(json.dumps(list(example["single_hops"](read_tasks(file)))))
+    assert [(t.question, t.answers, len(t.passages)) for t in read_tasks(file)] == [
+        ("Tarn owned by what?", ("Ela",), 2),
+        ("When was Ela born?", ("1901",), 2),
+        ("What is the father of Orm?", ("Ulf",), 1),
+    ]
