@@ -11,6 +11,11 @@ from tests.quick import QUICK, lines
 TINY = QUICK | {"model.name": "tiny", "data.train": "world:train", "data.eval": ""}
 TINY |= {"steps": 1, "rollout.tasks": 2, "warm_start.steps": 0, "loss.entropy": 0.1}
 TINY |= {"loss.drop_flat": False}
+UNFROZEN = {
+    **{f"roles.{role}": {"weights": "policy", "temperature": 1} for role in ("leader", "answerer")},
+    "branching.roles": ["leader"],
+    "team_options.candidates": 2,
+}
 
 
 @pytest.mark.long
@@ -19,6 +24,7 @@ TINY |= {"loss.drop_flat": False}
     [
         ("mhgpo:small", {}, {"rewriter", "reranker", "answerer"}),
         ("opd:small", {"teacher.steps": 1}, {"searcher"}),
+        ("opd:small", {"teacher.source": "start"} | UNFROZEN, {"leader", "searcher", "answerer"}),
         ("prompted_critic:small", {}, {"searcher"}),
     ],
 )
