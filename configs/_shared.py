@@ -12,7 +12,7 @@ WIKIPEDIA = "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz"
 NQ = "hf:RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl"
 HOTPOTQA = "hf:hotpotqa/hotpot_qa/distractor:train"
 HOTPOTQA_DEV = "hf:hotpotqa/hotpot_qa/distractor:validation"
-# HippoRAG 2's 1,000 of its questions, which come with their paragraphs.
+# HippoRAG 2's sample of PopQA has 1,000 questions, with their paragraphs.
 POPQA = "hf:osunlp/HippoRAG_2/popqa.json[:800]"
 POPQA_DEV = "hf:osunlp/HippoRAG_2/popqa.json[800:]"
 

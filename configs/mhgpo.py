@@ -46,7 +46,7 @@ _PAPER = {
 _SMALL = {
     "steps": 36,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    # Sets take turns by their sizes. Two questions in three can be answered from one passage.
+    # Sets take turns by their sizes. Most turns go to PopQA, where one passage is enough.
     "data": {
         "train": [POPQA, f"{HOTPOTQA}[:400]"],
         "eval": [POPQA_DEV, HOTPOTQA_DEV],
