@@ -43,10 +43,8 @@ def changed_data(before: Inputs, now: Inputs, source: Any, config: ConfigDict) -
     if before.tasks == now.tasks:
         return []
     if before.data is None:  # With no digest of their bytes, files are known by their paths.
-        names = [_names(one) for one in (source, config.data.train)]
-        paths = [list(map(_files, some)) for some in names]
-        is_whole = not any(without_range(name)[1] for name in names[1])
-        same = paths[0] == paths[1] and any(paths[0]) and is_whole
+        old, new = (list(map(_located, _names(one))) for one in (source, config.data.train))
+        same = old == new and any(files for files, _ in old)
     else:
         same = before.data == now.data
     if not same:
@@ -80,17 +78,18 @@ def _names(sources: Any) -> list[str]:
 
 
 def _bytes_digest(source: str) -> str:
-    files, (_, written) = _files(source), without_range(source)
+    files, written = _located(source)
     parts = [*map(remembered_digest, files), *([bounds(written)] if written else [])]
     return _joined(parts) if files else ""
 
 
-def _files(source: str) -> list[Path]:
-    source, _ = without_range(source)
-    if source.startswith("hf:"):
-        return [path for _, path in hub_files(source)]
-    path = Path(source).expanduser()
-    return [path.resolve()] if path.is_file() else []
+def _located(source: str) -> tuple[list[Path], str]:
+    """Its files, and its range if it has one."""
+    name, written = without_range(source)
+    if name.startswith("hf:"):
+        return [path for _, path in hub_files(name)], written
+    path = Path(name).expanduser()
+    return [path.resolve()] if path.is_file() else [], written
 
 
 def _joined(parts: Any) -> str:
