@@ -14,7 +14,7 @@ from jaxagents.types.tree import Task
 
 
 def single_hops(tasks: Iterable[Task]) -> Iterator[dict[str, Any]]:
-    """One question for each subject, so that two ranges of them share no fact."""
+    """One question for each subject, so that two ranges never ask about the same one."""
     asked = set()
     for task in tasks:
         paragraphs = [{"title": p.title, "text": p.text} for p in task.passages]
