@@ -26,7 +26,7 @@ _INSIDE = Path(__file__).with_name("inside_sandbox.py")
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _PYTHON_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 _SCRATCH_BYTES = 64 << 20
-_FIRST_USER = 61_000
+_USERS = range(61_000, 65_093)  # A prime number of them, below the ids that containers lack.
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
@@ -94,6 +94,11 @@ def _slot() -> Iterator[int]:
         _FREE_SLOTS.put(slot)
 
 
+def _user(slot: int) -> int:
+    """The process limit is per user, so another trainer's sandboxes should not share ours."""
+    return _USERS[(os.getpid() * (os.cpu_count() or 1) + slot) % len(_USERS)]
+
+
 def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
     with (
         _slot() as slot,
@@ -103,7 +108,7 @@ def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
         tempfile.TemporaryFile() as errors,
     ):
         # The kernel limits no process of root's, so root's sandboxes each become another user.
-        user = _FIRST_USER + slot if isolated and os.geteuid() == 0 else None
+        user = _user(slot) if isolated and os.geteuid() == 0 else None
         settings = asdict(limits) | {"user": user, "isolated": isolated}
         job.write("".join(json.dumps(line) + "\n" for line in lines).encode())
         job.seek(0)

@@ -103,3 +103,13 @@ def test_tests_may_use_the_codes_own_objects():
     code = "class Node:\n  left = None\ndef depth(n): return 1 + depth(n.left) if n else 0"
     setup = "root = Node()\nroot.left = Node()"
     assert run_tests(code, ["assert depth(root) == math.sqrt(4)"], Limits(), setup=setup) == [""]
+
+
+def test_two_trainers_sandboxes_are_different_users(monkeypatch):
+    monkeypatch.setattr(sandbox.os, "cpu_count", lambda: 8)
+    users = set()
+    for pid in (4000, 4001, 4002):
+        monkeypatch.setattr(sandbox.os, "getpid", lambda pid=pid: pid)
+        users |= {sandbox._user(slot) for slot in range(8)}
+    assert len(users) == 24
+    assert 61_000 <= min(users) < max(users) < 65_534
