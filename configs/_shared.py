@@ -16,10 +16,7 @@ HOTPOTQA_DEV = "hf:hotpotqa/hotpot_qa/distractor:validation"
 POPQA = "hf:osunlp/HippoRAG_2/popqa.json[:800]"
 POPQA_DEV = "hf:osunlp/HippoRAG_2/popqa.json[800:]"
 
-ACCELERATOR = {
-    "model.remat": "full",
-    "eval.every": 25,
-}
+ACCELERATOR = {"eval.every": 25}
 
 TINY = {
     "model.remat": "none",

@@ -1,8 +1,8 @@
-"""The accelerator's path: fused kernels, and sizes that fill the device's memory."""
+"""The accelerator's path: which kernels a device gets, and sizes that fill its memory."""
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,21 +13,29 @@ from jaxagents.learning.streams import Stream
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
 from jaxagents.models.kernels import GroupedProduct, Kernels
-from jaxagents.models.kernels.plain import PLAIN, grouped
-from jaxagents.models.kernels.trial import Heads, grouped_fault, sampler_fault, update_fault
-from jaxagents.models.sharding import heads_axis, replica_shape
-from jaxagents.models.tree_attention import BlockwiseAttention
+from jaxagents.models.kernels.plain import grouped
+from jaxagents.models.kernels.trial import Heads, grouped_fault, update_fault
+from jaxagents.models.kernels.undefined import marking_undefined
+from jaxagents.models.sharding import heads_axis, one_device_mesh, replica_shape
+from jaxagents.models.tree_attention import TreeAttention
 from jaxagents.models.windowed_attention import WindowedAttention
-from jaxagents.sampling.paged_attention import TOGETHER, PagedAttention
+from jaxagents.sampling.paged_attention import PagedAttention
+from jaxagents.sampling.pool import PoolAttention
+from jaxagents.sampling.portable_attention import PortableAttention
+from jaxagents.sampling.trial import sampler_fault
 
-_USABLE = 0.88
-"""Of the memory. The rest is for fragmentation, and for what the arithmetic misses."""
+USABLE = 0.88
+"""The share of the memory that is planned for. The rest covers fragmentation and our errors."""
 _PACK_TOKENS = (32_768, 24_576, 16_384, 12_288, 8192, 6144, 4096, 2048, 1024)
 _DECODE_ROWS = (512, 256, 128, 64, 32)
 _PREFILL_TOKENS = (1024, 8192)
+_PORTABLE_PREFILL_SCORES = 2**27
+"""With no fused kernel, all the scores of a prefill exist at once."""
 
 
 class Workload(NamedTuple):
+    """What a backend needs to know of a model and its calls."""
+
     arch: Architecture
     dtype: Any
     mesh: Mesh
@@ -36,42 +44,65 @@ class Workload(NamedTuple):
     fused_attention: bool = True
 
     @property
+    def heads_axis(self) -> str | None:
+        return heads_axis(self.arch, self.mesh)
+
+    @property
     def heads(self) -> Heads:
         arch = self.arch
-        split = self.mesh.shape["tensor"] if heads_axis(arch, self.mesh) else 1
+        split = self.mesh.shape["tensor"] if self.heads_axis else 1
         return Heads(arch.heads // split, arch.kv_heads // split, arch.head_size)
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """Each sliding window of the attention layers once, with 0 for none."""
+        return tuple(sorted({kind.window for kind in self.arch.kinds if not kind.recurrent}))
 
 
 class Sizes(NamedTuple):
+    """The sampler's sizes, as the config's `sampler` section names them."""
+
     pool_tokens: int
     decode_rows: tuple[int, ...]
     prefill_tokens: tuple[int, ...]
 
 
-class Choice(NamedTuple):
-    attention: Any
-    fused: bool
-
-
 @dataclass(frozen=True)
 class Backend:
+    """A kind of GPU or TPU, which chooses a workload's kernels and sizes."""
+
     platform: str
     memory: int
     """The bytes that JAX may use on one device. 0 if there is no such limit."""
     has_bfloat16: bool = True
+    """False on a GPU from before Ampere, which also lacks cuDNN's fused attention."""
     present: bool = True
     """False for a device that is only planned for, where no trial can run."""
     is_hopper: bool = False
-    logit_rows: int = 1024
     runs_ahead: bool = True
     """Whether the sampler decodes on while the host runs the teams."""
     frees_early: bool = True
     """Whether the sampler's memory is freed before the scoring passes, or only for the gradient."""
 
+    @property
+    def is_before_ampere(self) -> bool:
+        return self.platform == "gpu" and not self.has_bfloat16
+
+    @property
+    def logit_rows(self) -> int:
+        """The rows whose logits exist at once. 1,024 take 2 GB, which a small device lacks."""
+        return 1024 if self.memory > 16 * 2**30 else 256
+
+    def usual_dtype(self, arch: Architecture) -> str:
+        """Returns the compute type that `model.dtype=auto` stands for."""
+        if self.has_bfloat16:
+            return "bfloat16"
+        return "float16" if self.is_before_ampere and arch.fits_float16 else "float32"
+
     def pack_tokens(self, work: Workload, needs: Callable[[int], float]) -> tuple[int, ...]:
         """The largest pack whose update `needs` no more than there is, and one for the last few."""
         least = round_up(work.max_length, min(_PACK_TOKENS))
-        fitting = (n for n in _PACK_TOKENS if n > least and needs(n) <= _USABLE * self.memory)
+        fitting = (n for n in _PACK_TOKENS if n > least and needs(n) <= USABLE * self.memory)
         most = next(fitting, least)
         return tuple(sorted({max(round_up(most // 4, min(_PACK_TOKENS)), least), most}))
 
@@ -79,26 +110,75 @@ class Backend:
         self, work: Workload, needs: Callable[[Sizes], float], pool: int | None
     ) -> Sizes:
         """Unless `pool` is given, it takes the memory that a rollout leaves, if rows can use it."""
+        prefill = self._prefill_tokens(work)
         if pool is None:
-            most = Sizes(0, _DECODE_ROWS, _PREFILL_TOKENS)
+            most = Sizes(0, _DECODE_ROWS, prefill)
             others = needs(most)
             per_token = needs(most._replace(pool_tokens=1)) - others
-            room = int((_USABLE * self.memory - others) / per_token) // 1024 * 1024
+            room = int((USABLE * self.memory - others) / per_token) // 1024 * 1024
             indexed = (2**31 - 1) // (work.heads.keys * work.heads.size) // 2  # In 32 bits.
             pool = max(min(room, indexed, _DECODE_ROWS[0] * work.max_length), work.max_length)
         # Calls share prefixes and fall short of their limits, so a row takes a fraction of one.
         rows = next((n for n in _DECODE_ROWS if n * work.max_length <= 8 * pool), _DECODE_ROWS[-1])
-        return Sizes(pool, tuple(sorted({max(rows // 16, 8), rows // 4, rows})), _PREFILL_TOKENS)
+        return Sizes(pool, tuple(sorted({max(rows // 16, 8), rows // 4, rows})), prefill)
 
-    def tree_attention(self, work: Workload) -> Choice:
-        kernels = self._kernels(work, update_fault)
-        if kernels is PLAIN:  # Its scores would take gigabytes for a turn of windows.
-            return Choice(BlockwiseAttention(512), fused=False)
-        return Choice(self._windowed(kernels, work), fused=True)
+    def _prefill_tokens(self, work: Workload) -> tuple[int, ...]:
+        if not isinstance(self.pool_attention(work), PortableAttention):
+            return _PREFILL_TOKENS
+        fit = _PORTABLE_PREFILL_SCORES // (work.heads.queries * work.max_length)
+        most = min(max(fit // 256, 1) * 256, max(_PREFILL_TOKENS))
+        return min(most // 2, min(_PREFILL_TOKENS)), most
 
-    def pool_attention(self, work: Workload) -> Choice:
-        kernels = self._kernels(work, sampler_fault, (1, TOGETHER, PagedAttention.tile))
-        return Choice(self._paged(kernels, work), fused=kernels is not PLAIN)
+    def attention_kernels(self, work: Workload) -> Kernels | None:
+        """Returns the fused kernels that this device should run for `work`, before any trial."""
+        if not work.fused_attention or self.is_before_ampere:
+            return None
+        if self.platform == "tpu":
+            from jaxagents.models.kernels.pallas import PALLAS
+
+            return PALLAS if work.dtype == jnp.bfloat16 else None
+        from jaxagents.models.kernels.cudnn import CUDNN
+
+        return None if work.dtype == jnp.float32 else CUDNN
+
+    def tree_attention(self, work: Workload) -> TreeAttention:
+        """Returns the update's attention: the fused one if it passes its trial, else portable."""
+        layout = (work.mesh, work.heads_axis, work.max_length)
+        kernels = self.attention_kernels(work)
+        case = (work.heads, work.max_length, work.windows, work.dtype)
+        if kernels and self._passes("The update", kernels.name, update_fault, kernels, *case):
+            return WindowedAttention(kernels, *layout)
+        return WindowedAttention.portable(*layout, work.heads.queries)
+
+    def pool_attention(self, work: Workload) -> PoolAttention:
+        """Returns the sampler's attention: the fused one if it passes its trial, else portable."""
+        layout = (replica_shape(work.mesh), work.heads_axis, work.max_length)
+        if kernels := self.attention_kernels(work):
+            fused = PagedAttention(*layout, kernels.page, kernels=kernels)
+            case = (work.heads, work.windows, work.dtype)
+            if self._passes("Sampling", kernels.name, paged_fault, fused, *case):
+                return fused
+        return PortableAttention(*layout)
+
+    def fused_attention(self, work: Workload) -> dict[str, bool]:
+        """Says whether the `sampler` and the `update` call a fused kernel."""
+        update = self.tree_attention(work)
+        return {
+            "sampler": isinstance(self.pool_attention(work), PagedAttention),
+            "update": isinstance(update, WindowedAttention) and not update.is_portable,
+        }
+
+    def experts_kernel(self) -> GroupedProduct | None:
+        """Returns this device's fused grouped product for bfloat16, before any trial."""
+        if self.platform == "tpu":
+            from jaxagents.models.kernels import pallas
+
+            return pallas.grouped
+        if self.is_hopper:
+            from jaxagents.models.kernels import hopper
+
+            return hopper.grouped
+        return None
 
     def grouped_product(self, work: Workload) -> GroupedProduct:
         """The experts' kernel. The plain one pads each expert's rows, and copies its weights."""
@@ -106,15 +186,10 @@ class Backend:
             return grouped
         tensor = work.mesh.shape["tensor"]
         shape = experts.width // (1 if experts.width % tensor else tensor), work.arch.width
-        if self.platform == "tpu":
-            from jaxagents.models.kernels.pallas import grouped as fused
-        elif self.is_hopper and not any(size % 64 for size in shape):
-            from jaxagents.models.kernels.hopper import grouped as fused  # type: ignore[assignment]
-        else:
+        fused = self.experts_kernel()
+        if not fused or (self.is_hopper and any(size % 64 for size in shape)):
             return grouped
-        passes = not self.present or _passes(
-            "The experts", self.platform, grouped_fault, fused, *shape
-        )
+        passes = self._passes("The experts", self.platform, grouped_fault, fused, *shape)
         return fused if passes else grouped
 
     def stream(self, mesh: Mesh, beside_sampler: bool = False) -> Stream:
@@ -123,36 +198,23 @@ class Backend:
     def after_freeing(self) -> None:
         """Called once the sampler has given up its memory."""
 
-    def _windowed(self, kernels: Kernels, work: Workload) -> WindowedAttention:
-        axis = heads_axis(work.arch, work.mesh)
-        return WindowedAttention(kernels, work.mesh, axis, work.max_length)
-
-    def _paged(self, kernels: Kernels, work: Workload) -> PagedAttention:
-        axis = heads_axis(work.arch, work.mesh)
-        return PagedAttention(kernels, replica_shape(work.mesh), axis, work.max_length)
-
-    def _kernels(self, work: Workload, trial: Callable[..., str], *options: Any) -> Kernels:
-        if not work.fused_attention or work.dtype != jnp.bfloat16:
-            return PLAIN
-        kernels = _fused_kernels(self.platform)
-        passes = not self.present or _passes(
-            "Attention", kernels.name, trial, kernels, work.heads, *options
-        )
-        return kernels if passes else PLAIN
+    def _passes(self, what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
+        return not self.present or _passes_once(what, name, trial, *arguments)
 
 
-def _fused_kernels(platform: str) -> Kernels:
-    if platform == "tpu":
-        from jaxagents.models.kernels.pallas import PALLAS
-
-        return PALLAS
-    from jaxagents.models.kernels.cudnn import CUDNN
-
-    return CUDNN
+def paged_fault(attention: PagedAttention, *case: Any) -> str:
+    """Runs `sampler_fault` on one device's share, with undefined results marked."""
+    alone = replace(
+        attention,
+        mesh=replica_shape(one_device_mesh()),
+        heads_axis=None,
+        kernels=marking_undefined(attention.kernels),
+    )
+    return sampler_fault(alone, *case)
 
 
 @cache
-def _passes(what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
+def _passes_once(what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
     if fault := trial(*arguments):
         warnings.warn(f"{what} will be slower, as the {name} kernel {fault}", stacklevel=2)
     return not fault

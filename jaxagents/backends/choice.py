@@ -10,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxagents.backends.backend import Backend
 from jaxagents.backends.cpu.backend import Cpu, Rehearsal
+from jaxagents.support import hosts
 from jaxagents.support.caches import cache_folder
 from jaxagents.support.progress import say
 
@@ -26,12 +27,17 @@ def local_backend(name: str = "auto") -> Backend:
     return Backend(device.platform, memory, not before_ampere, is_hopper=major == "9")
 
 
-@cache
-def _warn_of_an_idle_gpu() -> None:
+def has_idle_gpu() -> bool:
+    """Says whether a process on the CPU has an NVIDIA GPU that the user did not choose to leave."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.config.values["jax_platforms"] == "cpu" or hidden or not shutil.which("nvidia-smi"):
-        return
-    if subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
+
+
+@cache
+def _warn_of_an_idle_gpu() -> None:
+    if has_idle_gpu():
         say(
             "Warning: this machine has an NVIDIA GPU, but JAX runs on the CPU. Install the extra "
             "`cuda12` or `cuda13` and restart Python, or set JAX_PLATFORMS=cpu to choose the CPU."
@@ -40,11 +46,32 @@ def _warn_of_an_idle_gpu() -> None:
 
 @cache
 def keep_compiled_programs() -> None:
-    """On disk, unless the user has already chosen where."""
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        return  # With jax 0.12, CPU hosts hang in the collectives of a program from the cache.
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    """Has JAX keep compiled programs on disk, where the user chose or else in our cache.
+
+    On several hosts, all must call it. They keep programs only in a folder that they share: only
+    the first host writes there, and if it alone found a program, it would skip the autotuning that
+    the others then wait for.
+    """
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    folder = chosen or str(cache_folder("compiled"))
+    if jax.process_count() > 1 and not _hosts_can_keep_programs(folder):
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not chosen:
+        jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # Anything compiled before now has already settled that there is no cache.
-        compilation_cache.reset_cache()
+    # Anything compiled before now has already settled whether there is a cache.
+    compilation_cache.reset_cache()
+
+
+def _hosts_can_keep_programs(folder: str) -> bool:
+    if jax.default_backend() == "cpu":
+        return (
+            False  # With jax 0.12, CPU hosts hang in the collectives of a program from the cache.
+        )
+    if hosts.see_one_folder(folder):
+        return True
+    say(
+        f"The hosts do not share {folder}, so every launch compiles anew. To keep programs, set "
+        "JAX_COMPILATION_CACHE_DIR to a folder or bucket that they share."
+    )
+    return False

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxagents.backends.hlo import Program
 from jaxagents.backends.memory import GB
+from jaxagents.backends.offline import compile_offline
 from jaxagents.backends.placement import Placement
-from jaxagents.config.roles import from_section
+from jaxagents.config.roles import from_section, roles_on
 from jaxagents.learning.learner import programs
 from jaxagents.learning.losses import Fixed
 from jaxagents.learning.optimizer import Optimizer
@@ -32,34 +34,57 @@ _TEMPORARY = ("activations", "attention", "logits")
 
 
 def traced_programs(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
-    yield from _sampling(placement)
+    """Yields the largest `prefill` and `decode` and, for a model that is trained, `gradient`."""
+    settings, adapters = _settings(placement), _adapters(placement)
+    batch = prefill_batch(settings, [], prefill_sizes(settings)[-1], adapters)
+    yield "prefill", sampling.prefill.trace(*_arguments(placement, batch))
+
+    roles, size = roles_on(placement.config, placement.key), max(settings.decode_rows)
+    rows, reads = decode_batch(settings, [], size, adapters)
+    rows = rows._replace(
+        top_k=np.zeros(size, np.int32) if any(role.top_k for role in roles) else None,
+        top_p=np.ones(size, np.float32) if any(role.top_p < 1 for role in roles) else None,
+    )
+    yield "decode", traced_decoding(placement, (rows, reads))
     if placement.trained:
         yield "gradient", _gradient(placement)
+
+
+def traced_decoding(placement: Placement, batch: tuple) -> jax.stages.Traced:
+    """Returns the decoding program for a batch as `decode_batch` gives it."""
+    decode = sampling.decoding(_settings(placement).joins_weights)
+    return decode.trace(*_arguments(placement, batch))
 
 
 def _placed(tree: Any, sharding: NamedSharding) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
-def _sampling(placement: Placement) -> Iterator[tuple[str, jax.stages.Traced]]:
+def _settings(placement: Placement) -> sampling.SamplerSettings:
+    return placement.sampler_settings(placement.arch.vocab, stop_ids=(0,))
+
+
+def _adapters(placement: Placement) -> list[str]:
+    return placement.published if placement.lora else []
+
+
+def _arguments(placement: Placement, batch: tuple) -> tuple:
+    """Returns the shapes of all that one sampler's program takes."""
     arch, mesh = placement.arch, Mesh(placement.sampler_mesh.devices[:1, :1], AXES)
-    settings = placement.sampler_settings(arch.vocab, stop_ids=(0,))
+    settings = _settings(placement)
 
     def published(*parts: Any) -> Any:
         shapes = sampling.unstack.eval_shape(arch, mesh, placement.dtype, *parts)
         layout = param_shardings(shapes, arch, mesh, fsdp=False)
         return jax.tree.map(_placed, shapes, layout)
 
-    weights, adapters = published(param_shapes(arch)), list[str]()
-    if placement.lora and (adapters := placement.published):
+    weights = published(param_shapes(arch))
+    if adapters := _adapters(placement):
         adapter = trained_shapes(placement.pass_settings(arch.vocab))
         weights = overlay(weights, published(*[adapter] * len(adapters)))
-    pool = sampling.pool_maker(settings, mesh).eval_shape()
-    state = (settings, weights, list(map(_placed, pool, sampling.pool_shardings(arch, mesh))))
-    batch = prefill_batch(settings, [], prefill_sizes(settings)[-1], adapters)
-    yield "prefill", sampling.prefill.trace(*state, *_placed(batch, replicated(mesh)))
-    rows = decode_batch(settings, [], max(settings.decode_rows), adapters)
-    yield "decode", sampling.decode.trace(*state, *_placed(rows, replicated(mesh)))
+    shapes = sampling.pool_maker(settings, mesh).eval_shape()
+    pool = list(map(_placed, shapes, sampling.pool_shardings(arch, mesh)))
+    return settings, weights, pool, *_placed(batch, replicated(mesh))
 
 
 def _gradient(placement: Placement) -> jax.stages.Traced:
@@ -77,7 +102,9 @@ def _gradient(placement: Placement) -> jax.stages.Traced:
     )
     params = update.state_layout.params
     base = placement.layout(placement.start_dtype) if placement.lora else None
-    return update.accumulate.trace(bool(config.loss.entropy), params, params, pack, fixed, base)
+    scale = np.float32(1) if placement.dtype == np.float16 else None
+    with_entropy = bool(config.loss.entropy)
+    return update.accumulate.trace(with_entropy, params, params, pack, fixed, base, scale)
 
 
 def compiled_figures(placement: Placement) -> Iterator[dict[str, Any]]:
@@ -91,7 +118,7 @@ def compiled_figures(placement: Placement) -> Iterator[dict[str, Any]]:
     update += placement.footprint.kernel_workspace(tokens)
     for name, traced in traced_programs(placement):
         start = time.perf_counter()
-        compiled = traced.lower().compile()
+        compiled = compile_offline(traced)
         seconds, text, used = (
             time.perf_counter() - start,
             compiled.as_text(),

@@ -24,7 +24,8 @@ from jaxagents.models.kernels.plain import grouped
 from jaxagents.models.lora import Lora
 from jaxagents.models.sharding import data_devices, delta_axis, param_shardings
 from jaxagents.models.tree_delta import CHUNK
-from jaxagents.models.windowed_attention import window_shape
+from jaxagents.models.windowed_attention import WindowedAttention
+from jaxagents.sampling.portable_attention import PortableAttention
 from jaxagents.sampling.state_cache import state_slots
 from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
@@ -78,7 +79,7 @@ class Footprint:
         self, config: ConfigDict, key: str, work: Workload, lora: Lora | None, backend: Backend
     ) -> None:
         self._config, self._key, self._work, self._lora = config, key, work, lora
-        self._logit_rows = backend.logit_rows
+        self._logit_rows, self._backend = backend.logit_rows, backend
         self._plain_experts = backend.grouped_product(work) is grouped
         arch, heads, tensor = work.arch, work.heads, work.mesh.shape["tensor"]
         self._size = np.dtype(work.dtype).itemsize
@@ -129,6 +130,9 @@ class Footprint:
         arch, tokens = self._work.arch, max(sizes.prefill_tokens)
         prefill = 2 * self._size * self._products * tokens + self._blocks(tokens) // 2
         logits = 3 * 4 * self._head_rows * max(sizes.decode_rows)
+        if isinstance(self._backend.pool_attention(self._work), PortableAttention):
+            prefill += self._portable_prefill(tokens)
+            logits += self._portable_decoding(max(sizes.decode_rows))
         keys = 2 * (arch.layers - self._recurrent) * self._kv_width
         held: dict[str, float] = {
             "sampler": self._size * self._count(self._trained, fsdp=False) * self._published,
@@ -142,20 +146,31 @@ class Footprint:
             held["state_pool"] = slots * self._recurrent * self._delta_heads * state
         return held
 
-    def update(self, tokens: int) -> dict[str, float]:
+    def _portable_prefill(self, tokens: int) -> int:
+        """Returns the bytes of one layer's scores, weights and copied pages."""
+        scores = (4 + self._size) * tokens * self._work.heads.queries
+        copies = 2 * self._size * self._kv_width * tokens // PortableAttention.tile
+        return (scores + copies) * self._work.max_length
+
+    def _portable_decoding(self, rows: int) -> int:
+        """Returns the bytes of one layer's scores and pages. Only a GPU is known to copy none."""
+        copies = 0 if self._backend.platform == "gpu" else self._size * self._kv_width
+        of_pages = 4 * self._q_width // PortableAttention.page
+        return rows * self._work.max_length * (8 * self._work.heads.queries + of_pages + copies)
+
+    def update(self, tokens: int, remat: str) -> dict[str, float]:
         arch, size, products = self._work.arch, self._size, self._products
-        remat = self._config.model.remat
         kept = {"full": arch.width, "light": products, "none": 2 * products}[remat]
         one_layer = self._count({"layers": self._whole["layers"]}, fsdp=False) // arch.layers
         # The head is gathered, and has a gradient for a chunk and one for the device.
         copies = size if self._lora else 2 * size + 4 * (data_devices(self._work.mesh) > 1)
-        blocks, block, window = window_shape(tokens, self._work.max_length)
+        if self._backend.is_before_ampere:
+            copies += 4  # The backward product widens it first, which newer GPUs fuse.
         return {
             "gradient": 4 * self._count(self._trained),
             "activations": size * (tokens * (arch.layers * kept + 2 * products) + 2 * one_layer)
             + self._blocks(tokens) * (arch.layers if remat == "none" else 1),
-            "attention": size * blocks * window * (block + 4 * self._kv_width)
-            + self.kernel_workspace(tokens),
+            "attention": self._attention(tokens),
             "logits": self._head_rows
             * (3 * 4 * min(tokens, self._logit_rows) + arch.width * copies),
         }
@@ -176,9 +191,23 @@ class Footprint:
             total += 6 * tokens * self._delta_heads * own
         return total
 
+    def _attention(self, tokens: int) -> int:
+        """Returns the bytes of one turn of windows, with a kernel's workspace or plain scores."""
+        attention = self._backend.tree_attention(self._work)
+        if not isinstance(attention, WindowedAttention):
+            return 0
+        blocks, block, window = attention.shape(tokens)
+        windows = self._size * blocks * window * (block + 4 * self._kv_width)
+        if attention.is_portable:
+            return windows + 12 * blocks * block * window * self._work.heads.queries
+        return windows + self.kernel_workspace(tokens)
+
     def kernel_workspace(self, tokens: int) -> int:
         """cuDNN keeps the queries' gradient in float32, and the keys' for each query head."""
-        blocks, block, window = window_shape(tokens, self._work.max_length)
+        attention = self._backend.tree_attention(self._work)
+        if not isinstance(attention, WindowedAttention) or attention.is_portable:
+            return 0
+        blocks, block, window = attention.shape(tokens)
         return blocks * self._q_width * (4 * block + 2 * self._size * window)
 
 

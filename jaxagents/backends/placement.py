@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxagents.backends.backend import Backend, Sizes, Workload
+from jaxagents.backends.backend import USABLE, Backend, Sizes, Workload
 from jaxagents.backends.memory import Footprint, Memory
 from jaxagents.config.defaults import AUTO
 from jaxagents.config.roles import CRITIC, all_roles, earlier_weights, roles_on, trained_weights
@@ -27,6 +27,8 @@ from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.types.errors import UserError
 
 _IMPORTANCE_CAP = 2.0
+_AMPLE_PACK = 8192
+"""The tokens past which a larger pack gains less than it does to keep the activations."""
 
 
 class Placement:
@@ -68,8 +70,7 @@ class Placement:
         rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
         self.lora = Lora(rank, targets) if rank else None
         self.arch = replace(arch, adapter_scale=config.lora.alpha / rank) if rank else arch
-        usual = "bfloat16" if backend.has_bfloat16 else "float32"
-        self.dtype = jnp.dtype(usual if config.model.dtype == AUTO else config.model.dtype)
+        self.dtype = _compute_type(config.model.dtype, arch, backend)
         self.start_dtype = jnp.dtype("float32")
         if self.lora or (key and not self.trained):  # Its weights never change.
             self.start_dtype = self.dtype
@@ -111,23 +112,38 @@ class Placement:
 
     def memory(self) -> Memory:
         """Of all the models, which update one at a time."""
-        updates = [p.footprint.update(max(p.pack_tokens)) for p in self.peers if p.trained]
+        updates = [p.footprint.update(max(p.pack_tokens), p.remat) for p in self.peers if p.trained]
         largest = max(updates, key=lambda update: sum(update.values()), default={})
         return self._memory([peer.sampler_sizes for peer in self.peers], largest)
+
+    def _update_needs(self, remat: str, tokens: int) -> float:
+        """Returns one device's bytes during the update of a pack of so many `tokens`."""
+        sizes = [peer.sampler_sizes for peer in self.peers]
+        memory = self._memory(sizes, self.footprint.update(tokens, remat))
+        return self._needed(memory, memory.update)
+
+    @cached_property
+    def remat(self) -> str:
+        """The config's, or else `light` if that leaves room for an ample pack, and else `full`."""
+        if (given := self.config.model.remat) != AUTO:
+            return given
+        if not self.backend.memory:
+            return "light"
+        tokens = max(self._packs_with("full"))
+        if self.config.learner.pack_tokens == AUTO:
+            tokens = min(tokens, max(_AMPLE_PACK, self.max_length))
+        fits = self._update_needs("light", tokens) <= USABLE * self.backend.memory
+        return "light" if fits else "full"
 
     @cached_property
     def pack_tokens(self) -> tuple[int, ...]:
         """The config's or the device's, and as many larger ones as the longest call needs."""
+        return self._packs_with(self.remat)
+
+    def _packs_with(self, remat: str) -> tuple[int, ...]:
         given = self.config.learner.pack_tokens
-
-        def needs(tokens: int) -> float:
-            memory = self._memory(
-                [peer.sampler_sizes for peer in self.peers], self.footprint.update(tokens)
-            )
-            return self._needed(memory, memory.update)
-
         if given == AUTO:
-            given = self.backend.pack_tokens(self._work, needs)
+            given = self.backend.pack_tokens(self._work, partial(self._update_needs, remat))
         sizes = list(given)
         while max(sizes) < self.max_length:
             sizes.append(round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
@@ -152,6 +168,11 @@ class Placement:
         pool = given.get("pool_tokens")
         return self.backend.sampler_sizes(self._work, needs, pool)._replace(**given)
 
+    def sizes(self) -> dict[str, Any]:
+        """Returns the sampler's sizes and, for a model that is trained, the update's."""
+        update = {"pack_tokens": self.pack_tokens, "remat": self.remat} if self.trained else {}
+        return self.sampler_sizes._asdict() | update
+
     @property
     def _demand(self) -> int:
         """The tokens of one longest call of each of its roles."""
@@ -169,10 +190,7 @@ class Placement:
 
     def fused_attention(self) -> dict[str, bool]:
         """Where a fused kernel is in use. On a device, that follows a trial of the kernel."""
-        return {
-            "sampler": self.backend.pool_attention(self._work).fused,
-            "update": self.backend.tree_attention(self._work).fused,
-        }
+        return self.backend.fused_attention(self._work)
 
     def sampler_settings(self, vocab: int, stop_ids: tuple[int, ...]) -> SamplerSettings:
         return SamplerSettings(
@@ -182,16 +200,17 @@ class Placement:
             self.max_length,
             self.dtype,
             replica_shape(self.mesh),
-            self.backend.pool_attention(self._work).attention,
+            self.backend.pool_attention(self._work),
             *self.sampler_sizes,
             self.config.sampler.steps_per_dispatch,
             self.backend.runs_ahead,
             self.backend.grouped_product(self._work),
+            joins_weights=not self.backend.is_before_ampere,
         )
 
     @property
     def importance_cap(self) -> float:
-        """In bfloat16, or with a lag, the sampler's distribution is not quite the trainer's."""
+        """In 16 bits, or with a lag, the sampler's distribution is not quite the trainer's."""
         if (given := self.config.loss.importance_cap) != AUTO:
             return given
         return _IMPORTANCE_CAP if self.dtype != jnp.float32 or self.config.rollout.lag else 0.0
@@ -204,8 +223,8 @@ class Placement:
             self.arch,
             vocab,
             self.dtype,
-            config.model.remat,
-            self.backend.tree_attention(self._work).attention,
+            self.remat,
+            self.backend.tree_attention(self._work),
             self.backend.logit_rows,
             LossSettings(
                 objective, config.loss.kl_estimator, self.importance_cap, config.critic.clip
@@ -223,6 +242,14 @@ class Placement:
             shapes,
             param_shardings(shapes, self.arch, self.mesh),
         )
+
+
+def _compute_type(given: str, arch: Architecture, backend: Backend) -> Any:
+    if given == "float16" and not arch.fits_float16:
+        raise UserError(
+            "This family overflows in float16. Set model.dtype to auto, bfloat16 or float32."
+        )
+    return jnp.dtype(backend.usual_dtype(arch) if given == AUTO else given)
 
 
 def _sum(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -49,8 +49,8 @@ def _plan(args: argparse.Namespace) -> None:
     result = {
         "mesh": dict(placement.mesh.shape),
         "dtype": str(placement.dtype),
-        "sizes": _sizes(placement),
-        **({"models": {name: _sizes(own) for name, own in placements.items()}} if others else {}),
+        "sizes": placement.sizes(),
+        **({"models": {name: own.sizes() for name, own in placements.items()}} if others else {}),
         **{when: {k: _gigabytes(v) for k, v in parts.items()} for when, parts in phases},
         "peak_gb": _gigabytes(memory.peak),
         "device_gb": device.gigabytes,
@@ -59,11 +59,6 @@ def _plan(args: argparse.Namespace) -> None:
     for name, own in placements.items() if args.compile else ():
         for figures in compiled_figures(own):
             print(json.dumps(figures | {"model": name} | verdict(figures["peak_gb"])), flush=True)
-
-
-def _sizes(placement: "Placement") -> dict[str, Any]:
-    packs = {"pack_tokens": placement.pack_tokens} if placement.trained else {}
-    return placement.sampler_sizes._asdict() | packs
 
 
 def _gigabytes(size: float) -> float:
@@ -75,7 +70,7 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
     import jax
 
     from jaxagents.backends.backend import Backend
-    from jaxagents.backends.offline import HOPPER, absent_devices
+    from jaxagents.backends.offline import absent_devices
     from jaxagents.backends.placement import Placement
     from jaxagents.config.recipes import build_config
     from jaxagents.config.roles import model_names
@@ -107,7 +102,7 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
     if index is None:
         say("The dense index is not counted, as its size is unknown. Give --passages.")
     backend = Backend(
-        device.platform, limit, device.has_bfloat16, present=False, is_hopper=args.device in HOPPER
+        device.platform, limit, device.has_bfloat16, present=False, is_hopper=device.is_hopper
     )
     needs = Method(config).needs
     placements = {

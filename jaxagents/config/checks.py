@@ -10,8 +10,8 @@ from jaxagents.types.errors import UserError, unknown
 
 _CHOICES = {
     "backend": (AUTO, "accelerator"),
-    "model.dtype": (AUTO, "float32", "bfloat16"),
-    "model.remat": ("none", "light", "full"),
+    "model.dtype": (AUTO, "float32", "bfloat16", "float16"),
+    "model.remat": (AUTO, "none", "light", "full"),
     "role.weights": ("policy", "adapter", "frozen", "earlier", "endpoint"),
     "loss.anchor": ("start", "teacher"),
     "credit.advantage": ("zscore", "mean", "leave_one_out"),

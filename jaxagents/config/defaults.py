@@ -14,7 +14,7 @@ def defaults() -> dict[str, Any]:
         "model": {
             "name": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "dtype": AUTO,
-            "remat": "light",
+            "remat": AUTO,
             "fused_attention": True,
             "replay_routing": True,
         },

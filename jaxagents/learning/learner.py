@@ -15,9 +15,10 @@ from jax.sharding import Mesh
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
 from jaxagents.learning import passes
+from jaxagents.learning.loss_scaling import largest_weight, loss_scales, unscaled
 from jaxagents.learning.losses import Fixed
 from jaxagents.learning.optimizer import Optimizer, TrainState
-from jaxagents.learning.packing import Pack, Sets, Trie, build_tries, sets_of, to_pack
+from jaxagents.learning.packing import Depth, Pack, Sets, Trie, build_tries, sets_of, to_pack
 from jaxagents.learning.passes import PassSettings
 from jaxagents.learning.prepared import Prepared, UpdateStats
 from jaxagents.learning.sequences import slopes
@@ -94,6 +95,8 @@ class Learner:
         self.programs = programs(settings, optimizer, mesh)
         self._mesh, self._arch = mesh, settings.arch
         self._loss, self._is_critic = settings.loss, settings.critic
+        self._attention = settings.attention
+        self._scales_loss = settings.dtype == jnp.float16
         self._buckets = buckets
         self._stream = stream or Stream()
         self.share = partial(hosts.share, among=hosts.of(mesh))
@@ -207,12 +210,15 @@ class Learner:
         start, count = time.thread_time(), len(own_rows(self._mesh))
         tries = build_tries(targets, self._buckets, count, bool(self._arch.delta))
         dispatches = [tries[first : first + count] for first in range(0, len(tries), count)]
-        needed = [(max(trie.size for trie in some), *sets_of(some)) for some in dispatches]
+        needed = list(map(_shapes_of, dispatches))
         self.packing_seconds += time.thread_time() - start
-        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=(0, *Sets()))):
-            start, (size, *sets) = time.thread_time(), map(max, zip(*shapes, strict=True))
+        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=_shapes_of([]))):
+            start = time.thread_time()
+            size, depth, *sets = map(max, zip(*shapes, strict=True))
             some = dispatches[number] if number < len(dispatches) else []
             pack = to_pack(some, count, [fitting(size, self._buckets)], Sets(*sets), self._arch)
+            if bucket := self._attention.depth_bucket(depth):
+                pack = pack._replace(depth=Depth(bucket))
             self.packing_seconds += time.thread_time() - start
             yield some, pack
 
@@ -225,17 +231,35 @@ class Learner:
         by_sequence = self._loss.objective.is_sequence_level and not self._is_critic
         of_rule = [self._set_slopes(overlay(base, params), batch)] if by_sequence and batch else []
 
-        def add_pack(grads: Params, prepared: Prepared) -> tuple[Params, jax.Array]:
-            grads, loss, (log_probs, clipped) = self.programs.accumulate(
-                with_entropy, params, grads, prepared.pack, prepared.fixed, base
+        def add_pack(scale: Any, grads: Params, prepared: Prepared) -> tuple[Params, tuple]:
+            grads, loss, scores = self.programs.accumulate(
+                with_entropy, params, grads, prepared.pack, prepared.fixed, base, scale
             )
+            return grads, (loss, *scores)
+
+        def summed(scale: Any = None) -> tuple[Params, list[tuple]]:
+            add = partial(add_pack, scale)
+            return dispatch("gradient", self._stream.sum, add, batch, self.programs.zeros)
+
+        grads, results = self._with_loss_scale(summed, batch) if self._scales_loss else summed()
+        for prepared, (_, log_probs, clipped) in zip(batch, results, strict=True):
             prepared.log_probs.append(log_probs)
             if not by_sequence:
                 prepared.clipped.append(clipped)
-            return grads, loss
+        return grads, [*(loss for loss, _, _ in results), *of_rule]
 
-        grads, losses = dispatch("gradient", self._stream.sum, add_pack, batch, self.programs.zeros)
-        return grads, [*losses, *of_rule]
+    def _with_loss_scale(
+        self, summed: Callable[[Any], tuple[Params, list[tuple]]], batch: Sequence[Prepared]
+    ) -> tuple[Params, list[tuple]]:
+        """Sums the gradient at the largest loss scale at which it is finite, or else the least."""
+        weight = max(self.share(largest_weight([prepared.rows for prepared in batch])))
+        scales = loss_scales(weight)
+        while True:
+            grads, results = summed(scale := scales.pop(0))
+            grads, is_finite = unscaled(grads, scale)
+            if is_finite or not scales:
+                return grads, results
+            del grads  # Two gradients may not fit.
 
     def _set_slopes(self, params: Params, batch: Sequence[Prepared]) -> float:
         """The scoring pass of a sequence-level rule. Returns its loss over all hosts."""
@@ -246,6 +270,13 @@ class Learner:
             one.fixed = one.fixed._replace(slope=from_each_host(slope, self._mesh))
             one.clipped.append(clipped)
         return sum(self.share(loss))
+
+
+def _shapes_of(tries: Sequence[Trie]) -> tuple[int, ...]:
+    """Returns what a pack needs for these tries: its length, its depth, and then its `Sets`."""
+    size = max((trie.size for trie in tries), default=0)
+    depth = max((max(trie.positions) + 1 for trie in tries), default=0)
+    return size, depth, *sets_of(tries)
 
 
 def _split(

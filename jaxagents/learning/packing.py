@@ -45,6 +45,11 @@ class Sets(NamedTuple):
     mask_bytes: int = 0
 
 
+@jax.tree_util.register_static
+class Depth(int):
+    """A bound on a pack's calls, in tokens. Like a shape, it is part of the compiled program."""
+
+
 class Pack(NamedTuple):
     """One dispatch: a trie for each device that holds different data."""
 
@@ -56,6 +61,7 @@ class Pack(NamedTuple):
     chunks: Any = None  # the `Layout` of each trie, for a model with recurrent layers
     routes: Any = None  # [tries, length, layers, chosen]: the sampler's experts, or -1
     masks: Any = None  # [tries, n, bytes]: those that grammars gave. The first allows all
+    depth: Depth | None = None  # for an attention whose shapes follow it
 
 
 @dataclass

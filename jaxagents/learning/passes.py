@@ -64,7 +64,7 @@ def trained_shapes(settings: PassSettings) -> Params:
 def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
     arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
     context = Context(
-        settings.attention(pack.ends, pack.positions),
+        settings.attention(pack.ends, pack.positions, pack.depth),
         tree_delta(arch.delta, mesh, pack.chunks) if arch.delta else None,
         GroupedExperts(settings.grouped, mesh),
         partial(gathered, arch, mesh, settings.dtype),
@@ -146,8 +146,12 @@ def accumulate(
     pack: Pack,
     fixed: Fixed,
     base: Params | None = None,
+    loss_scale: jax.Array | None = None,
 ) -> tuple[Params, jax.Array, tuple]:
-    """Adds a pack's gradient to `grads`. Also returns its loss, and its rows' scores and clips."""
+    """Adds a pack's gradient to `grads`. Also returns its loss, and its rows' scores and clips.
+
+    A `loss_scale` multiplies the gradient, and not the loss that is returned.
+    """
     hidden, pull_back = jax.vjp(
         lambda own: _hidden_rows(settings, mesh, overlay(base, own), pack), params
     )
@@ -159,7 +163,8 @@ def accumulate(
         lambda x: x[None] if devices == 1 else jnp.zeros((devices, *x.shape)), so_far
     )
     head = _head(settings, mesh, overlay(base, params))
-    through_head = partial(_through_head, settings, with_entropy, _Chunks(settings, pack), head)
+    chunks = _Chunks(settings, pack)
+    through_head = partial(_through_head, settings, with_entropy, chunks, head, loss_scale)
     loss, scores, d_hidden, d_head = _on_each(
         mesh, through_head, (hidden, pack.rows, pack.masks, fixed, d_head)
     )
@@ -178,6 +183,7 @@ def _through_head(
     with_entropy: bool,
     chunks: _Chunks,
     head: jax.Array,
+    loss_scale: jax.Array | None,
     tries: tuple[jax.Array, Rows, Any, Fixed, Params],
 ) -> tuple[jax.Array, tuple, jax.Array, Params]:
     """One device's loss [1] and scores, and the gradients of its hidden states and head [1, ...].
@@ -203,10 +209,10 @@ def _through_head(
 
     def one_chunk(index: jax.Array, totals: tuple) -> tuple:
         loss, scores, d_hidden, d_head = totals
-        states, *others = chunks.get((hidden, rows, fixed), index)
-        (more, own), (d_states, d_more) = jax.value_and_grad(
-            chunk_loss, argnums=(0, 1), has_aux=True
-        )(states, trained_head, *others)
+        states, own_rows, own_fixed = chunks.get((hidden, rows, fixed), index)
+        loss_of = partial(chunk_loss, rows=own_rows, fixed=own_fixed)
+        more, pull_back, own = jax.vjp(loss_of, states, trained_head, has_aux=True)
+        d_states, d_more = pull_back(jnp.ones_like(more) if loss_scale is None else loss_scale)
         d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
         return (
             loss + more,

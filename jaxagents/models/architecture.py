@@ -73,6 +73,8 @@ class Architecture:
     """On top of the usual 1 / sqrt(head_size)."""
     experts: Experts | None = None
     delta: DeltaNet | None = None
+    fits_float16: bool = True
+    """False for a family whose published weights are known to overflow in float16."""
     adapter_scale: float = 1.0
     """LoRA's alpha over its rank, for weights that have an adapter."""
 

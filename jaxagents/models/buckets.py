@@ -10,6 +10,11 @@ def fitting(size: int, buckets: Sequence[int]) -> int:
     return min(bucket for bucket in buckets if bucket >= size)
 
 
+def length_buckets(longest: int) -> list[int]:
+    """Returns 512, 1024, ... and last `longest`, for shapes that follow the calls' lengths."""
+    return [*(2**n for n in range(9, (longest - 1).bit_length())), longest]
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 

@@ -70,7 +70,7 @@ def _qwen3_moe(config: Config) -> Architecture:
         config.get("norm_topk_prob", False),
     )
     dense, step = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step", 1)
-    arch = replace(_mistral(config), qk_norm=True, experts=experts)
+    arch = replace(_mistral(config), qk_norm=True, experts=experts, fits_float16=False)
     return _changed(arch, lambda layer: layer not in dense and (layer + 1) % step == 0, sparse=True)
 
 
@@ -87,6 +87,7 @@ def _gemma3(config: Config) -> Architecture:
         output_norms=True,
         embed_scale=arch.width**0.5,
         query_scale=(arch.head_size / config["query_pre_attn_scalar"]) ** 0.5,
+        fits_float16=False,
     )
 
 
@@ -100,7 +101,12 @@ def _qwen3_5(config: Config) -> Architecture:
     )
     delta = DeltaNet(*(config[f"linear_{name}"] for name in sizes))
     arch = replace(
-        _llama(config), qk_norm=True, norms_add_one=True, gated_attention=True, delta=delta
+        _llama(config),
+        qk_norm=True,
+        norms_add_one=True,
+        gated_attention=True,
+        delta=delta,
+        fits_float16=False,
     )
     interval = config.get("full_attention_interval", 4)
     linear = _of_type(config, _LINEAR, lambda layer: (layer + 1) % interval > 0)

@@ -28,6 +28,11 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence 
     return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
 
 
+def one_device_mesh() -> Mesh:
+    """Returns a mesh of this host's first device, for work that involves no other."""
+    return make_mesh(devices=jax.local_devices()[:1])
+
+
 def make_meshes(
     data: int, fsdp: int, tensor: int, sampler_devices: int, devices: Sequence = ()
 ) -> tuple[Mesh, Mesh]:
@@ -92,8 +97,10 @@ def replica_meshes(mesh: Mesh) -> list[Mesh]:
     return [Mesh(devices, AXES) for devices in here]
 
 
-def replica_shape(mesh: Mesh) -> AbstractMesh:
+def replica_shape(mesh: Mesh | AbstractMesh) -> AbstractMesh:
     """A sampler's mesh without its devices, so that all of them share their traced programs."""
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh((1, 1, mesh.shape["tensor"]), AXES)
     return Mesh(mesh.devices[:1, :1], AXES).abstract_mesh
 
 

@@ -6,10 +6,9 @@ blocks that hold an ancestor. No tokens x tokens array exists, forward or backwa
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,33 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxagents.models.layer import KEPT, Attend
 from jaxagents.models.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
 
-TreeAttention = Callable[[jax.Array, jax.Array], Attend]
-"""From a pack's `ends` and `positions`, each [tries, tokens], to the attention of its layers."""
+
+class TreeAttention(Protocol):
+    """Lays out the attention of a pack. It must hash, as it is part of a compiled program."""
+
+    def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
+        """Returns the layers' attention for `ends` and `positions`, each [tries, tokens]."""
+        ...
+
+    def depth_bucket(self, depth: int) -> int | None:
+        """Returns the `depth` to give for a pack whose longest call has so many tokens.
+
+        Each is a compiled program. None if one program suits all packs.
+        """
+        ...
 
 
 @dataclass(frozen=True)
 class BlockwiseAttention:
-    """It needs no fused kernel, and its trip counts depend on the data."""
+    """The update's attention on a CPU. Its trip counts depend on the data."""
 
     block: int
 
-    def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
+    def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
         return tree_attention(ends, positions, math.gcd(self.block, ends.shape[1]))
+
+    def depth_bucket(self, depth: int) -> None:
+        return None
 
 
 class _Blocks(NamedTuple):

@@ -1,4 +1,4 @@
-"""Tree attention around a fused kernel.
+"""Tree attention around a kernel, which is a fused one or plain JAX.
 
 In a trie laid out depth first, a block of tokens sees only itself and the ancestors of its first
 token. So each block gets a window of keys: its own, then those ancestors', nearest first. The
@@ -6,39 +6,33 @@ windows are one batch for the kernel. Their masks grow with the pack times the l
 shapes and trip counts are static.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxagents.models.buckets import round_up
+from jaxagents.models.buckets import fitting, length_buckets, round_up
 from jaxagents.models.decoder import REMAT_POLICIES
 from jaxagents.models.kernels import Kernels
-from jaxagents.models.layer import Attend
+from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.layer import KEPT, Attend
 from jaxagents.models.sharding import ROWS
 
 _LANES = 128
-_BLOCK = 1024
+BLOCK = 1024
 """A smaller block wastes fewer products on hidden pairs, and copies its ancestors more often."""
 _MASK_SIZE = 2**28
 """The blocks go in as many turns as keep a turn's mask under this."""
+_PORTABLE_BLOCK = 256
+_PORTABLE_SCORES = 2**26
+"""Plain JAX holds every head's scores for a turn, in float32 and several times over."""
 
 # The backward pass gathers the windows again, as they are several times the pack.
 _keeping_only_results = partial(jax.checkpoint, policy=REMAT_POLICIES["light"], prevent_cse=False)
-
-
-def window_shape(
-    tokens: int, depth: int, block: int = _BLOCK, mask_size: int = _MASK_SIZE
-) -> tuple[int, int, int]:
-    """For a device's tokens: the blocks of one turn, and the tokens of a block and of a window."""
-    block = min(block, round_up(tokens, _LANES))
-    blocks = -(-tokens // block)
-    window = block + round_up(min(depth, (blocks - 1) * block), min(block, 512))
-    fit = max(mask_size // (block * window), 1)
-    return max(n for n in range(1, min(fit, blocks) + 1) if blocks % n == 0), block, window
 
 
 class _Windows(NamedTuple):
@@ -50,16 +44,42 @@ class _Windows(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowedAttention:
+    """The update's attention on an accelerator."""
+
     kernels: Kernels
     mesh: Mesh
     heads_axis: str | None
     """The mesh axis that splits the heads."""
     depth: int
     """The longest call."""
-    block: int = _BLOCK
+    block: int = BLOCK
     mask_size: int = _MASK_SIZE
+    is_portable: bool = False
+    """Whether the kernel is plain JAX, which scores a whole window whatever its length."""
 
-    def __call__(self, ends: jax.Array, positions: jax.Array) -> Attend:
+    @classmethod
+    def portable(
+        cls, mesh: Mesh, heads_axis: str | None, depth: int, heads: int
+    ) -> "WindowedAttention":
+        """Returns one that needs no fused kernel, for a device that holds so many query `heads`."""
+        mask_size = _PORTABLE_SCORES // heads
+        return cls(PLAIN, mesh, heads_axis, depth, _PORTABLE_BLOCK, mask_size, is_portable=True)
+
+    def depth_bucket(self, depth: int) -> int | None:
+        """A fused kernel stops at each window's length, so only plain JAX gains from buckets."""
+        return fitting(depth, length_buckets(self.depth)) if self.is_portable else None
+
+    def shape(self, tokens: int) -> tuple[int, int, int]:
+        """Returns the blocks of one turn, and the tokens of a block and of a window."""
+        block = min(self.block, round_up(tokens, _LANES))
+        blocks = -(-tokens // block)
+        window = block + round_up(min(self.depth, (blocks - 1) * block), min(block, 512))
+        fit = max(self.mask_size // (block * window), 1)
+        return max(n for n in range(1, min(fit, blocks) + 1) if blocks % n == 0), block, window
+
+    def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
+        if depth:
+            return replace(self, depth=depth)(ends, positions)
         rows, heads = PartitionSpec(ROWS), PartitionSpec(ROWS, self.heads_axis)
         on_each = partial(jax.shard_map, mesh=self.mesh, check_vma=False)
         windows = on_each(self._windows, in_specs=rows, out_specs=rows)(ends, positions)
@@ -70,7 +90,7 @@ class WindowedAttention:
 
     def _windows(self, ends: jax.Array, positions: jax.Array) -> _Windows:
         tries, length = ends.shape
-        _, block, window = window_shape(ends.size, self.depth, self.block, self.mask_size)
+        _, block, window = self.shape(ends.size)
         tokens = round_up(ends.size, block)
         index = jnp.arange(tokens)
         ends = ends + length * jnp.arange(tries)[:, None]
@@ -89,7 +109,7 @@ class WindowedAttention:
         self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array, sliding: Any
     ) -> jax.Array:
         tokens, dtype = len(q), q.dtype
-        together, block, _ = window_shape(tokens, self.depth, self.block, self.mask_size)
+        together, block, _ = self.shape(tokens)
 
         @_keeping_only_results
         def turn(kv: list[jax.Array], blocks: tuple[jax.Array, _Windows]) -> jax.Array:
@@ -100,6 +120,8 @@ class WindowedAttention:
                 mask &= depths[:, :block, None] - depths[:, None] < sliding
                 highest = depths[:, :block].min(1) - sliding + 1
                 lengths -= jnp.clip(highest, 0, lengths - block)
+                # The gradient of keys past a length is undefined, and must reach no token.
+                keys = jnp.where(jnp.arange(keys.shape[1]) < lengths[:, None], keys, tokens)
             k, v = (x.at[keys].get(mode="fill", fill_value=0).astype(dtype) for x in kv)
             return self.kernels.masked(queries, k, v, mask, lengths)
 
@@ -108,4 +130,6 @@ class WindowedAttention:
         q = jnp.pad(q, ((0, -tokens % block), (0, 0), (0, 0)))
         blocks = (q.reshape(-1, block, *q.shape[1:]), windows)
         turns = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), blocks)
-        return jax.lax.map(partial(turn, wide), turns).reshape(q.shape)[:tokens]
+        out = jax.lax.map(partial(turn, wide), turns).reshape(q.shape)[:tokens]
+        # A fused kernel marks its own results to be kept.
+        return checkpoint_name(out, KEPT) if self.is_portable else out

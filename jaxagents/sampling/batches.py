@@ -82,4 +82,9 @@ def decode_batch(
         rows.uniforms[:budget, row] = call.uniforms[drawn : drawn + budget]
         if request.weights in adapters:
             rows.adapters[row, adapters.index(request.weights)] = True
-    return rows, settings.attention.plan_decoding(calls, size)
+    # A cut that no row asks for is left out of the program.
+    rows = rows._replace(
+        top_k=rows.top_k if rows.top_k.any() else None,
+        top_p=rows.top_p if (rows.top_p < 1).any() else None,
+    )
+    return rows, settings.attention.plan_decoding(calls, size, steps)

@@ -1,24 +1,53 @@
-"""From a row's logits to its next token."""
+"""Turns a row's logits into its next token."""
 
 import jax
 import jax.numpy as jnp
 
+_BITS_A_PASS = 4
+
 
 def truncated(
-    logits: jax.Array, top_k: jax.Array, top_p: jax.Array, candidates: int
+    logits: jax.Array, top_k: jax.Array | None, top_p: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """Logits without the tokens that are cut off, and the probability that the others had.
+    """Cuts off the unlikely tokens, without a sort. As in transformers, top-p follows top-k.
 
-    As in transformers, top-p follows top-k and ties stay. A row's `top_k` is 0 or at most
-    `candidates`, and a row with only a `top_p` needs the whole vocabulary among them.
+    Args:
+        logits: [rows, vocabulary], in float32.
+        top_k: [rows], where 0 is off. None if it is off in every row.
+        top_p: [rows], where 1 is off. None if it is off in every row.
+
+    Returns:
+        The logits with minus infinity for each token that is cut off, and [rows] the probability
+        that the other tokens had. A token that ties with one that stays also stays.
     """
-    best = jax.lax.top_k(logits, min(candidates, logits.shape[1]))[0]
-    in_k = (jnp.arange(best.shape[1]) < top_k[:, None]) | (top_k[:, None] == 0)
-    shares = jax.nn.softmax(best, where=in_k)
-    kept = in_k & ((shares.cumsum(-1) - shares < top_p[:, None]) | (top_p[:, None] == 1))
-    least = jnp.where((top_k > 0) | (top_p < 1), jnp.where(kept, best, jnp.inf).min(-1), -jnp.inf)
-    cut = jnp.where(logits >= least[:, None], logits, -jnp.inf)
+    cut = logits
+    if top_k is not None:
+        stays = _likeliest(cut, jnp.ones_like(cut), top_k)
+        cut = jnp.where(stays | (top_k == 0)[:, None], cut, -jnp.inf)
+    if top_p is not None:
+        stays = _likeliest(cut, jax.nn.softmax(cut), top_p)
+        cut = jnp.where(stays | (top_p == 1)[:, None], cut, -jnp.inf)
     return cut, jnp.exp(jax.nn.logsumexp(cut, -1) - jax.nn.logsumexp(logits, -1))
+
+
+def _likeliest(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Array:
+    """Marks the fewest top tokens of each row whose weights reach its `goal`, or else all.
+
+    It finds the highest threshold that leaves so much weight, a few bits at a time from the top.
+    That is exact, and takes eight passes over the logits.
+    """
+    bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
+    ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # In the floats' order.
+
+    def refine(threshold: jax.Array, unit: jax.Array) -> tuple[jax.Array, None]:
+        # Separate sums of the same arrays fuse into one pass.
+        tried = [threshold + digit * unit for digit in range(1, 2**_BITS_A_PASS)]
+        reached = [jnp.where(ranks >= x[:, None], weights, 0).sum(-1) >= goal for x in tried]
+        return threshold + unit * jnp.stack(reached).sum(0, dtype=jnp.uint32), None
+
+    units = jnp.uint32(1) << jnp.arange(0, 32, _BITS_A_PASS, dtype=jnp.uint32)[::-1]
+    threshold, _ = jax.lax.scan(refine, jnp.zeros(len(logits), jnp.uint32), units)
+    return ranks >= threshold[:, None]
 
 
 def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array:

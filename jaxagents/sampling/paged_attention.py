@@ -10,20 +10,18 @@ plain code takes the few tokens at its edges.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxagents.models.kernels import Kernels, Partial, plain
 from jaxagents.models.softmax import fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pool import LayerPool, Span, Tokens
-from jaxagents.sampling.prefix_cache import SCRATCH
+from jaxagents.sampling.pages import PoolInPages, tokens_in
+from jaxagents.sampling.pool import LayerPool, Span, Tokens, in_sight
 
 TOGETHER = 8
 """The most rows that read a prefix together."""
@@ -45,34 +43,18 @@ class DecodingReads(NamedTuple):
     paths: Any  # [rows, width]: all its pages
 
 
-@dataclass(frozen=True)
-class PagedAttention:
+@dataclass(frozen=True, kw_only=True)
+class PagedAttention(PoolInPages):
+    """The sampler's attention on a device with fused kernels."""
+
     kernels: Kernels
-    mesh: AbstractMesh
-    heads_axis: str | None
-    max_length: int
-    tile: int = 128
-
-    @property
-    def page(self) -> int:
-        return self.kernels.page
-
-    def page_shape(self, kv_heads: int, size: int) -> tuple[int, ...]:
-        return kv_heads, self.page, size
-
-    def cut(self, spans: Sequence[Span]) -> list[list[Span]]:
-        return [
-            [Span(call, first, min(first + self.tile, stop))]
-            for call, start, stop in spans
-            for first in range(start, stop, self.tile)
-        ]
 
     def plan_prefill(self, tiles: Sequence[Sequence[Span]], count: int) -> Tables:
         lengths = np.zeros(count, np.int32)
         lengths[: len(tiles)] = [span.start for (span,) in tiles]
         return Tables(self._table([span.call.held.prefix for (span,) in tiles], count), lengths)
 
-    def plan_decoding(self, calls: Sequence[LiveCall], rows: int) -> DecodingReads:
+    def plan_decoding(self, calls: Sequence[LiveCall], rows: int, steps: int) -> DecodingReads:
         paths = [call.held.pages for call in calls]
         table, count = self._table(paths, rows), max(rows // 2, 1)
         common = Tables(self._table([], count), np.zeros(count, np.int32))
@@ -86,29 +68,12 @@ class PagedAttention:
         own = [path[n // self.page :] for path, n in zip(paths, skipped.tolist(), strict=False)]
         return DecodingReads(common, members, seats, self._table(own, rows), skipped, table)
 
-    def _table(self, paths: Sequence[np.ndarray], rows: int) -> np.ndarray:
-        table = np.full((rows, -(-self.max_length // self.page)), SCRATCH, np.int32)
-        for row, path in zip(table, paths, strict=False):
-            row[: len(path)] = path
-        return table
-
-    def attend(
+    def _attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> tuple[jax.Array, LayerPool]:
-        heads = PartitionSpec(None, self.heads_axis)
-        specs: dict[str, Any] = {"in_specs": (*[heads] * 4, PartitionSpec()), "out_specs": heads}
-        on_each = jax.shard_map(
-            partial(self._on_device, window), mesh=self.mesh, check_vma=False, **specs
-        )
-        return on_each(q, k, v, pool, tokens)
-
-    def _on_device(
-        self, window: int, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
-    ) -> tuple[jax.Array, LayerPool]:
-        pool = LayerPool(_write(pool.keys, tokens.slots, k), _write(pool.values, tokens.slots, v))
+    ) -> jax.Array:
         reads = tokens.reads
         if 0 < window < self.max_length:
-            return self._in_window(window, q, k, v, pool, tokens), pool
+            return self._in_window(window, q, k, v, pool, tokens)
         if isinstance(reads, DecodingReads):
             lengths = tokens.positions + 1 - reads.skipped
             own = _in_rows(self._read(q[:, None], pool, Tables(reads.own, lengths)))
@@ -119,7 +84,7 @@ class PagedAttention:
             own = _in_rows(self.kernels.causal(q, k, v))
             earlier = _in_rows(self._read(q, pool, reads))
             counts = jnp.repeat(reads.lengths, self.tile)
-        return _merge(own, earlier, counts > 0), pool
+        return _merge(own, earlier, counts > 0)
 
     def _in_window(
         self, window: int, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
@@ -146,12 +111,10 @@ class PagedAttention:
         )
         behind = own[..., None] - jnp.concatenate([edge, own], 1)[:, None]
         k, v = (
-            jnp.concatenate(
-                [jax.lax.collapse(x[pages_from(first, count)].swapaxes(2, 3), 1, 3), new], 1
-            )
+            jnp.concatenate([tokens_in(x, pages_from(first, count)), new], 1)
             for x, new in zip(pool, (k, v), strict=True)
         )
-        edges = plain.attend(q, k, v, (behind >= 0) & (behind < window))
+        edges = plain.attend(q, k, v, in_sight(behind, window))
         return _merge(_in_rows(edges), _in_rows(whole), jnp.repeat(lengths > 0, rows))
 
     def _read(self, q: jax.Array, pool: LayerPool, tables: Tables) -> Partial:
@@ -170,13 +133,6 @@ def _in_rows(part: Partial) -> Partial:
 def _merge(own: Partial, earlier: Partial, has_earlier: jax.Array) -> jax.Array:
     share = jnp.where(has_earlier[:, None, None], jax.nn.sigmoid(earlier[1] - own[1]), 0)
     return (own[0] * (1 - share) + earlier[0] * share).astype(own[0].dtype)
-
-
-def _write(pool: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    """It scatters rows of a flat view, since XLA would transpose the pool for any other scatter."""
-    _, heads, page, size = pool.shape
-    rows = (slots[:, None] // page * heads + jnp.arange(heads)) * page + slots[:, None] % page
-    return pool.reshape(-1, size).at[rows.ravel()].set(new.reshape(-1, size)).reshape(pool.shape)
 
 
 def _groups(table: np.ndarray) -> list[tuple[list[int], int]]:

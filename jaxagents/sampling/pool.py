@@ -27,8 +27,8 @@ class Span(NamedTuple):
 class Tokens(NamedTuple):
     """The tokens of one pass through the layers."""
 
-    positions: jax.Array
-    slots: jax.Array
+    positions: Any
+    slots: Any
     """Where each one's key and value go: its page times the page's size, plus its place in it."""
     reads: Any
     """What `plan_prefill` or `plan_decoding` gave."""
@@ -57,8 +57,8 @@ class PoolAttention(Protocol):
         """The reads of `count` tiles. Those past `tiles` are padding."""
         ...
 
-    def plan_decoding(self, calls: Sequence[LiveCall], rows: int) -> Any:
-        """The reads of `rows` rows, for as long as they decode. Those past `calls` are padding."""
+    def plan_decoding(self, calls: Sequence[LiveCall], rows: int, steps: int) -> Any:
+        """The reads of `rows` rows, for their next `steps`. Those past `calls` are padding."""
         ...
 
     def attend(
@@ -69,6 +69,11 @@ class PoolAttention(Protocol):
         A token sees the last `window` of its path, or with 0 all of it.
         """
         ...
+
+
+def in_sight(behind: jax.Array, window: int) -> jax.Array:
+    """Says whether a token sees one that is so far `behind` it. A `window` of 0 is none."""
+    return (behind >= 0) & (behind < window) if window else behind >= 0
 
 
 def slots_in(pages: np.ndarray, start: int, stop: int, page: int) -> np.ndarray:

@@ -50,8 +50,11 @@ class SamplerSettings:
     runs_ahead: bool = False
     """Whether the next dispatch starts before the host has dealt with the replies of this one."""
     grouped: GroupedProduct = plain.grouped
-    candidates: int = 0
-    """How many of the likeliest tokens top-k and top-p look at. Zero if no row truncates."""
+    joins_weights: bool = True
+    """Whether XLA may join matrices that multiply the same input into one.
+
+    On a GPU from before Ampere, decoding would then hold a copy of them, which is half the model.
+    """
 
     @property
     def pages(self) -> int:
@@ -79,8 +82,8 @@ class DecodeRows(NamedTuple):
     positions: Any  # [rows]
     budgets: Any  # [rows]: tokens to draw at most; 0 for padding
     temperatures: Any  # [rows]
-    top_k: Any  # [rows]
-    top_p: Any  # [rows]
+    top_k: Any  # [rows], or None if no row has one
+    top_p: Any  # the same
     ignore_eos: Any  # [rows]
     states: Any  # [rows]: slots, for a model with recurrent layers
     adapters: Any  # as in a prefill
@@ -206,14 +209,21 @@ def prefill(
     return _forward(settings, weights, pool, rows.tokens, tokens, rows.adapters, rows.tiles)[1:]
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=2)
-def decode(
+@cache
+def decoding(joins_weights: bool) -> Any:
+    """Returns the jitted `_decode`, for settings with that value of `joins_weights`."""
+    options = None if joins_weights else {"xla_gpu_dot_merger_threshold_mb": 0}
+    return jax.jit(_decode, static_argnums=0, donate_argnums=2, compiler_options=options)
+
+
+def _decode(
     settings: SamplerSettings, weights: Params, pool: Pool, rows: DecodeRows, reads: Any
 ) -> tuple[Pool, Drawn, jax.Array]:
-    """The last result is how many tokens each row drew."""
+    """Draws several tokens for each row. The last result is how many tokens each row drew."""
     arch, greedy, picks = settings.arch, rows.temperatures == 0, rows.picking.left > 0
     temperatures = jnp.where(greedy, 1.0, rows.temperatures)
     head, stop_ids = weights[head_name(arch)], jnp.array(settings.stop_ids, jnp.int32)
+    truncates = rows.top_k is not None or rows.top_p is not None
 
     def one_step(state: tuple) -> tuple:
         step, ids, live, picking, pool, drawn, counts = state
@@ -226,8 +236,8 @@ def decode(
             hidden, head, temperatures, picking.allowed(), settings.vocab, rows.masks
         )
         cut, kept = logits, None
-        if settings.candidates:
-            cut, kept = truncated(logits, rows.top_k, rows.top_p, settings.candidates)
+        if truncates:
+            cut, kept = truncated(logits, rows.top_k, rows.top_p)
         ids = draw(cut, rows.uniforms[step], greedy)
         new = Drawn(ids, *log_prob_and_entropy(logits, ids), kept, routes)
         drawn, counts = jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new), counts + live
@@ -238,7 +248,7 @@ def decode(
 
     zeros = jnp.zeros_like(rows.uniforms)
     routes = arch.experts and jnp.zeros((*zeros.shape, arch.layers, arch.experts.chosen), jnp.int16)
-    kept = zeros if settings.candidates else None
+    kept = zeros if truncates else None
     nothing = Drawn(jnp.zeros_like(rows.slots), zeros, zeros, kept, routes)
     counts = jnp.zeros_like(rows.budgets)
     start = (0, rows.tokens, rows.budgets > 0, rows.picking, pool, nothing, counts)

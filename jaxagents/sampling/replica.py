@@ -1,14 +1,13 @@
 """One copy of the sampler: its queue, its live calls and its pool, on its own devices."""
 
 from collections import Counter, deque
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxagents.models.buckets import fitting, set_width
+from jaxagents.models.buckets import fitting
 from jaxagents.models.decoder import Params
 from jaxagents.sampling import programs
 from jaxagents.sampling.batches import decode_batch, prefill_batch, prefill_sizes
@@ -21,6 +20,7 @@ from jaxagents.sampling.routes import RouteLog, as_routes
 from jaxagents.sampling.state_cache import StateCache, Stretch
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.engine import Completion, Request
+from jaxagents.types.errors import UserError
 
 _COPIED_TOGETHER = 32
 
@@ -74,6 +74,8 @@ class Replica:
         calls, results = self._in_flight
         self._in_flight = None
         drawn, counts = jax.device_get(results)
+        if self._settings.dtype == np.float16:
+            _refuse_overflow(drawn.log_probs, counts)
         if self._routes:
             self._routes.fetch()
             drawn = drawn._replace(routes=as_routes(drawn.routes))
@@ -156,14 +158,22 @@ class Replica:
 
     def _decode(self, calls: list[LiveCall]) -> None:
         settings, weights = self._settings, self.weights[calls[0].request.weights]
-        requests = (call.request for call in calls)
-        if most := max(r.top_k or settings.vocab * (r.top_p < 1) for r in requests):
-            settings = replace(settings, candidates=min(set_width(most), settings.vocab))
         size = fitting(len(calls), settings.decode_rows)
         # Come back as soon as the rest fit a smaller bucket, or there is room for the queue.
         smaller = max((rows for rows in settings.decode_rows if rows < size), default=0)
         keep_above = max(smaller, len(calls) * 3 // 4) if self.waiting else smaller
         batch = decode_batch(settings, calls, size, weights.adapters, keep_above)
         state = (settings, weights.params, self._pool)
-        self._pool, *results = dispatch("decode", programs.decode, *state, *batch)
+        decode = programs.decoding(settings.joins_weights)
+        self._pool, *results = dispatch("decode", decode, *state, *batch)
         self._in_flight = (calls, results)
+
+
+def _refuse_overflow(log_probs: np.ndarray, counts: np.ndarray) -> None:
+    """Stops at log-probs [steps, rows] that are not finite, as their tokens would be noise."""
+    was_drawn = np.arange(len(log_probs))[:, None] < counts
+    if not np.isfinite(log_probs[was_drawn]).all():
+        raise UserError(
+            "The model's activations overflow float16. Set model.dtype=float32, or use a device "
+            "that has bfloat16."
+        )

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ class Sampler:
         self,
         settings: SamplerSettings,
         mesh: Mesh,
-        replica: type[Replica] = Replica,
+        replica: Callable[..., Replica] = Replica,
         source: Mesh | None = None,
     ) -> None:
         """`source` has the devices that published weights are on, if those are others."""

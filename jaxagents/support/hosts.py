@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import time
+import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from etils import epath
 from jax._src.distributed import global_state  # JAX has no public way to its key-value store.
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -164,6 +166,20 @@ def meet() -> None:
     share(None)
     if jax.process_count() > 1:
         send({}, range(1, jax.process_count())) if is_first() else send({0: None}, ())
+
+
+def see_one_folder(folder: str) -> bool:
+    """Says whether every host finds, in its `folder`, a file that the first writes in its own."""
+    mark = epath.Path(folder) / share(f".shared-{uuid.uuid4().hex}")[0]
+    if is_first():
+        with suppress(OSError):  # Then no host finds it.
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.write_text("")
+    meet()
+    found = share(mark.exists())
+    if is_first() and found[0]:
+        mark.unlink()
+    return all(found)
 
 
 def agree(**values: Any) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -98,7 +98,7 @@ class Model(Placement):
         if self.chat.vocabulary.size > self.arch.vocab:
             raise UserError(f"The tokenizer in {folder} has more tokens than the model has rows.")
 
-    def sampler(self, replica: type[Replica] = Replica) -> Sampler:
+    def sampler(self, replica: Callable[..., Replica] = Replica) -> Sampler:
         vocabulary = self.chat.vocabulary
         settings = self.sampler_settings(vocabulary.size, vocabulary.stop_ids)
         return Sampler(settings, self.sampler_mesh, replica, self.mesh)
@@ -144,8 +144,10 @@ class Models(dict[str, Model]):
     def check(self) -> None:
         """Refuses what cannot be trained here. Every host must call it."""
         for key, model in self.items():
-            # Hosts may have different room, and must make the same packs.
+            # Hosts may have different room, and must run the same programs.
             model.pack_tokens = tuple(min(hosts.share(model.pack_tokens), key=max))
+            if "full" in hosts.share(model.remat):
+                model.remat = "full"
             if model.lora and model.trained and model.arch.experts:
                 layers, name = (
                     stacks(param_shapes(model.arch)["layers"]),
@@ -161,7 +163,7 @@ class Models(dict[str, Model]):
         if advice := self.main.cramped():
             say(f"Warning: {advice}.")
 
-    def sampler(self, replica: type[Replica] = Replica) -> Engine:
+    def sampler(self, replica: Callable[..., Replica] = Replica) -> Engine:
         if len(self) == 1:
             return self.main.sampler(replica)
         return Samplers({key: model.sampler(replica) for key, model in self.items()})  # type: ignore[return-value]

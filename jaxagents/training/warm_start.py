@@ -119,7 +119,7 @@ def _key(model: Model, calls_of: Callable[[int], list[Call]]) -> str:
     calls = [call for step in _KEYED_STEPS for call in calls_of(step)]
     examples = [(call.prompt, call.reply.ids, call.allowed) for call in calls]
     numerics = (jax.__version__, jax.default_backend(), model.mesh.shape, str(model.dtype))
-    passes = (config.loss.average, config.model.remat, model.pack_tokens, config.backend)
+    passes = (config.loss.average, model.remat, model.pack_tokens, config.backend)
     section = {k: v for k, v in config.warm_start.to_dict().items() if k not in ("source", "eval")}
     source = config.warm_start.source if isinstance(config.warm_start.source, str) else ""
     name = model_names(config)[model.key], model.folder.name

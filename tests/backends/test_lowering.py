@@ -1,4 +1,7 @@
-"""The real GPU and TPU programs, lowered for devices that are not here."""
+"""The real GPU and TPU programs, lowered for devices that are not here.
+
+CI runs these on the oldest JAX that can be installed, and `make test-newest` on the newest.
+"""
 
 import re
 
@@ -44,7 +47,10 @@ def test_every_program_calls_the_fused_kernels(platform, mesh, rank):
         donated = text.count("tf.aliasing_output") + text.count("jax.buffer_donor")
         assert donated == 2 * LAYERS  # The pool.
     backward = "SoftmaxBackward" if platform == "cuda" else "splash_mha_dkv"
-    assert backward in programs["gradient"]
+    calls = [line for line in programs["gradient"].splitlines() if backward in line]
+    assert calls
+    if platform == "cuda":  # The queries', keys' and values' gradients and a workspace: no mask's.
+        assert {line.rpartition("->")[2].count("tensor<") for line in calls} == {4}
     assert not re.search(rf"[<x]{PACK}x{PACK}x", programs["gradient"])
 
 
@@ -52,6 +58,17 @@ def test_without_fused_attention_no_program_calls_a_kernel():
     programs = lowered("cuda", (1, 1, 1), {"model.fused_attention": False})
     assert not any(KERNEL["cuda"] in text for text in programs.values())
     assert not re.search(rf"[<x]{PACK}x{PACK}x", programs["gradient"])
+
+
+@pytest.mark.parametrize("platform", KERNEL)
+def test_portable_sampling_has_no_loop_in_a_layer_and_no_sort_for_top_p(platform):
+    cut = {"model.fused_attention": False, "role.top_p": 0.95, "role.top_k": 50}
+    programs = lowered(platform, (1, 1, 1), cut)
+    assert "stablehlo.while" not in programs["prefill"]
+    layer = programs["decode"].partition("func.func private @_layer")[2].partition("func.func")[0]
+    assert "stablehlo.gather" in layer
+    assert programs["decode"].count("stablehlo.while") == 3  # The steps, and each cut's search.
+    assert not re.search("stablehlo.sort|top_k", re.sub(r"loc\(.*", "", programs["decode"]))
 
 
 def test_a_tpu_gets_ragged_products_whose_rows_do_not_grow_with_the_experts():

@@ -27,7 +27,19 @@ def test_automatic_sizes_fill_the_device_and_fit(recipe):
     assert 0.8 * 59 * GB < small.memory().peak < 59 * GB
     assert large.memory().peak < 130 * GB
     assert large.sampler_sizes.pool_tokens > 2 * small.sampler_sizes.pool_tokens
-    assert (max(large.pack_tokens), max(large.sampler_sizes.decode_rows)) == (32_768, 512)
+    assert max(large.sampler_sizes.decode_rows) == 512
+    assert max(placed(recipe, 130, {"model.remat": "full"}).pack_tokens) == 32_768
+
+
+def test_remat_keeps_the_activations_where_an_ample_pack_of_them_fits():
+    small, large = placed("mhgpo", 59, shape="0.6b"), placed("mhgpo", 59, {"rollout.lag": 1})
+    assert (small.remat, large.remat) == ("light", "full")
+    assert max(small.pack_tokens) >= 8192
+    assert small.memory().peak < 59 * GB
+    assert small.pass_settings(1).remat == "light"
+    assert placed("mhgpo", 130).remat == "light"
+    assert placed("mhgpo", 130, {"learner.pack_tokens": [65_536]}).remat == "full"
+    assert placed("mhgpo", 59, {"model.remat": "full"}, "0.6b").remat == "full"
 
 
 def test_a_users_sizes_hold_and_the_others_follow():
@@ -70,7 +82,7 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: Cpu(memory=2**20))
     with pytest.raises(UserError, match=r"activations takes .* lower learner\.pack_tokens"):
-        train(tmp_path)
+        train(tmp_path, **{"learner.pack_tokens": [16_384]})
     assert not any(tmp_path.iterdir())
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxagents as ja
 from jaxagents.credit.table import Target
 from jaxagents.models.families import read_architecture
-from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.kernels.undefined import STAND_INS
 from jaxagents.models.rope import read_rope
 from jaxagents.models.sharding import heads_axis, make_mesh
 from jaxagents.models.windowed_attention import WindowedAttention
@@ -45,10 +45,11 @@ def folder(request, tmp_path_factory):
 
 
 @on_both_meshes
+@pytest.mark.parametrize("path", ["paged", "portable"])
 @pytest.mark.long
-def test_shared_prefixes_in_pages_are_sampled_as_by_transformers(folder, mesh):
+def test_shared_prefixes_in_pages_are_sampled_as_by_transformers(folder, mesh, path):
     requests = uneven_requests(30)
-    completions = complete(make_sampler(folder, mesh, "paged", decode_rows=(8,)), requests)
+    completions = complete(make_sampler(folder, mesh, path, decode_rows=(8,)), requests)
     assert_scored_as_by_transformers(reference_model(folder), requests, completions)
 
 
@@ -63,7 +64,7 @@ def test_a_forked_trie_gives_the_gradient_of_separate_sequences(folder, mesh, tm
     if mesh != (1, 1, 1):
         devices = make_mesh(*mesh)
         axis = heads_axis(load(folder)[0], devices)
-        settings["attention"] = WindowedAttention(PLAIN, devices, axis, 160, block=32)
+        settings["attention"] = WindowedAttention(STAND_INS, devices, axis, 160, block=32)
     assert_matches_plain(folder, tmp_path, targets, mesh, [256], **settings)
 
 

@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,15 @@ from scipy.special import log_softmax
 from jaxagents.backends.cpu.attention import REPLY_CHUNK, TiledAttention
 from jaxagents.models.kernels import pallas
 from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.kernels.undefined import STAND_INS, marking_undefined
 from jaxagents.models.lora import Lora, init_adapter, merged
 from jaxagents.models.sharding import heads_axis, make_mesh, replica_shape
 from jaxagents.sampling import replica
 from jaxagents.sampling.drawing import draw
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.paged_attention import PagedAttention
+from jaxagents.sampling.portable_attention import PortableAttention
+from jaxagents.sampling.prefix_cache import PrefixCache
 from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.text.chat import Chat
@@ -35,24 +39,26 @@ from tests.checkpoints import (
 
 PAGE = 8
 KERNELS = {
-    "paged": PLAIN._replace(page=PAGE),
-    "pallas": PLAIN._replace(paged=partial(pallas.paged, interpret=True), page=PAGE),
+    "paged": STAND_INS,
+    "pallas": marking_undefined(PLAIN._replace(paged=partial(pallas.paged, interpret=True))),
 }
-on_both_paths = pytest.mark.parametrize("path", ["tiled", "paged"])
+on_every_path = pytest.mark.parametrize("path", ["tiled", "paged", "portable"])
 
 
 def make_sampler(folder, mesh=(1, 1, 1), path="tiled", **settings):
     mesh = make_mesh(*mesh)
     arch, params = load(folder, mesh)
     attention = TiledAttention(160)
+    layout = (replica_shape(mesh), heads_axis(arch, mesh), 160, PAGE, 16)
     if path in KERNELS:
-        axis = heads_axis(arch, mesh)
-        attention = PagedAttention(KERNELS[path], replica_shape(mesh), axis, 160, tile=16)
+        attention = PagedAttention(*layout, kernels=KERNELS[path])
+    elif path == "portable":
+        attention = PortableAttention(*layout)
     sizes = (1024, (8, 16), (64,), 4)
     small = SamplerSettings(
         arch, VOCAB, (END,), 160, jnp.float32, replica_shape(mesh), attention, *sizes
     )
-    sampler = Sampler(replace(small, **{"runs_ahead": path in KERNELS} | settings), mesh)
+    sampler = Sampler(replace(small, **{"runs_ahead": path != "tiled"} | settings), mesh)
     sampler.publish({"policy": params})
     return sampler
 
@@ -104,7 +110,8 @@ def greedy_reference(folder, prompt, length, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "path"), [*((one, "tiled") for one in FAMILIES), ("smollm2", "paged")]
+    ("family", "path"),
+    [*((one, "tiled") for one in FAMILIES), *product(("smollm2", "gemma3"), ("paged", "portable"))],
 )
 @pytest.mark.long
 def test_greedy_replies_match_transformers(family, path, tmp_path):
@@ -124,7 +131,7 @@ def test_the_greedy_reply_of_smollm2_matches_transformers(smollm):
     assert done.ids == greedy_reference(smollm, prompt, 20)
 
 
-@on_both_paths
+@on_every_path
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 1, 2), (1, 1, 4)])
 def test_log_probs_match_transformers_under_continuous_batching(checkpoint, mesh, path):
     requests = uneven_requests(40)
@@ -132,7 +139,7 @@ def test_log_probs_match_transformers_under_continuous_batching(checkpoint, mesh
     assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
 
 
-@pytest.mark.parametrize("path", ["paged", "pallas"])
+@pytest.mark.parametrize("path", ["paged", "pallas", "portable"])
 def test_prompts_that_fork_at_three_depths_match_transformers(checkpoint, path):
     # The forks fall inside pages and between them, and one leaf has more rows than read together.
     stems = [()]
@@ -144,7 +151,7 @@ def test_prompts_that_fork_at_three_depths_match_transformers(checkpoint, path):
     assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
 
 
-@on_both_paths
+@on_every_path
 def test_long_replies_that_start_at_different_times_match_transformers(checkpoint, path):
     # Rows cross the chunks of their replies at different steps, and one prompt is a lone token.
     requests = [
@@ -156,13 +163,38 @@ def test_long_replies_that_start_at_different_times_match_transformers(checkpoin
     assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
 
 
-@on_both_paths
+@on_every_path
 def test_more_calls_than_the_pool_holds_finish_with_the_same_replies(checkpoint, path):
     requests = uneven_requests(60, seed=1)
     cramped = complete(make_sampler(checkpoint, path=path, pool_tokens=160), requests)
     assert_scored_as_by_transformers(reference_model(checkpoint), requests, cramped)
     roomy = complete(make_sampler(checkpoint), requests)
     assert [done.ids for done in cramped] == [done.ids for done in roomy]
+
+
+@pytest.mark.long
+def test_portable_calls_that_grow_past_a_bucket_of_lengths_match_transformers(checkpoint):
+    attention = PortableAttention(replica_shape(make_mesh(fsdp=1)), None, 1100)
+    sizes = {"max_length": 1100, "pool_tokens": 4096, "decode_rows": (2,), "prefill_tokens": (256,)}
+    requests = [Request((7, *range(n, n + 100)) * 5, 24, n, ignore_eos=True) for n in (0, 1)]
+    requests.append(Request(tuple(range(210)) * 5, 24, ignore_eos=True))
+    completions = complete(make_sampler(checkpoint, attention=attention, **sizes), requests)
+    assert_scored_as_by_transformers(reference_model(checkpoint), requests, completions)
+
+
+def test_portable_decoding_is_sized_by_the_mean_length_from_a_few_buckets():
+    attention = PortableAttention(replica_shape(make_mesh(fsdp=1)), None, 4000)
+
+    def pages(*lengths):
+        cache = PrefixCache(1000, attention.page)
+        requests = [Request((1,) * length, 4000 - length) for length in lengths]
+        calls = [
+            LiveCall(one, cache.acquire("", one.prompt[:-1], one.max_tokens)) for one in requests
+        ]
+        return len(attention.plan_decoding(calls, 4, 16).pages)
+
+    assert {pages(*[length] * 4) for length in range(1, 3990, 97)} == {32, 64, 128, 252}
+    assert (pages(3000, 9, 9, 9), pages()) == (64, 252)
 
 
 def test_a_shared_prefix_is_prefilled_once(checkpoint):
@@ -285,7 +317,7 @@ def test_choices_and_free_replies_take_many_tokens_in_one_dispatch(checkpoint, d
         assert [log_prob == 0 for log_prob in done.log_probs] == forced
 
 
-@on_both_paths
+@on_every_path
 def test_adapters_and_their_base_decode_in_one_dispatch(checkpoint, dispatches, path):
     arch, base = load(checkpoint)
 

@@ -1,11 +1,12 @@
 """Top-k and top-p."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 import jaxagents as ja
-from jaxagents.sampling.drawing import truncated
+from jaxagents.sampling.drawing import draw, truncated
 from tests.training.test_training import doors_config
 
 
@@ -15,12 +16,34 @@ def test_the_kept_tokens_are_those_that_transformers_keeps():
 
     cases = [(0, 1.0), (5, 1.0), (0, 0.6), (20, 0.8), (1, 0.9), (0, 0.001), (90, 0.95)]
     logits = np.random.default_rng(0).normal(0, 2, (len(cases), 50)).astype(np.float32)
-    cut, kept = truncated(logits, *map(np.array, zip(*cases, strict=True)), candidates=100)
+    cut, kept = truncated(logits, *map(np.array, zip(*cases, strict=True)))
     for row, (top_k, top_p) in enumerate(cases):
         theirs = TopKLogitsWarper(top_k or 50)(None, torch.tensor(logits[row : row + 1]))
         expected = np.isfinite(TopPLogitsWarper(top_p)(None, theirs)[0].numpy())
         np.testing.assert_array_equal(np.isfinite(cut[row]), expected)
         assert kept[row] == pytest.approx(softmax(logits[row])[expected].sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize("shift", [0, 40, -40])
+def test_draws_with_a_top_p_have_the_distribution_that_transformers_gives(shift):
+    import torch
+    from transformers import TopPLogitsWarper
+
+    logits = (np.random.default_rng(1).normal(0, 3, (1, 20_000)) + shift).astype(np.float32)
+    expected = TopPLogitsWarper(0.95)(None, torch.tensor(logits))[0].softmax(-1).numpy()
+    cut, _ = jax.jit(truncated)(logits, None, np.float32([0.95]))
+    np.testing.assert_array_equal(np.isfinite(cut[0]), expected > 0)
+    uniforms = (np.arange(50_000, dtype=np.float32) + 0.5) / 50_000
+    drawn = jax.lax.map(lambda u: draw(cut, u[None], np.zeros(1, bool))[0], uniforms)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=20_000) / 50_000, expected, atol=3e-5)
+
+
+def test_ties_stay_and_neighbouring_floats_are_told_apart():
+    above = np.nextafter(np.float32(-2), 0)
+    logits = np.float32([[1, 3, 3, 3, -1e30], [-2, above, -2, -5, -1e30]])
+    for top_k, top_p in ((np.array([2, 1]), None), (None, np.float32([0.4, 0.2]))):
+        cut, _ = truncated(logits, top_k, top_p)
+        assert [np.flatnonzero(row).tolist() for row in np.isfinite(cut)] == [[1, 2, 3], [1]]
 
 
 @pytest.mark.long

@@ -17,7 +17,7 @@ import numpy as np
 from jaxagents.models.buckets import round_up
 from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pool import LayerPool, Span, Tokens
+from jaxagents.sampling.pool import LayerPool, Span, Tokens, in_sight
 from jaxagents.sampling.prefix_cache import SCRATCH
 
 CHUNK = 128
@@ -78,7 +78,9 @@ class TiledAttention:
         paths = [[(c.held.prefix[:stop], stop - start) for c, start, stop in t] for t in tiles]
         return _plan_reads(paths, count, self.tile, self._prefill_capacity), None
 
-    def plan_decoding(self, calls: Sequence[LiveCall], rows: int) -> tuple[Reads, Replies]:
+    def plan_decoding(
+        self, calls: Sequence[LiveCall], rows: int, steps: int
+    ) -> tuple[Reads, Replies]:
         room = round_up(self.max_length, REPLY_CHUNK)
         replies = Replies(np.full((rows, room), SCRATCH, np.int32), np.zeros(rows, np.int32))
         for row, call in enumerate(calls):
@@ -129,7 +131,7 @@ def _read_in_tiles(
         slots, depths, on_path = (
             jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, axis=-1) for x in reads[:3]
         )
-        visible = on_path & _in_sight(positions.reshape(tiles, rows, 1) - depths[:, None], window)
+        visible = on_path & in_sight(positions.reshape(tiles, rows, 1) - depths[:, None], window)
         visible = jnp.repeat(visible, q.shape[1] // kv_heads, axis=1)[:, None]
         return softmax.add(queries, *_gather(pool, slots), visible)
 
@@ -151,15 +153,11 @@ def _read_replies(
     def read_chunk(index: jax.Array, softmax: Softmax) -> Softmax:
         first = index * REPLY_CHUNK
         slots = jax.lax.dynamic_slice_in_dim(replies.slots, first, REPLY_CHUNK, axis=-1)
-        visible = _in_sight(last[:, None, None, None] - first - jnp.arange(REPLY_CHUNK), window)
+        visible = in_sight(last[:, None, None, None] - first - jnp.arange(REPLY_CHUNK), window)
         return softmax.add(queries, *_gather(pool, slots), visible)
 
     done = jax.lax.fori_loop(0, last.max() // REPLY_CHUNK + 1, read_chunk, Softmax(*start))
     return Softmax(*(unfold_heads(x, 1)[:, 0] for x in done))
-
-
-def _in_sight(behind: jax.Array, window: int) -> jax.Array:
-    return (behind >= 0) & (behind < window) if window else behind >= 0
 
 
 def _gather(pool: LayerPool, slots: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,11 +1,11 @@
-"""The kernels in plain JAX. They run anywhere, and the fused ones are checked against them."""
+"""The kernels in plain JAX, which run anywhere."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents.models.kernels import Kernels, Partial
 from jaxagents.models.products import precision_for
-from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
+from jaxagents.models.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
 
 
 def masked(
@@ -19,16 +19,22 @@ def causal(q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Partial:
+    """Attends to the keys in `mask` [batch, rows, keys]. All the scores exist at once."""
     kv_heads = k.shape[2]
     queries, keys, values = (fold_heads(x, kv_heads) for x in (q, k, v))
     visible = jnp.repeat(mask, q.shape[2] // kv_heads, axis=1)[:, None]
-    out, log_total = Softmax.empty(queries).add(queries, keys, values, visible).result(q.dtype)
+    scores = masked_scores(queries, keys, visible)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    done = Softmax(peak, weights.sum(-1, keepdims=True), dot("...qk,...kd->...qd", weights, values))
+    out, log_total = done.result(q.dtype)
     return unfold_heads(out, q.shape[1]), unfold_heads(log_total, q.shape[1])
 
 
 def paged(
     q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, lengths: jax.Array
 ) -> Partial:
+    """Loops over the pages, which suits only a CPU. `PortableAttention` serves other devices."""
     page = keys.shape[2]
 
     def read_page(index: jax.Array, softmax: Softmax) -> Softmax:

@@ -1,6 +1,10 @@
-"""Runs a fused kernel beside the plain one, on one device, before a run relies on it."""
+"""Tries the update's kernels on one device before a run relies on them.
 
-from collections.abc import Callable
+Each trial returns what went wrong, or an empty string. `sampling.trial` has the sampler's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,86 +13,135 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents.models.kernels import GroupedProduct, Kernels, plain
-from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.kernels.undefined import marking_undefined
+from jaxagents.models.sharding import one_device_mesh
+from jaxagents.models.windowed_attention import BLOCK, WindowedAttention
 
-_TOLERANCE = 0.02  # A few times bfloat16's grain.
+_TOLERANCE = 0.02  # A few times bfloat16's rounding error.
+_SAMPLED_ROWS = 128
 
 
 class Heads(NamedTuple):
-    """What one device holds of a layer's attention."""
+    """The attention heads of one layer that one device holds."""
 
     queries: int
     keys: int
     size: int
 
 
-def update_fault(kernels: Kernels, heads: Heads) -> str:
-    """Compares outputs and gradients. Empty if they agree."""
-    rng, lengths = np.random.default_rng(0), np.array([256, 300], np.int32)
-    mask = (rng.random((2, 256, 512)) < 0.5) & (np.arange(512) < lengths[:, None, None])
-    d_out, q = _normal(rng, (2, 2, 256, heads.queries, heads.size))
-    k, v = _normal(rng, (2, 2, 512, heads.keys, heads.size))
+def update_fault(
+    kernels: Kernels,
+    heads: Heads,
+    length: int = 2 * BLOCK,
+    windows: Sequence[int] = (0,),
+    dtype: Any = jnp.bfloat16,
+) -> str:
+    """Compares the update's attention, layout and kernel together, with attention by definition.
 
-    def both_ways(kernels: Kernels, mask: Any, lengths: Any, d_out: Any, *inputs: Any) -> Any:
-        out, pull_back = jax.vjp(lambda q, k, v: kernels.masked(q, k, v, mask, lengths), *inputs)
-        d_q, *d_kv = pull_back(d_out)
-        # A kernel need not write past the lengths, as the caller drops those gradients.
-        used = (jnp.arange(512) < lengths[:, None])[..., None, None]
-        return out, d_q, [jnp.where(used, x, 0) for x in d_kv]
+    The trie has a path of `length` tokens, and branches that leave it at several depths. Outputs
+    and gradients are compared for each of the sliding `windows`, where 0 stands for none. Only a
+    sample of the rows has a loss, so that the reference stays small at any length.
+    """
+    ends, depths = _forked_trie(length)
+    rows = np.unique(np.linspace(0, len(ends) - 1, _SAMPLED_ROWS).astype(int))
+    mesh = one_device_mesh()
+    attention = WindowedAttention(marking_undefined(kernels), mesh, None, length)
 
-    return _fault(both_ways, kernels, PLAIN, mask, lengths, d_out, q, k, v)
+    def error(ends: jax.Array, depths: jax.Array, window: jax.Array | None) -> jax.Array:
+        inputs = normal(dtype, *[(len(ends), n, heads.size) for n in (*heads[:2], heads.keys)])
+        visible = (jnp.arange(len(ends)) <= rows[:, None]) & (rows[:, None] < ends)
+        if window is not None:
+            visible &= depths[rows, None] - depths < window
+        attend = partial(attention(ends[None], depths[None]), window=window)
+        out, pull_back = jax.vjp(attend, *inputs)
+        exact, exact_pull_back = jax.vjp(
+            lambda q, k, v: by_definition(q[rows], k, v, visible), *inputs
+        )
+        # The queries are as good as any random numbers for the outputs' gradient.
+        d_rows = inputs[0][rows[::-1]]
+        gradients = pull_back(jnp.zeros_like(out).at[rows].set(d_rows))
+        errors = map(_whole_error, gradients, exact_pull_back(d_rows.astype(exact.dtype)))
+        return jnp.stack([*errors, row_error(out[rows], exact), not_finite(out)])
+
+    # As in the decoder, one program serves all layers, and a layer with no window has a long one.
+    given = [np.int32(window or length) for window in windows] if any(windows) else [None]
+    program = jax.jit(error)
+    return fault_of(lambda: [program(ends, depths, window) for window in given])
 
 
-def sampler_fault(kernels: Kernels, heads: Heads, rows: tuple[int, ...]) -> str:
-    """A kernel may have code of its own for each count of `rows` that read a table together."""
-    rng, page = np.random.default_rng(0), kernels.page
-    table = np.array([[5, 2, 6, 0], [5, 2, 1, 3], [4, 0, 0, 0]], np.int32)
-    lengths = np.array([2 * page + 3, 4 * page, 1], np.int32)
-    pool = list(_normal(rng, (2, 7, heads.keys, page, heads.size)))
-    sharing = heads.queries // heads.keys
-    folded = [_normal(rng, (3, heads.keys, count * sharing, heads.size)) for count in rows]
-    tile = [_normal(rng, (2, max(rows), n, heads.size)) for n in (*heads[:2], heads.keys)]
-
-    def forward(kernels: Kernels, folded: Any, tile: Any, *reads: Any) -> Any:
-        parts = [kernels.causal(*tile), *(kernels.paged(q, *reads) for q in folded)]
-        return [(out, jnp.exp(log_total)) for out, log_total in parts]
-
-    return _fault(forward, kernels, PLAIN, folded, tile, *pool, table, lengths)
+def _forked_trie(length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each token's subtree end and depth, depth first. The last few are padding."""
+    ends, depths = np.full(length, length), np.arange(length)
+    for fork in (length * 7 // 8, length // 2, length // 16):
+        count = min(length - fork, BLOCK // 2 + 37)
+        ends[:fork] = len(ends) + count
+        ends = np.append(ends, np.full(count, len(ends) + count))
+        depths = np.append(depths, fork + np.arange(count))
+    padding = len(ends) + 1 + np.arange(5)
+    return np.append(ends, padding).astype(np.int32), np.append(depths, 0 * padding).astype(
+        np.int32
+    )
 
 
 def grouped_fault(product: GroupedProduct, outputs: int, inputs: int) -> str:
-    """With few rows and with many, in groups that are uneven, and one empty."""
-    rng = np.random.default_rng(0)
-    sizes = [np.array(some, np.int32) for some in ([5, 0, 1, 58], [700, 0, 3, 321])]
+    """Compares an experts' kernel with the plain one, on uneven groups of few rows and of many."""
+
+    def error(sizes: jax.Array, rows: int, outputs: int, inputs: int) -> jax.Array:
+        shapes = (rows, inputs), (len(sizes), outputs, inputs), (rows, outputs)
+        x, weights, d_out = normal(jnp.bfloat16, *shapes)
+
+        def both_ways(product: GroupedProduct) -> tuple[jax.Array, ...]:
+            out, pull_back = jax.vjp(lambda x, weights: product(x, weights, sizes), x, weights)
+            return out, *pull_back(d_out)
+
+        return jnp.stack(list(map(_whole_error, both_ways(product), both_ways(plain.grouped))))
+
+    program = jax.jit(error, static_argnums=(1, 2, 3))
     cases = [
-        (*(_normal(rng, shape) for shape in ((n.sum(), i), (4, o, i), (n.sum(), o))), n)
-        for n in sizes
-        for o, i in ((outputs, inputs), (inputs, outputs))
+        (np.array(sizes, np.int32), sum(sizes), *shape)
+        for sizes in ([5, 0, 1, 58], [700, 0, 3, 321])
+        for shape in ((outputs, inputs), (inputs, outputs))
     ]
-
-    def both_ways(product: GroupedProduct, x: Any, weights: Any, d_out: Any, sizes: Any) -> Any:
-        out, pull_back = jax.vjp(lambda x, weights: product(x, weights, sizes), x, weights)
-        return out, pull_back(d_out)
-
-    return _fault(lambda f, cases: [both_ways(f, *c) for c in cases], product, plain.grouped, cases)
+    return fault_of(lambda: [program(*case) for case in cases])
 
 
-def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return rng.normal(size=shape).astype(jnp.bfloat16)
+def normal(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Returns a seeded random array of each shape."""
+    sizes = list(map(math.prod, shapes))
+    # One draw compiles far sooner than one for each array, and the barrier keeps it from being
+    # compiled again into each use.
+    numbers = jax.random.normal(jax.random.key(0), (sum(sizes),)).astype(dtype)
+    parts = jnp.split(jax.lax.optimization_barrier(numbers), np.cumsum(sizes)[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _fault(function: Callable[..., Any], fused: Any, plain: Any, *inputs: Any) -> str:
+def by_definition(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    """Returns JAX's own attention in float32, for `visible` [rows, keys] and no batch."""
+    q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    return jax.nn.dot_product_attention(q, k, v, mask=visible[None], implementation="xla")
+
+
+def row_error(result: jax.Array, exact: jax.Array) -> jax.Array:
+    """Returns each row's relative error at its worst, so that one wrong row among many shows."""
+    return jax.vmap(_whole_error)(result, exact).max() + not_finite(result)
+
+
+def not_finite(result: jax.Array) -> jax.Array:
+    """Returns an infinite error if any number is NaN or infinite, and else none."""
+    return jnp.where(jnp.isfinite(result).all(), 0, jnp.inf)
+
+
+def _whole_error(result: jax.Array, exact: jax.Array) -> jax.Array:
+    result, exact = result.astype(jnp.float32), exact.astype(jnp.float32)
+    return jnp.linalg.norm(result - exact) / jnp.linalg.norm(exact)
+
+
+def fault_of(measure: Callable[[], Sequence[jax.Array]]) -> str:
+    """Runs a function that returns relative errors, and words any that is too large."""
     try:
-        worst = float(jax.jit(partial(_worst_error, function, fused, plain))(*inputs))
+        worst = np.max([np.max(np.asarray(errors)) for errors in measure()])
     except Exception as error:  # Each driver and compiler has errors of its own.
         return f"failed: {error}"
+    if not np.isfinite(worst):
+        return "lets an undefined result through."
     return "" if worst < _TOLERANCE else f"is off by {worst:.1%}."
-
-
-def _worst_error(function: Callable[..., Any], fused: Any, plain: Any, *inputs: Any) -> jax.Array:
-    def error(fused: jax.Array, plain: jax.Array) -> jax.Array:
-        fused, plain = fused.astype(jnp.float32), plain.astype(jnp.float32)
-        return jnp.linalg.norm(fused - plain) / jnp.linalg.norm(plain)
-
-    errors = jax.tree.map(error, function(fused, *inputs), function(plain, *inputs))
-    return jnp.stack(jax.tree.leaves(errors)).max()

@@ -13,9 +13,10 @@ import pytest
 from jaxagents.backends.backend import Backend
 from jaxagents.backends.compiling import traced_programs
 from jaxagents.backends.hlo import Program
-from jaxagents.backends.offline import absent_devices
+from jaxagents.backends.offline import absent_devices, compile_offline
 from jaxagents.backends.placement import Placement
 from jaxagents.cli import main
+from jaxagents.cli.bench.shapes import QWEN3_1_7B
 from jaxagents.config.recipes import build_config
 from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
@@ -27,16 +28,17 @@ LAYERS = 3
 
 @pytest.fixture(autouse=True)
 def compiler():
-    assert find_spec("jax_cuda13_plugin"), "These need the extra `compile`: run make test-compile."
+    plugins = [find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)]
+    assert any(plugins), "These need the extra `compile`: run make test-compile."
 
 
-def compiled(program, devices):
+def compiled(program, devices, **overrides):
     arch = read_architecture(MODEL_OF["0.6b"] | {"num_hidden_layers": LAYERS})
     mesh = make_mesh(devices=absent_devices("h100", devices))
     placement = Placement(
-        build_config("mhgpo"), arch, mesh, Backend("gpu", 60 << 30, present=False), ()
+        build_config("mhgpo", overrides), arch, mesh, Backend("gpu", 60 << 30, present=False), ()
     )
-    return dict(traced_programs(placement))[program].lower().compile(), placement
+    return compile_offline(dict(traced_programs(placement))[program]), placement
 
 
 @pytest.mark.parametrize(("program", "loops"), [("prefill", 0), ("decode", 1)])
@@ -69,10 +71,46 @@ def test_weights_are_gathered_in_bfloat16_twice_a_layer_and_the_head_once():
     assert 1 <= outside / (2 * arch.vocab * arch.width) <= 2  # The head is the embedding too.
 
 
-def test_decoding_moves_little_more_than_it_must():
+@pytest.mark.parametrize(("program", "loops"), [("prefill", 0), ("decode", 1)])
+def test_portable_sampling_has_no_loop_in_a_layer_and_copies_no_pool(program, loops):
+    done, placement = compiled(program, 1, **{"model.fused_attention": False})
+    steps = [one for one, _ in Program(done.as_text()).walk()]
+    assert sum(one.operation in ("while", "conditional") for one in steps) == loops
+    assert not any("__cudnn$fmha" in one.attributes for one in steps)
+    assert done.memory_analysis().temp_size_in_bytes < 1.2 * placement.memory().rollout["sampling"]
+
+
+def test_the_portable_update_waits_for_the_host_only_between_chunks_of_logits():
+    done, _ = compiled("gradient", 1, **{"model.fused_attention": False})
+    assert loops_in(one for one, _ in Program(done.as_text()).walk()) == 1
+
+
+def test_top_p_and_top_k_sort_nothing():
+    done, _ = compiled("decode", 1, **{"role.top_p": 0.95, "role.top_k": 50})
+    steps = [one for one, _ in Program(done.as_text()).walk()]
+    targets = " ".join(re.findall(r'custom_call_target="(.*?)"', done.as_text()))
+    assert not re.search("sort|topk|top_k|cub[^l]", targets, re.IGNORECASE)
+    assert not any(one.operation in ("sort", "topk") for one in steps)
+    assert loops_in(steps) == 1
+    assert sum(one.trips == 8 for one in steps) == 2
+
+
+@pytest.mark.parametrize(("flags", "most"), [([], 1.5), (["--portable"], 4)])
+def test_decoding_moves_little_more_than_it_must(flags, most):
     script = Path(__file__).parents[2] / "benchmarks/decode_bytes.py"
-    counted = json.loads(subprocess.check_output([sys.executable, script]))
-    assert 1 < counted["times_the_floor"] <= 1.5
+    counted = json.loads(subprocess.check_output([sys.executable, script, *flags]))
+    assert 1 < counted["times_the_floor"] <= most
+
+
+@pytest.mark.parametrize("device", ["t4", "l4", "a100"])
+def test_a_model_of_1_7b_with_lora_fits_each_of_colabs_gpus(device, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_1_7B))
+    given = [f"--config.model.name={tmp_path}", "--config.lora.rank=16", "--devices=1"]
+    assert main(["plan", "mhgpo:small", f"--device={device}", "--compile", *given]) == 0
+    plan, *programs = map(json.loads, capsys.readouterr().out.splitlines())
+    assert plan["dtype"] == ("float16" if device == "t4" else "bfloat16")
+    assert [one["fused_attention"] for one in programs] == [device != "t4"] * 3
+    assert all(one["peak_gb"] < 0.75 * plan["device_gb"] for one in programs)
 
 
 def test_a_plan_compiles_and_its_arithmetic_is_near_the_compilers(tmp_path, capsys):
@@ -95,7 +133,7 @@ def programs_of(shape, hopper=True, **overrides):
 
 
 def steps_of(traced):
-    program = Program(traced.lower().compile().as_text())
+    program = Program(compile_offline(traced).as_text())
     return program, [one for one, _ in program.walk()]
 
 
