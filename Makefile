@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 # The pins were resolved on Python 3.11. Later Pythons get the newest jax that they support.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
-# What the accelerator benchmark imports, beyond the usual stack of JAX and transformers.
-WHEELS := annotated-types bm25s ml-collections pydantic pydantic-core tenacity tensorboardX \
-	typing-inspection w3lib
+# constraints.txt has the oldest JAX that pyproject.toml allows, and this is the newest.
+NEWEST_JAX := 0.12.2
+# What `check` and `bench` need, beyond the usual stack of JAX and transformers.
+WHEELS := annotated-types bm25s frostwork ml-collections pydantic pydantic-core tenacity \
+	tensorboardx typing-extensions typing-inspection w3lib
 
-.PHONY: demo test test-all test-compile test-long test-tools lint wheels
+.PHONY: demo test test-all test-compile test-long test-newest test-tools lint wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxagents train mhgpo:demo --workdir runs/demo
@@ -23,8 +25,11 @@ test-long: $(VENV)/.installed-dev test-tools
 test-all: $(VENV)/.installed-dev test-tools
 	$(PYTEST) -m 'not compiler'
 
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/pytest tests/backends/test_lowering.py
+
 test-compile: .venv-compile/.installed
-	.venv-compile/bin/pytest -m compiler tests/backends/test_h100.py
+	.venv-compile/bin/pytest -m compiler tests/backends/test_cuda_compiler.py
 
 test-tools:
 	tests/install_tools.sh
@@ -54,6 +59,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet $(PINS) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+.venv-newest/.installed: pyproject.toml Makefile
+	$(PYTHON312) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --editable . 'jax==$(NEWEST_JAX)' pytest
+	touch $@
 
 .venv-compile/.installed: pyproject.toml
 	$(PYTHON312) -m venv .venv-compile

@@ -7,8 +7,12 @@ and each distinct key and value once.
 Each kernel is charged all of its operands and results, as if no cache held any. The exceptions are
 arrays that it only indexes: a gather is charged what it gathers, a scatter what it writes, and
 cuDNN's paged kernel each page in its table up to the length, padding included.
+
+With --portable it counts the path that has no fused kernel. That program's size is the bucket that
+these calls fall in, and its gathers are charged for the whole bucket.
 """
 
+import argparse
 import json
 import math
 from collections import Counter
@@ -17,17 +21,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from parts.shapes import CONFIGS
 
 from jaxagents.backends.backend import Backend
-from jaxagents.backends.compiling import traced_programs
+from jaxagents.backends.compiling import traced_decoding
 from jaxagents.backends.hlo import Instruction, Program
-from jaxagents.backends.offline import absent_devices
+from jaxagents.backends.offline import absent_devices, compile_offline
 from jaxagents.backends.placement import Placement
+from jaxagents.cli.bench.shapes import QWEN3_0_6B
 from jaxagents.config.recipes import build_config
 from jaxagents.models.decoder import param_shapes
 from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
+from jaxagents.sampling.batches import decode_batch
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.prefix_cache import PrefixCache
 from jaxagents.sampling.programs import SamplerSettings
@@ -37,16 +42,21 @@ PROMPTS, GROUP, REPLY = np.linspace(512, 2048, 32).astype(int).tolist(), 4, 256
 _VIEWS = ("parameter", "get-tuple-element", "bitcast", "tuple", "constant")
 
 
-def pages_read(settings: SamplerSettings) -> dict[int, int]:
-    """By the batch size of the kernel call that reads them. The plan is the sampler's own."""
-    page, rng, calls = settings.attention.page, np.random.default_rng(0), []
-    cache = PrefixCache(settings.pages, page)
+def live_calls(settings: SamplerSettings) -> list[LiveCall]:
+    """Returns the case's calls, with the pages that the sampler's own cache gives them."""
+    rng, calls = np.random.default_rng(0), []
+    cache = PrefixCache(settings.pages, settings.attention.page)
     for length in PROMPTS:
         request = Request(tuple(rng.integers(settings.vocab, size=length).tolist()), 2 * REPLY)
         for _ in range(GROUP):
             calls.append(LiveCall(request, cache.acquire("", request.prompt[:-1], 2 * REPLY)))
-    reads = settings.attention.plan_decoding(calls, len(calls))
-    own = np.array([call.position + REPLY + 1 for call in calls]) - reads.skipped
+            calls[-1].completion.ids = [0] * REPLY
+    return calls
+
+
+def pages_read(calls: Sequence[LiveCall], reads: Any, page: int) -> dict[int, int]:
+    """Returns the pages that each call of the paged kernel reads, by its batch size."""
+    own = np.array([call.position + 1 for call in calls]) - reads.skipped
     return {len(n): int(np.maximum(-(-n // page), 1).sum()) for n in (own, reads.common.lengths)}
 
 
@@ -84,14 +94,19 @@ def _bytes(instructions: Sequence[Instruction]) -> int:
     return sum(array.bytes for one in instructions for array in one.results)
 
 
-def measure(config: dict[str, Any]) -> dict[str, Any]:
+def measure(config: dict[str, Any], fused: bool) -> dict[str, Any]:
     arch, mesh = read_architecture(config), make_mesh(devices=absent_devices("h100", 1))
-    recipe = build_config("mhgpo", {"sampler.decode_rows": [len(PROMPTS) * GROUP]})
+    rows = len(PROMPTS) * GROUP
+    recipe = build_config("mhgpo", {"sampler.decode_rows": [rows], "model.fused_attention": fused})
     placement = Placement(recipe, arch, mesh, Backend("gpu", 59 << 30, present=False))
-    traced = next(traced for name, traced in traced_programs(placement) if name == "decode")
-    program = Program(traced.lower().compile().as_text())
+    settings = placement.sampler_settings(arch.vocab, (0,))
+    calls = live_calls(settings)
+    batch = decode_batch(settings, calls, rows, [])
+    traced = traced_decoding(placement, batch)
+    program = Program(compile_offline(traced).as_text())
     (loop,) = (one for one, _ in program.walk() if one.operation in ("while", "conditional"))
-    pages, total = pages_read(placement.sampler_settings(arch.vocab, ())), Counter[str]()
+    pages = pages_read(calls, batch[1], settings.attention.page) if fused else {}
+    total = Counter[str]()
     for kernel in (one for name in loop.calls for one in program.computations[name]):
         if kernel.operation not in _VIEWS:
             kind, size = moved(program, kernel, pages)
@@ -108,4 +123,6 @@ def measure(config: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    print(json.dumps(measure(CONFIGS["0.6b"])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--portable", action="store_true", help="with model.fused_attention=false")
+    print(json.dumps(measure(QWEN3_0_6B, fused=not parser.parse_args().portable)))

@@ -70,7 +70,9 @@ def run_python(*arguments: str | Path) -> tuple[dict, float, float]:
 def measure(count: int, folder: Path) -> dict:
     corpus, index, queries = folder / "corpus.jsonl", folder / "index", folder / "queries.json"
     queries.write_text(json.dumps(write_corpus(corpus, count)))
-    built, build_seconds, build_gb = run_python("-m", "jaxagents", "index", corpus, "--out", index)
+    built, build_seconds, build_gb = run_python(
+        "-P", "-m", "jaxagents", "index", corpus, "--out", index
+    )
     searched, _, search_gb = run_python("-c", SEARCH, index, queries)
     return {
         "passages": built["passages"],

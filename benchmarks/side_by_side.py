@@ -90,7 +90,15 @@ def main() -> None:
     args = parser.parse_args()
     pythons = {"trl": install("trl", sys.executable), "tunix": install("tunix", args.tunix_python)}
     for workload in args.workloads:
-        bench = [sys.executable, "-m", "jaxagents", "bench", workload, f"--config.steps={STEPS}"]
+        bench = [
+            sys.executable,
+            "-P",
+            "-m",
+            "jaxagents",
+            "bench",
+            workload,
+            f"--config.steps={STEPS}",
+        ]
         ours = measure(bench, system="jaxagents")
         runs = [
             time_peer(name, pythons[name], workload, size)

@@ -41,7 +41,16 @@ def main() -> None:
             settings,
             on_step=lambda _: memory.append(psutil.Process().memory_info().rss),
         )
-        command = [sys.executable, "-m", "jaxagents", "train", args.recipe, "--workdir", broken]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "jaxagents",
+            "train",
+            args.recipe,
+            "--workdir",
+            broken,
+        ]
         command += [f"--config.{key}={value}" for key, value in settings.items()]
         log, during_saves = broken / "metrics.jsonl", 0
 

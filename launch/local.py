@@ -19,7 +19,8 @@ def main() -> int:
     args = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, "-m", "jaxagents", "train", *args.train, "--distributed"]
+    # Without -P, a clone's source folder would hide the installed package, which has the recipes.
+    command = [sys.executable, "-P", "-m", "jaxagents", "train", *args.train, "--distributed"]
 
     processes = []
     for index in range(args.processes):

@@ -32,9 +32,10 @@ def test_a_notebook_runs(notebook, checkpoint, tmp_path, monkeypatch):
         jaxagents.Trainer, "from_recipe", partial(jaxagents.Trainer.from_recipe, overrides=QUICK)
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # So that it is put back.
     names = {}
     for cell in json.loads(notebook.read_text())["cells"]:
-        if cell["cell_type"] == "code" and not cell["source"][-1].startswith("%pip"):
+        if cell["cell_type"] == "code" and not cell["source"][-1].startswith(("%pip", "!")):
             exec("".join(cell["source"]), names)
     assert {(team.step, team._repr_html_()[:7]) for team in trained} == {(1, "<iframe")}
     if notebook.stem == "3_credit_assignment":

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from tests.offline import STACK, WHEELS, closure
 from tests.quick import flags
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +26,18 @@ for module in (jaxagents.cli, jaxagents.configs):
     assert module.__file__.startswith(sys.argv[1]), module.__file__
 sys.exit(jaxagents.cli.main(sys.argv[2:]))
 """
+
+
+def test_the_wheels_bring_all_that_they_require():
+    assert closure(WHEELS) - closure(STACK) <= WHEELS
+
+
+def test_the_oldest_and_newest_jax_that_can_be_installed_are_those_that_are_tested():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (jax,) = (one for one in map(Requirement, listed) if one.name == "jax")
+    oldest = re.search(r"^jax==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1]
+    line, patch = re.search(r"NEWEST_JAX := (.*)\.(\d+)", (ROOT / "Makefile").read_text()).groups()
+    assert set(map(str, jax.specifier)) == {f">={oldest}", f"<{line}.{int(patch) + 1}"}
 
 
 @pytest.mark.long

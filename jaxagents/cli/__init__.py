@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from jaxagents.cli import bench, data, diagnose, indexes, plan, reports, serve, train, using
+from jaxagents.cli import bench, check, data, diagnose, indexes, plan, reports, serve, train, using
 from jaxagents.types.errors import UserError
 
 _OVERRIDE = "--config."
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="jaxagents", description="Train teams of LLM agents with reinforcement learning."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, using, diagnose, serve, reports, plan, data, indexes, bench):
+    for module in (train, using, diagnose, serve, reports, plan, data, indexes, check, bench):
         module.register(commands)
 
     words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)

@@ -7,6 +7,6 @@ from jaxagents.cli import main
 
 
 def launch() -> int:
-    if sys.argv[1:2] in (["train"], ["eval"], ["bench"]):
+    if sys.argv[1:2] in (["train"], ["eval"], ["bench"], ["check"]):
         restart_with_tuned_allocator()
     return main()

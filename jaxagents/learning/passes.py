@@ -211,7 +211,8 @@ def _through_head(
         loss, scores, d_hidden, d_head = totals
         states, own_rows, own_fixed = chunks.get((hidden, rows, fixed), index)
         loss_of = partial(chunk_loss, rows=own_rows, fixed=own_fixed)
-        more, pull_back, own = jax.vjp(loss_of, states, trained_head, has_aux=True)
+        differentiated: Any = jax.vjp(loss_of, states, trained_head, has_aux=True)
+        more, pull_back, own = differentiated
         d_states, d_more = pull_back(jnp.ones_like(more) if loss_scale is None else loss_scale)
         d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
         return (

@@ -1,4 +1,4 @@
-"""Times the trainer's ordinary step, and sets it against what the machine can do."""
+"""Times the workloads that train SmolLM2, and sets them against what the machine can do."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,13 @@ from statistics import fmean, median
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 
 from jaxagents.cli.bench import workloads
 from jaxagents.cli.bench.compilations import counting_compilations
+from jaxagents.cli.bench.figures import forward_flops, matmul_rates
 from jaxagents.cli.bench.plain import PATHS
 from jaxagents.config.recipes import build_config
-from jaxagents.models.architecture import Architecture
-from jaxagents.models.products import project
 from jaxagents.runs.usage import peak_gb
 from jaxagents.support import stopwatch
 from jaxagents.support.garbage import rare_collections
@@ -115,21 +113,3 @@ def _summary(steps: Sequence[Step], model: Model) -> dict[str, Any]:
         "update_matmul_share": needed / update / rate,
         "device": f"{model.mesh.size} x {jax.devices()[0].device_kind}",
     }
-
-
-def forward_flops(arch: Architecture, tokens: float, rows: float, pairs: float) -> float:
-    """The products that a packed tree needs: no padding, no hidden pair and no unused logits."""
-    projections = 2 * (arch.heads + arch.kv_heads) * arch.head_size + 3 * arch.mlp_width
-    layer = tokens * arch.width * projections + pairs * 2 * arch.heads * arch.head_size
-    return 2 * (arch.layers * layer + rows * arch.vocab * arch.width)
-
-
-def matmul_rates(dtype: Any) -> list[float]:
-    """One device's operations a second on a large square product, in each of several tries."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, product, rates = jnp.ones((size, size), dtype), jax.jit(project), []
-    for _ in range(12):
-        start = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        rates.append(2 * size**3 / (time.perf_counter() - start))
-    return rates[1:]

@@ -1,4 +1,4 @@
-"""The workloads that are timed. All train every weight of one model in float32, with a KL term."""
+"""The workloads that suit a CPU. All train every weight of SmolLM2 in float32, with a KL term."""
 
 import random
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ async def continuation(team: Team, task: Task) -> Reply:
 def length_reward(episode: Episode, task: Task) -> float:
     """It varies within a group, so that no group is flat."""
     return float(len(str(episode.result)))
+
+
+def noisy_reward(episode: Episode, task: Task) -> float:
+    """Returns a random number that the result seeds, for replies whose lengths are all alike."""
+    return random.Random(str(episode.result)).expovariate(3)
 
 
 _COMMON = {

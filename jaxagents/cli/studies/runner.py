@@ -83,7 +83,9 @@ def run_all(
 def _train(folder: Path, arguments: Sequence[str]) -> None:
     """`train` takes no step in a finished run, and refuses one that has changed."""
     print(f"Training {folder}", file=sys.stderr, flush=True)
-    command = [sys.executable, "-m", "jaxagents", "train", *arguments, "--workdir", str(folder)]
+    # Without -P, a clone's source folder would hide the installed package, which has the recipes.
+    train = [sys.executable, "-P", "-m", "jaxagents", "train"]
+    command = [*train, *arguments, "--workdir", str(folder)]
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise UserError(f"The run in {folder} stopped. The same command goes on from there.")
     run = LoggedRun(folder)
