@@ -34,6 +34,15 @@ def own_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+@pytest.fixture(autouse=True)
+def no_secrets_of_other_tests():
+    """A test that forgets to plant its key must not pass because another test has."""
+    from jaxagents.support import secrets
+
+    secrets._configured.clear()
+    secrets._recent.clear()
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from jaxagents.support.hub import model_folder

@@ -25,14 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if overrides and "overrides" not in args:
         parser.error("this command takes no --config options")
     args.overrides = overrides
+    from jaxagents.support.progress import mask_logging, printable
+
+    mask_logging()
     try:
         args.run(args)
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
-        from jaxagents.support.progress import printable
-
         # A traceback from a team's code may quote a question or an address too.
         is_plain = isinstance(error, UserError | OSError)
         text = f"jaxagents: {error}" if is_plain else traceback.format_exc().rstrip()

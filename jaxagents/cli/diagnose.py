@@ -1,7 +1,6 @@
 """`diagnose`."""
 
 import argparse
-import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,12 +24,12 @@ def register(commands: argparse._SubParsersAction) -> None:
 def _diagnose(args: argparse.Namespace) -> None:
     from jaxagents.runs.diagnosis import FILE, as_table, caption
     from jaxagents.runs.report.page import write_report
-    from jaxagents.support.progress import say, show_table
+    from jaxagents.support.progress import print_json, say, show_table
     from jaxagents.training.diagnosis import diagnose
 
     options = {name: vars(args)[name] for name in ("data", "step", "tasks", "replies", "trust")}
     found = diagnose(args.source, parse_flags(args.overrides), **options)
-    print(json.dumps(found))
+    print_json(found)
     say(caption(found))
     show_table(as_table(found))
     for warning in found["warnings"]:

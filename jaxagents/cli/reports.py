@@ -59,7 +59,7 @@ def _compare(args: argparse.Namespace) -> None:
     from jaxagents.cli.studies.shipped import STUDIES
     from jaxagents.runs.comparison import as_table, compare
     from jaxagents.runs.report.page import write_comparison
-    from jaxagents.support.progress import show_table
+    from jaxagents.support.progress import print_json, show_table
 
     varied = {key: values for key, *values in args.vary}
     if not all(varied.values()) or args.jobs < 1 or "seed" in {**varied, **args.overrides}:
@@ -74,6 +74,6 @@ def _compare(args: argparse.Namespace) -> None:
     arms = run_all(grid(named, varied), seeds, workdir, args.overrides, args.jobs)
     rows = compare(arms)
     for row in rows:
-        print(json.dumps(row))
+        print_json(row)
     write_comparison(arms, workdir / "report.html")
     show_table(as_table(rows))

@@ -26,6 +26,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    from jaxagents.cli.masked_desk import MaskedDesk
     from jaxagents.rollout.gateway.server import chat_app
     from jaxagents.support.serving import http_server, listen
     from jaxagents.training.trained import load
@@ -36,9 +37,10 @@ def _serve(args: argparse.Namespace) -> None:
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step, trust=args.trust)
     listener, url = listen(args.host, args.port)
     service = team._service()
+    desk = MaskedDesk(service)
 
     def desk_of(given: str) -> Any:
-        return service if not key or secrets.compare_digest(given.encode(), key.encode()) else None
+        return desk if not key or secrets.compare_digest(given.encode(), key.encode()) else None
 
     ready = {"base_url": f"{url}/v1", "models": service.models(), "step": team.step}
     print(json.dumps(ready), flush=True)

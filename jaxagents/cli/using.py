@@ -72,12 +72,11 @@ def _team(args: argparse.Namespace, overrides: dict[str, Any]) -> "TrainedTeam":
 
 
 def _rows(team: "TrainedTeam", trees: "list[Tree]", show: bool, scored: bool = True) -> list[dict]:
-    from jaxagents.runs.stored_config import secrets_of
     from jaxagents.runs.transcripts import as_text, episode_rows
     from jaxagents.support.progress import say
 
-    vocabulary_of, secrets = team._unscored([])[0].vocabulary, secrets_of(team.config)
-    rows = [row for tree in trees for row in episode_rows(tree, vocabulary_of, secrets)]
+    vocabulary_of = team._unscored([])[0].vocabulary
+    rows = [row for tree in trees for row in episode_rows(tree, vocabulary_of)]
     for row in rows if show else ():
         say(as_text(row, scored))
     return rows
@@ -96,9 +95,9 @@ def _eval(args: argparse.Namespace) -> None:
     }
     overrides = {key: value for key, value in flags.items() if value is not None}
     overrides |= parse_flags(args.overrides)
+    from jaxagents.runs.records import secrets_of_tools
     from jaxagents.runs.scores import macro_mean
-    from jaxagents.runs.stored_config import secrets_of
-    from jaxagents.support.progress import show_scores
+    from jaxagents.support.progress import print_json, show_scores
     from jaxagents.support.secrets import masked
 
     written: dict[str, list] = {flag: [] for flag in _MARKS}
@@ -107,16 +106,17 @@ def _eval(args: argparse.Namespace) -> None:
         for flag, file in files.items():
             _refuse_to_overwrite(flag, file, [*(args.data or ()), team.config.data.eval])
         for done in team._evaluations(args.data):
-            print(json.dumps(labels | done.summary), flush=True)
+            print_json(labels | done.summary)
             summaries.append(done.summary)
-            written["--items"] += [labels | i for i in masked(done.items, secrets_of(team.config))]
+            items = masked(done.items, secrets_of_tools(done.trees))
+            written["--items"] += [labels | item for item in items]
             head = labels | {"dataset": done.summary["dataset"], "step": team.step}
             for n, row in enumerate(
                 _rows(team, done.trees, args.show) if args.show or args.episodes else ()
             ):
                 written["--episodes"].append(head | {"sample": n % done.summary["samples"]} | row)
             for flag, file in files.items():
-                write_lines(file, written[flag])
+                write_lines(file, masked(written[flag]))
         if len(summaries) > 1:
             show_scores(summaries, macro_mean(summaries))
 
@@ -163,6 +163,9 @@ def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
+    from jaxagents.runs.records import secrets_of_tools
+    from jaxagents.support.progress import print_json
+    from jaxagents.support.secrets import masked
     from jaxagents.types.tree import Reward, Task, Tree
 
     if (args.question is None) == (args.file is None) or (args.file and args.info):
@@ -194,7 +197,7 @@ def _ask(args: argparse.Namespace) -> None:
             line["calls"] = [
                 {"role": call.role, "reply": call.reply.text} for call in episode.calls
             ]
-        print(json.dumps(line))
+        print_json(masked(line, secrets_of_tools([Tree(task, [episode])])))
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -128,6 +128,7 @@ def defaults() -> dict[str, Any]:
         "log": {"episodes_every": 10, "trees": 4, "profile_steps": [], "trackers": ["tensorboard"]},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1, "sampler_devices": 0},
         "backend": AUTO,
+        "redact": [],
     }
 
 

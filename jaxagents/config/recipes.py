@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from jaxagents.config.checks import check_values
+from jaxagents.config.credentials import secrets_of
 from jaxagents.config.functions import import_file
-from jaxagents.config.overrides import is_open, with_defaults
+from jaxagents.config.overrides import flatten, is_open, with_defaults
+from jaxagents.support.secrets import remember
 from jaxagents.types.errors import UserError, unknown
 
 Recipe: TypeAlias = str | PathLike | ConfigDict | Mapping[str, Any]
@@ -20,11 +22,18 @@ _FOLDER = Path(str(files("jaxagents.configs")))
 
 def build_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """A checked, locked config: the defaults, then the recipe, then `overrides`."""
-    if isinstance(recipe, str | PathLike):
-        recipe = _read_recipe(fspath(recipe))
-    values = with_defaults(plain(recipe), plain(overrides or {}))
+    layers = written_in(recipe), written_in(overrides or {})
+    remember(secrets_of(layers[0] | layers[1]))  # First, as an error may quote a value.
+    values = with_defaults(*layers)
     check_values(values)
     return _as_config(values).lock()
+
+
+def written_in(recipe: Recipe) -> dict[str, Any]:
+    """Returns the values that a recipe itself sets, by dotted key."""
+    if isinstance(recipe, str | PathLike):
+        recipe = _read_recipe(fspath(recipe))
+    return dict(flatten(plain(recipe)))
 
 
 def _as_config(section: Mapping[str, Any], prefix: str = "") -> ConfigDict:

@@ -6,11 +6,12 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from jaxagents.rollout.credentials import secret_arguments
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.rollout.tools import describe, name_of, run_tool, secret_arguments
+from jaxagents.rollout.tools import describe, name_of, run_tool
 from jaxagents.support.threads import Worker
 from jaxagents.types.errors import ActionError, UserError
-from jaxagents.types.tree import Place
+from jaxagents.types.tree import Place, Task
 
 
 class _Stepped(NamedTuple):
@@ -28,8 +29,9 @@ class Environment:
     by repeating the steps that it was served.
     """
 
-    def __init__(self, state: EpisodeState, factory: partial) -> None:
+    def __init__(self, state: EpisodeState, factory: partial, task: Task) -> None:
         self._state, self._factory = state, factory
+        self._secrets_among = partial(secret_arguments, task=task, episode=state.episode)
         self._object: Any = None
         self._worker: Worker | None = None
         self._behind: list[tuple[str, tuple, dict, _Stepped | None]] = []
@@ -65,8 +67,8 @@ class Environment:
 
         name = f"{name_of(self._factory)}.{method}"
         factory = self._factory
-        secrets = secret_arguments(factory.func, factory.args, factory.keywords)
-        secrets += secret_arguments(getattr(factory.func, method, None), (None, *args), kwargs)
+        secrets = self._secrets_among(factory.func, factory.args, factory.keywords)
+        secrets += self._secrets_among(getattr(factory.func, method, None), (None, *args), kwargs)
         return await self._state.use(
             scope, place, name, describe([args, kwargs]), take_step, unwrap, secrets
         )

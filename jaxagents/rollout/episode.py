@@ -11,6 +11,7 @@ from typing import Any
 from jaxagents.rollout.scope import CURRENT, EpisodeState, Scope
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.tools import ToolError, run_tool
+from jaxagents.support.secrets import masked
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Reward, Task
 
@@ -40,6 +41,7 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
         state.outages.append(str(error))
     if state.outages:  # These include any that the team caught.
         episode.status, episode.error = "excluded", min(state.outages)
+    episode.error = masked(episode.error)
     return episode
 
 
@@ -76,11 +78,11 @@ async def _reward(state: EpisodeState, task: Task) -> Reward:
     try:
         return _checked(await _score(state, task))
     except (ToolError, _NotFinite) as error:
-        reply = str(state.episode.result)[:_SHOWN]
+        reply = masked(str(state.episode.result))[:_SHOWN]
         raise UserError(
-            f"The reward failed on the reply {reply!r}: {str(error)[:_SHOWN]}. If such a reply "
-            "should fail, raise jaxagents.ActionError. If the cause is no fault of the team's, "
-            "raise jaxagents.Outage."
+            f"The reward failed on the reply {reply!r}: {masked(str(error))[:_SHOWN]}. If such a "
+            "reply should fail, raise jaxagents.ActionError. If the cause is no fault of the "
+            "team's, raise jaxagents.Outage."
         ) from error
 
 

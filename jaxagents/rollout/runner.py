@@ -12,6 +12,7 @@ from jaxagents.rollout.replay import Branches, Replay
 from jaxagents.rollout.scheduler import Scheduler
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.turnwise import next_candidates
+from jaxagents.support.secrets import masking_errors
 from jaxagents.support.threads import run_to_end
 from jaxagents.text.rendering import Renderer
 from jaxagents.types.engine import Engine
@@ -90,7 +91,7 @@ async def rolling_out(
         start_turn() if rollout.plan.best_of else scheduler.start(run(frozenset()))
         return episodes
 
-    with idleness.during("rollout"):
+    with idleness.during("rollout"), masking_errors():
         started = [start_tree(tree_index, rollout) for tree_index, rollout in enumerate(rollouts)]
         await scheduler.run()
     return [

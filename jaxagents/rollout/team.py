@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 from jaxagents.rollout import tools
 from jaxagents.rollout.asking import Options
+from jaxagents.rollout.credentials import secret_arguments
 from jaxagents.rollout.environment import Environment
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.toolbox import Tool
-from jaxagents.rollout.tools import describe, name_of, run_tool, secret_arguments
+from jaxagents.rollout.tools import describe, name_of, run_tool
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Passage, Reply, Task
 
@@ -87,7 +88,8 @@ class Team:
         """
         run = partial(run_tool, tool, args, kwargs, self._state.config.tool_timeout)
         scope, place = self._state.next_place(shared=False)
-        shown, secrets = describe([args, kwargs]), secret_arguments(tool, args, kwargs)
+        shown = describe([args, kwargs])
+        secrets = secret_arguments(tool, args, kwargs, self._task, self._state.episode)
         return await self._state.use(scope, place, name_of(tool), shown, run, secrets=secrets)
 
     async def call(self, name: str, arguments: str | Reply) -> Any:
@@ -133,7 +135,7 @@ class Team:
 
         It is rebuilt on a fork, and its `close` is called when the episode ends.
         """
-        return Environment(self._state, partial(factory, *args, **kwargs))
+        return Environment(self._state, partial(factory, *args, **kwargs), self._task)
 
     async def gateway(self) -> "Gateway":
         """An address and a key at which an OpenAI client reaches this episode's roles.

@@ -14,7 +14,6 @@ from urllib.error import HTTPError
 import httpx
 import numpy as np
 
-from jaxagents.support.secrets import secrets_in
 from jaxagents.support.threads import Worker, borrowed_worker, kind_of
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply
@@ -137,16 +136,6 @@ async def run_tool(
             kind = ActionError if scored else Outage
             raise kind(f"{name_of(function)} took over {seconds:g} s") from None
         raise blamed(function, error) from error
-
-
-def secret_arguments(function: Any, args: tuple, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    """The keys and passwords that a tool is given, by the names of its parameters."""
-    try:
-        names = list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):  # Some built-in functions do not say.
-        names = []
-    given = getattr(function, "keywords", {}) | dict(zip(names, args, strict=False)) | dict(kwargs)
-    return tuple(sorted(secrets_in(_plain(given))))
 
 
 def describe(value: Any) -> str:

@@ -9,6 +9,7 @@ from jaxagents.runs.storage import in_bucket
 from jaxagents.support.files import write_text
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import masked
 from jaxagents.types.errors import UserError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def keep(diagnosis: Mapping[str, Any], folder: "RunFolder") -> None:
         say("A run in a bucket does not keep its diagnosis.")
         return
     try:
-        write_text(folder.path / FILE, json.dumps({"format": _FORMAT, **diagnosis}))
+        write_text(folder.path / FILE, json.dumps({"format": _FORMAT, **masked(diagnosis)}))
     except (OSError, UserError) as error:
         say(f"The diagnosis is not kept. {error}")
 

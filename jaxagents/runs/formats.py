@@ -35,5 +35,9 @@ def read_stored(file: Path, location: object) -> dict[str, Any]:
 
 
 def read_trees(file: Path) -> list[dict[str, Any]]:
-    secrets = migration.stored_secrets(file.parent.parent)
+    """Returns the trees of one of a run's episode logs, in today's format."""
+    run = file.parent.parent
+    if not migration.is_due(run):
+        return read_lines(file)
+    secrets = migration.stored_secrets(run)
     return [migration.updated_tree(tree, secrets) for tree in read_lines(file)]

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxagents.support.secrets import could_be, without_secrets
+
 
 @dataclass
 class Inputs:
@@ -38,8 +40,8 @@ def changed_options(before: Inputs, now: Inputs) -> list[str]:
     return [
         f"the option {name} of {function} was {value!r} and is now {own[name]!r}"
         for function, own in now.options.items()
-        for name, value in before.options.get(function, {}).items()
-        if own.get(name, value) != value
+        for name, value in without_secrets(before.options.get(function, {})).items()
+        if not could_be(value, own.get(name, value))
     ]
 
 

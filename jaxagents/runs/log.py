@@ -14,10 +14,10 @@ from jaxagents.runs import signs
 from jaxagents.runs.backups import back_up
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.logged import LoggedRun, best_steps
-from jaxagents.runs.records import secrets_with, tree_record
+from jaxagents.runs.migration import updated_items
+from jaxagents.runs.records import secrets_of_tools, tree_record
 from jaxagents.runs.report.page import write_report
 from jaxagents.runs.scores import Evaluation, paired_gain
-from jaxagents.runs.stored_config import secrets_of
 from jaxagents.runs.trackers import Trackers
 from jaxagents.runs.usage import peak_gb
 from jaxagents.support.files import append_line, read_lines, write_lines, write_text
@@ -46,7 +46,7 @@ class Log:
         """Sets aside what was logged after step `done`, as those steps will be taken again."""
         self._config, self._folder, self._vocabulary_of = config, folder, vocabulary_of
         folder.forget_after(done)
-        self._reported, self._secrets = time.monotonic(), secrets_of(config)
+        self._reported = time.monotonic()
         self._trackers = Trackers(config.log.trackers, folder, done + 1)
         taken = read_lines(folder.metrics)
         self._early, self._late = taken[: signs.STEPS], taken[-signs.STEPS :]
@@ -75,6 +75,10 @@ class Log:
             except (OSError, UserError) as error:  # A lasting fault stops the next save.
                 say(f"Warning: the report was not refreshed. {error}")
 
+    def items(self, step: int) -> list[dict[str, Any]]:
+        """Returns the stored result of each task in the evaluations of a step."""
+        return updated_items(_readable(self._folder.eval_items(step)))
+
     def has_evaluation(self, step: int, way: str, tasks: int) -> bool:
         logged = any(
             (one["step"], one.get("way")) == (step, way) for one in read_lines(self._folder.evals)
@@ -85,7 +89,7 @@ class Log:
     def evaluation(self, step: int, evaluations: Sequence[Evaluation], first_way: str) -> None:
         """Adds them to what the step has. `first_way` is that of the set which picks the best."""
         folder, ways = self._folder, {done.summary["way"] for done in evaluations}
-        before = _readable(folder.eval_items(0)) if step else []
+        before = self.items(0) if step else []
         lines = [
             one
             for one in read_lines(folder.evals)
@@ -94,11 +98,11 @@ class Log:
         items, trees = [], []
         for done in evaluations:
             way = done.summary["way"]
-            secrets = {s for tree in done.trees for s in secrets_with(tree, self._secrets)}
-            own = masked(done.items, secrets)
-            line = {"step": step, **masked(done.summary, secrets), **paired_gain(own, before)}
+            secrets = secrets_of_tools(done.trees)
+            gain = paired_gain(done.items, before)
+            line = {"step": step, **masked(done.summary, secrets), **gain}
             lines.append(line | {"picks_best": way == first_way})
-            items += own
+            items += masked(done.items, secrets)
             trees += [
                 self._record(tree, {}) | {"way": way}
                 for tree in done.trees[:: line["samples"]][: self._config.log.trees]
@@ -140,7 +144,7 @@ class Log:
         folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
 
     def _record(self, tree: Tree, credits: Mapping[Call, Credit]) -> dict[str, Any]:
-        return tree_record(tree, credits, self._vocabulary_of, self._secrets)
+        return tree_record(tree, credits, self._vocabulary_of)
 
     def close(self) -> None:
         try:

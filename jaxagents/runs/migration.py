@@ -6,7 +6,8 @@ after its rewriting, and one that cannot be written to is read without it.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from jaxagents.support.prefixes import shared_prefixes
 from jaxagents.support.secrets import distinctive, masked, secrets_in, without_secrets
 from jaxagents.types.errors import UserError
 
-FORMAT = 2
+FORMAT = 3
 
 MOVED = {
     "jaxagents.tasks.worlds.errands": "jaxagents.demo.worlds.errands",
@@ -33,6 +34,8 @@ MOVED = {
 }
 """Where a `module` or a `module:name` that a stored config may name is today."""
 
+_STARS = re.compile(r"\*{6}|://\S*[:=/]\*")
+
 
 def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The content of a `config.json`. A key that the run lacks gets its default.
@@ -40,9 +43,17 @@ def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     Format 1 recorded neither the recipe nor an id, and of its inputs only the tasks as they were
     read. `superseded` has the values that it ignored or that are now written otherwise, as its
     first command may still give them.
+
+    Format 2 knew the run's code by a digest that cannot be compared with one of its source.
     """
     config = _filled(defaults(), _with_moves(stored["config"]))
-    if stored["format"] > 1:
+    if stored["format"] == 2:
+        return stored | {
+            "format": FORMAT,
+            "config": config,
+            "inputs": stored["inputs"] | {"code": []},
+        }
+    if stored["format"] > 2:
         return stored | {"config": config}
     flat = dict(flatten(config))
     superseded = {key: flat.pop(key) for key in dict.fromkeys(_ignored(config, folder))}
@@ -125,16 +136,36 @@ def _marks(config: Mapping[str, Any]) -> tuple:
 
 
 def stored_secrets(folder: Path) -> set[str]:
-    """Those that format 1 wrote in its config, and so perhaps in its logs."""
+    """Returns those that an earlier format wrote in its config, and so perhaps in its logs."""
     return distinctive(secrets_in(read_json(folder / "config.json").get("config")))
 
 
 def updated_tree(tree: dict[str, Any], secrets: Collection[str] = ()) -> dict[str, Any]:
-    """A line of an episode log. Format 1 held every prompt whole, tool uses in each episode,
-    and the keys that tools were given.
-    """
-    if "tools" in tree:
-        return tree
+    """Returns a line of an earlier format's episode log as it would be written today."""
+    return _with_masked_calls_marked(tree if "tools" in tree else _from_format_1(tree, secrets))
+
+
+def _with_masked_calls_marked(tree: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 did not say which calls had lost text to masking, so their stars must tell."""
+
+    def prompt_of(call: Mapping[str, Any]) -> str:
+        pieces, length = [], None
+        while True:
+            base, keep, add = (call["prompt"][key] for key in ("base", "keep", "add"))
+            pieces.append(add if length is None else add[: max(length - keep, 0)])
+            if base is None:
+                return "".join(reversed(pieces))
+            call, length = tree["calls"][base], keep if length is None else min(length, keep)
+
+    for call in tree["calls"]:
+        lost_its_ids = set(call["tokens"]) == {"*"} and not any(call["ids"])
+        if lost_its_ids or _STARS.search(f"{prompt_of(call)} {call['reply']}"):
+            call["masked"] = True
+    return tree
+
+
+def _from_format_1(tree: dict[str, Any], secrets: Collection[str]) -> dict[str, Any]:
+    """It held every prompt whole, tool uses in each episode, and the keys that tools were given."""
     given = [use["arguments"] for one in tree["episodes"] for use in one["tools"]]
     tree = masked(tree, {*secrets, *distinctive(secrets_in(given))})
     calls = tree["calls"]
@@ -147,6 +178,16 @@ def updated_tree(tree: dict[str, Any], secrets: Collection[str] = ()) -> dict[st
         for one in tree["episodes"]
     ]
     return tree | {"tools": list(map(json.loads, uses)), "episodes": episodes}
+
+
+def updated_items(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns an evaluation's items, each with its `index`. Format 2 only kept them in order."""
+    counts = Counter[Any]()
+    updated = []
+    for item in items:
+        updated.append({"index": counts[item.get("way")], **item})
+        counts[item.get("way")] += 1
+    return updated
 
 
 def is_due(folder: Path) -> bool:
@@ -166,5 +207,6 @@ def rewrite(folder: Path, publish: Callable[[], None]) -> None:
         (folder / "report.html").unlink(missing_ok=True)
     publish()
     stored = updated_stored(read_json(folder / "config.json"), folder)
-    write_text(folder / "config.json", json.dumps(without_secrets(stored), indent=2) + "\n")
+    stored |= {key: without_secrets(stored[key]) for key in ("config", "superseded")}
+    write_text(folder / "config.json", json.dumps(stored, indent=2) + "\n")
     publish()

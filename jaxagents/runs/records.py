@@ -1,7 +1,7 @@
 """Trees as the JSON that `episodes/` holds."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,33 +17,27 @@ _CONTEXT_TOKENS = 8
 
 
 def tree_record(
-    tree: Tree,
-    credits: Mapping[Call, Credit],
-    vocabulary_of: Callable[[str], Vocabulary],
-    secrets: Collection[str] = (),
+    tree: Tree, credits: Mapping[Call, Credit], vocabulary_of: Callable[[str], Vocabulary]
 ) -> dict:
-    """Each call and tool use stands once, and is referred to by its index.
+    """Returns a tree as it is logged, with its secrets masked.
 
-    `vocabulary_of` takes a role.
+    Each call and tool use stands once, and is referred to by its index. A call whose prompt or
+    reply lost text to masking is marked `masked`. `vocabulary_of` takes a role.
     """
     index_of = {call: index for index, call in enumerate(tree.calls)}
-    secrets = secrets_with(tree, secrets)
+    secrets = secrets_of_tools([tree])
     prompts: dict[int, dict] = {}
     for vocabulary in dict.fromkeys(vocabulary_of(call.role) for call in index_of):
         own = {n: c.prompt for c, n in index_of.items() if vocabulary_of(c.role) is vocabulary}
         prompts |= _prompt_records(own, vocabulary)
-    # A secret could lie across the edge between a shared start and the rest.
-    for index, call in enumerate(index_of) if secrets else ():
-        if any(
-            secret in (text := vocabulary_of(call.role).decode(call.prompt)) for secret in secrets
-        ):
-            prompts[index] = {"base": None, "keep": 0, "add": text}
+    masked_prompts = _mask_prompts(prompts, secrets)
     uses: dict[str, int] = {}
 
     def call_record(call: Call) -> dict[str, Any]:
         credit, ids = credits.get(call), call.reply.ids
         tokens = [vocabulary_of(call.role).decode([token]) for token in ids]
-        if any(secret in "".join(tokens) for secret in secrets):
+        spoken = ["".join(tokens), vocabulary_of(call.role).decode(ids)]
+        if reply_is_masked := masked(spoken, secrets) != spoken:
             ids, tokens = (0,) * len(ids), ["*"] * len(ids)
         return {
             "role": call.role,
@@ -57,6 +51,7 @@ def tree_record(
             **({"tool_calls": call.reply.calls} if call.reply.calls else {}),
             "thinking": call.reply.thinking,
             "cut": call.reply.cut,
+            **({"masked": True} if reply_is_masked or index_of[call] in masked_prompts else {}),
             "ids": ids,
             "tokens": tokens,
             "log_probs": [round(value, 4) for value in call.log_probs],
@@ -68,7 +63,7 @@ def tree_record(
     def episode_record(episode: Episode) -> dict[str, Any]:
         return {
             "calls": [index_of[call] for call in episode.calls],
-            "tools": [uses.setdefault(_use_json(use, episode), len(uses)) for use in episode.tools],
+            "tools": [uses.setdefault(_use_json(use), len(uses)) for use in episode.tools],
             "result": result_text(episode),
             "status": episode.status,
             "error": episode.error,
@@ -87,27 +82,39 @@ def tree_record(
         "episodes": [episode_record(episode) for episode in tree.episodes],
         "tools": list(map(json.loads, uses)),
     }
-    return masked(record, secrets) if secrets or "://" in json.dumps(record) else record
+    return masked(record, secrets)
 
 
-def secrets_with(tree: Tree, known: Collection[str]) -> set[str]:
-    """`known`, and those that the tree's tools were given."""
-    given = (_own_secrets(use, e) for e in tree.episodes for use in e.tools if use.secrets)
-    return {*known, *distinctive(secret for some in given for secret in some)}
+def secrets_of_tools(trees: Iterable[Tree]) -> set[str]:
+    """Returns the secrets that the trees' tools were given, on this host or on another."""
+    uses = (use for tree in trees for episode in tree.episodes for use in episode.tools)
+    return distinctive(secret for use in uses for secret in use.secrets)
 
 
-def _own_secrets(use: ToolUse, episode: Episode) -> list[str]:
-    """What the policy had just written, such as the key of a look-up, is no secret."""
-    earlier = [call.reply.text for call in episode.calls if call.place < use.place]
-    return [secret for secret in use.secrets if not any(secret in text for text in earlier)]
+def _mask_prompts(records: dict[int, dict], secrets: set[str]) -> set[int]:
+    """Masks prompt records in place, and returns the indices of those that lost text.
+
+    Each prompt is masked whole, as a secret may lie across the end of the start that it shares.
+    A record must come after that of its base.
+    """
+    texts: dict[int | None, str] = {None: ""}
+    shown: dict[int | None, str] = {None: ""}
+    for index, record in records.items():
+        base, keep = record["base"], record["keep"]
+        texts[index] = texts[base][:keep] + record["add"]
+        shown[index] = masked(texts[index], secrets)
+        if shown[index][:keep] != shown[base][:keep]:
+            base, keep = None, 0
+        record.update(base=base, keep=keep, add=shown[index][keep:])
+    return {index for index in records if shown[index] != texts[index]}
 
 
-def _use_json(use: ToolUse, episode: Episode) -> str:
+def _use_json(use: ToolUse) -> str:
     return describe(
         {
             "name": use.name,
             "place": use.place,
-            "arguments": masked(json.loads(use.arguments), _own_secrets(use, episode)),
+            "arguments": masked(json.loads(use.arguments), use.secrets),
             "result": use.result,
             "error": use.error,
         }

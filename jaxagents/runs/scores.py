@@ -48,21 +48,29 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
 
 
-def paired_gain(items: Sequence[Mapping], before: Sequence[Mapping]) -> dict[str, float]:
-    """The mean change in score over the tasks that both evaluations scored in the same way."""
+def score_changes(items: Sequence[Mapping], before: Sequence[Mapping]) -> list[float]:
+    """Returns the change in score of each task that both evaluations scored in the same way.
+
+    Tasks are paired by their index in the set, as their text may have been masked. A failed
+    episode gets the same score in both evaluations.
+    """
     least = min((item["failure_reward"] for item in items), default=0)
 
     def scores(some: Sequence[Mapping]) -> dict[tuple, float]:
-        """A failure is worth the same on both sides."""
         return {
-            (item["way"], item["id"], item["question"]): item["measures"]["score"]
+            (item["way"], item["index"]): item["measures"]["score"]
             + item["failed_share"] * (least - item["failure_reward"])
             for item in some
             if item["measures"] and "way" in item
         }
 
     old = scores(before)
-    changes = [score - old[key] for key, score in scores(items).items() if key in old]
+    return [score - old[key] for key, score in scores(items).items() if key in old]
+
+
+def paired_gain(items: Sequence[Mapping], before: Sequence[Mapping]) -> dict[str, float]:
+    """Returns the mean change in score as `gain` and `gain_se`, or nothing if no task is paired."""
+    changes = score_changes(items, before)
     return dict(zip(("gain", "gain_se"), mean_and_error(changes), strict=True)) if changes else {}
 
 

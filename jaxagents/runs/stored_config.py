@@ -9,16 +9,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.credentials import secrets_of
 from jaxagents.config.defaults import SOURCES
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import flatten, holds_function, is_open, with_defaults
 from jaxagents.config.recipes import build_config
-from jaxagents.config.roles import all_roles
 from jaxagents.data.ranges import without_range
 from jaxagents.rollout.tools import describe
 from jaxagents.runs.paths import path_keys
 from jaxagents.support.progress import say
-from jaxagents.support.secrets import distinctive, secrets_in, without_secrets
+from jaxagents.support.secrets import HIDDEN, could_be, without_secrets
 from jaxagents.types.errors import UserError
 
 # These change how long, where or how fast a run goes, but not what it is. Training data may move,
@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     *("steps", "data.train", "data.eval", "data.eval_limit", "model.remat", "learner.pack_tokens"),
     *("rollout.tool_timeout", "rollout.max_excluded", "eval", "checkpoint", "log", "mesh"),
     *("sampler", "model.fused_attention", "rollout.overlap", "token_budget", "backend"),
+    "redact",
 )
 
 
@@ -46,15 +47,30 @@ def _as_json(config: ConfigDict) -> Mapping[str, Any]:
 
 
 def as_stored(config: ConfigDict) -> Mapping[str, Any]:
-    """The config as JSON holds it: functions and data by name, and no key or password."""
-    return without_secrets(_as_json(config))
+    """Returns the config as JSON holds it: functions and data by name, and no secret."""
+    return hiding_secrets(_as_json(config), config)
 
 
-def secrets_of(config: ConfigDict) -> set[str]:
-    """The keys and passwords that a config holds, or names the environment variables of."""
-    variables = (os.environ.get(role.key_variable, "").strip() for role in all_roles(config))
-    bound = [getattr(function, "keywords", {}) for function in (config.team, config.reward)]
-    return distinctive({*secrets_in([_as_json(config), json.loads(describe(bound))]), *variables})
+def hiding_secrets(values: Mapping[str, Any], config: ConfigDict) -> Mapping[str, Any]:
+    """Returns a config's JSON `values` without their own secrets, or those that `config` knows."""
+    known = secrets_of(config.to_dict())
+
+    def hidden(key: str, value: Any) -> Any:
+        if key in config.redact:
+            return HIDDEN
+        # A password that is also the name of a folder or a rule must not spoil those settings.
+        may_quote_a_secret = is_open(key) or key.endswith((".system", ".url"))
+        return without_secrets(value, known if may_quote_a_secret else (), key)
+
+    def of_section(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: of_section(value, f"{prefix}{name}.")
+            if isinstance(value, Mapping) and not is_open(prefix + name)
+            else hidden(prefix + name, value)
+            for name, value in section.items()
+        }
+
+    return of_section(values, "")
 
 
 def _source(value: Any) -> Any:
@@ -76,11 +92,12 @@ def differences(
     stored: Mapping[str, Any], config: ConfigDict, exactly: bool = False
 ) -> dict[str, tuple[Any, Any]]:
     """Each key that differs, with its stored value and its value in `config`."""
-    before, now = (dict(flatten(one)) for one in (without_secrets(stored), as_stored(config)))
+    before = dict(flatten(hiding_secrets(stored, config)))
+    now = dict(flatten(as_stored(config)))
     return {
         key: (before.get(key), now.get(key))
         for key in sorted(before.keys() | now.keys())
-        if _essence(key, before) != _essence(key, now)
+        if not could_be(_essence(key, before), _essence(key, now))
         or (exactly and before.get(key) != now.get(key))
     }
 

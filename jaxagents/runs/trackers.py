@@ -11,6 +11,7 @@ from jaxagents.runs.board import Board
 from jaxagents.runs.folder import RunFolder
 from jaxagents.support.files import read_lines
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import masked
 from jaxagents.types.errors import UserError
 
 _COLUMNS: list[Any] = ["question", "result", "outcome", "status", "replies"]
@@ -36,7 +37,7 @@ class Wandb:
             id=stored["id"],
             resume="allow",
             dir=home,
-            config=stored["config"],
+            config=masked(stored["config"]),
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
@@ -84,7 +85,7 @@ class Trackers:
         self._each(lambda make: make(), keep=True)
 
     def plot(self, prefix: str, line: Mapping[str, Any]) -> None:
-        self._each(lambda tracker: tracker.plot(prefix, line))
+        self._each(lambda tracker: tracker.plot(masked(prefix), line))
 
     def show(self, step: int, trees: Sequence[Mapping[str, Any]]) -> None:
         self._each(lambda one: one.show(step, trees) if isinstance(one, Wandb) else None)

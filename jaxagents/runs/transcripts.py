@@ -1,21 +1,21 @@
 """Episodes that stand alone: as rows for a table, and as text to read."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxagents.rollout.tools import describe
-from jaxagents.runs.records import secrets_with, tree_record
+from jaxagents.runs.records import secrets_of_tools, tree_record
 from jaxagents.support.secrets import masked
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.tree import Tree
 
 
 def episode_rows(
-    tree: Tree, vocabulary_of: Callable[[str], Vocabulary], secrets: Collection[str]
+    tree: Tree, vocabulary_of: Callable[[str], Vocabulary]
 ) -> Iterator[dict[str, Any]]:
-    record = tree_record(tree, {}, vocabulary_of, secrets)
-    hidden = secrets_with(tree, secrets)
+    record = tree_record(tree, {}, vocabulary_of)
+    hidden = secrets_of_tools([tree])
     info = masked(json.loads(describe(tree.task.info)), hidden)
     for episode, logged in zip(tree.episodes, record["episodes"], strict=True):
         calls = [

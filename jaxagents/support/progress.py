@@ -1,5 +1,11 @@
-"""Progress, on stderr: live bars in a terminal or notebook, and plain lines in a log."""
+"""What the process prints, with its secrets masked.
 
+Results are JSON on stdout. Progress goes to stderr, as live bars in a terminal or a notebook, and
+as plain lines in a log.
+"""
+
+import json
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,8 +42,23 @@ def say(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Text from a question or a model must not steer the terminal, nor an address show its key."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], masked(text, ()))
+    """Returns text with its secrets masked, and with no character that steers a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], masked(text))
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    """Prints one line of a command's result on stdout."""
+    print(json.dumps(masked(result)), flush=True)
+
+
+class _SayingHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+def mask_logging() -> None:
+    """Prints what libraries log as `say` does, since it may quote an error of the team's."""
+    logging.basicConfig(handlers=[_SayingHandler()], format="%(message)s")
 
 
 @contextmanager
@@ -51,7 +72,7 @@ def counting(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         TextColumn("{task.fields[status]}", markup=False),
     )
     bar = Progress(*columns, console=_console, transient=True, redirect_stdout=False)
-    task = bar.add_task(title, total=total, completed=done, status="")
+    task = bar.add_task(printable(title), total=total, completed=done, status="")
     logged = time.monotonic()
     marks = [(logged, done)]  # The start, and the first count.
 

@@ -1,119 +1,244 @@
-"""Finds keys and passwords by the names that they go under, and keeps them out of stored text."""
+"""Tells which values are credentials, and masks them in whatever leaves the process.
 
+A value is secret if
+
+1. it goes under a conventional name for a credential, such as `api_key` or `password`;
+2. it is long and random, and its name has the word `key`, `token` or `signature`;
+3. it is among an address's credentials; or
+4. the user declares it, in the config's `redact`.
+
+The process remembers each secret that it meets, and `masked` replaces those in any output.
+"""
+
+import json
 import re
+import threading
+import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from jaxagents.types.errors import UserError
 
 HIDDEN = "<secret>"
-_PASSWORDS = {"password", "passwd", "pwd", "passphrase"}
-_ALWAYS = _PASSWORDS | {"secret", "credential", "authorization", "auth", "cookie", "bearer"}
-_KINDS = "api|access|secret|private|auth|hf|bot|session|refresh"
-_TELLING = re.compile(rf"(?:^|_)(?:{_KINDS})_?(?:key|token)s?(?:_(?!file|path|var|env|name)|$)")
-_ORDINARY = {
-    "key": "sort answer question group cache primary foreign text label id name field column "
-    "input output result state reward gold target prompt task row dict lookup index score metric "
-    "json info data content context role reply response message title solution",
-    "token": "eos bos pad unk sep cls mask stop end start begin special think next last first "
-    "answer yes no separator done final finish pause search tool action true false good bad step",
-}
-"""Words after which these two name no secret."""
-_SIGNATURES = ("sig", "signature")
-"""Secret only in an address. Elsewhere they are more often a function's."""
+"""What a stored setting holds in place of a secret."""
 
-_IN_URL = re.compile(r"://(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]+))@")
-_IN_QUERY = re.compile(r"[?&;]([\w.-]+)=([^&#\s'\"<>]+)")
-_IN_REPR = re.compile(r"""\b([\w-]+)['"]?\s*[=:]\s*b?['"](?:(?:Bearer|Basic) )?([^'"\s]+)['"]""")
-_IN_TEXT = re.compile(
-    r"""(?i)(?:\b(?:password|passwd|pwd|api[-_]?key)=|\bBearer )(?!['"])([^\s;&'"<>,)]{4,})"""
+_CONVENTIONAL_NAME = re.compile(
+    r"^token$|(api|access|auth|secret)_?(key|token)s?$|pass(word|wd|phrase)s?$"
+    r"|(^|_)(pwd|secret|credential|auth|authorization|cookie)s?$"
 )
+_DOUBTFUL_NAME = re.compile(r"(key|token|signature)s?(_|$)")
+_SECRET_IN_A_QUERY = ("key", "sig", "signature")
 
+_ADDRESS = re.compile(r"""://[^\s'"<>]+""")
+_USER_INFO = re.compile(r"://(?:[^/:@]*:([^/]+)|([^/:@]+))@")
+_QUERY_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^&#]+)")
+_NAMED_IN_TEXT = re.compile(
+    r"""\b([\w-]+)"""  # A name,
+    r"""(?:['"]?\s*[=:]\s*b?['"]|=(?=\S{4})|:\s*(?=Bearer |Basic ))"""  # then ="", = or :,
+    r"""(?:Bearer |Basic )?(?=([^\s;&'"<>,)]+))"""  # and its value.
+)
+_FIELD_NAME = re.compile(r"[a-z_]+")
 
-def names_secret(name: str) -> bool:
-    words = re.findall(r"[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    before, last = ["", "", *words][-2:]
-    return (
-        last.removesuffix("s") in _ALWAYS
-        or (last in _ORDINARY and before not in _ORDINARY[last].split())
-        or bool(_TELLING.search("_".join(words)))
-    )
-
-
-def _inner(name: str, key: Any) -> str:
-    """All that an option such as `api_keys` holds is secret, whatever it is called."""
-    return name if names_secret(name) and name.lower().endswith("s") else str(key)
-
-
-def _name_of_items(name: str, items: list | tuple) -> list[str]:
-    """A header may be a pair of its name and its value."""
-    is_header = len(items) == 2 and re.fullmatch(r"(?i)authorization|x-[\w-]+", str(items[0]))
-    return [name, _inner(name, items[0])] if is_header else [name] * len(items)
+_RECENT_SECRETS = 1024
+_lock = threading.Lock()
+_configured: set[str] = set()
+_recent: dict[str, None] = {}
+"""The secrets that tools were last given. Some last one episode, so their number is bounded."""
 
 
 def secrets_in(value: Any, name: str = "") -> set[str]:
-    """Those in JSON-like data: under a telling name, or inside an address or an object's repr."""
-    if isinstance(value, Mapping):
-        return {one for key, item in value.items() for one in secrets_in(item, _inner(name, key))}
-    if isinstance(value, list | tuple):
-        return set().union(*map(secrets_in, value, _name_of_items(name, value)))
-    # The command line reads a password of digits as a number. A short one may be a token's id.
-    if type(value) is int and (value >= 10**6 or any(word in name.lower() for word in _PASSWORDS)):
-        return {str(value)} if names_secret(name) else set()
-    if not isinstance(value, str) or not value:
+    """Returns the secrets in JSON-like data, which itself goes under `name`."""
+    if isinstance(value, Mapping | list | tuple):
+        return {found for inner, item in _named(value, name) for found in secrets_in(item, inner)}
+    if _is_credential(name, value):
+        # In "Bearer KEY", the key may turn up without its first word.
+        return {str(value), str(value).split()[-1]} - {HIDDEN}
+    if not isinstance(value, str):
         return set()
-    if names_secret(name):
-        return {value, value.split()[-1] if value.strip() else value} - {HIDDEN}
-    named = {secret for key, secret in _IN_REPR.findall(value) if names_secret(key)}
-    spelt = distinctive(_IN_TEXT.findall(value))
-    return (named | spelt | set(_in_addresses(value))) - {HIDDEN}
+    # A connection string, a header or an object's repr has names of its own.
+    named = {text for inner, text in _NAMED_IN_TEXT.findall(value) if _is_credential(inner, text)}
+    return (named | set(_credentials_of_addresses(value))) - {HIDDEN}
 
 
-def _in_addresses(text: str) -> Iterator[str]:
-    if "://" in text:
-        found = [password or token for password, token in _IN_URL.findall(text)]
-        for key, value in _IN_QUERY.findall(text):
-            found += [value] * (names_secret(key) or key.lower().endswith(_SIGNATURES))
+def _named(container: Mapping | list | tuple, name: str) -> list[tuple[str, Any]]:
+    """Returns each item of a container with the name that it goes under."""
+    if isinstance(container, Mapping):
+        holds_only_secrets = name.endswith("s") and _CONVENTIONAL_NAME.search(_words(name))
+        return [(name if holds_only_secrets else str(key), container[key]) for key in container]
+    is_header = len(container) == 2 and re.fullmatch(
+        r"(?i)authorization|x-[\w-]+", str(container[0])
+    )
+    if is_header:
+        return [(name, container[0]), (container[0], container[1])]
+    return [(name, item) for item in container]
+
+
+def _words(name: str) -> str:
+    """Returns a name in snake case, without its digits or the sections before it."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2])
+    return "_".join(re.findall("[a-z]+", spaced.lower()))
+
+
+def _is_credential(name: str, value: Any) -> bool:
+    if type(value) is int:
+        # The command line reads a password of digits as a number. Counts and token ids are none.
+        words = _words(name)
+        return value >= 1000 and "token" not in words and bool(_CONVENTIONAL_NAME.search(words))
+    if not isinstance(value, str) or not value.strip():
+        return False
+    words = _words(name)
+    if _CONVENTIONAL_NAME.search(words):
+        return True
+    return bool(_DOUBTFUL_NAME.search(words)) and _looks_random(value)
+
+
+def _looks_random(text: str) -> bool:
+    if len(text) < 12 or re.search(r"\s", text):
+        return False
+    return len(re.findall(r"\d", text)) >= 4 or bool(re.search("[A-Za-z0-9]{16}", text))
+
+
+def _credentials_of_addresses(text: str) -> Iterator[str]:
+    for address in _ADDRESS.findall(text) if "://" in text else ():
+        found = [password or token for password, token in _USER_INFO.findall(address)]
+        for name, value in _QUERY_PARAMETER.findall(address):
+            if name.lower() in _SECRET_IN_A_QUERY or _is_credential(name, value):
+                found.append(value)
         for secret in found:
             yield from (secret, unquote(secret))
 
 
-def without_secrets(value: Any, name: str = "") -> Any:
-    """Settings, with each secret replaced by `HIDDEN`."""
-    if isinstance(value, Mapping):
-        return {key: without_secrets(item, _inner(name, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(without_secrets, value, _name_of_items(name, value)))
-    if not (secrets := secrets_in(value, name)):
-        return value
-    if names_secret(name):
-        return HIDDEN
-    return re.sub(_delimited(secrets), HIDDEN, value)
-
-
 def distinctive(secrets: Iterable[str]) -> set[str]:
-    """Those that can be masked wherever they occur, as they are no ordinary word or number."""
-    return {one for one in secrets if len(one) >= 12 or (len(one) >= 6 and not one.isalpha())}
+    """Returns the secrets that can be masked wherever they occur.
+
+    A placeholder such as "none" or "EMPTY" cannot be told from ordinary text. It is masked only
+    where it stands under its name.
+    """
+    return {secret for secret in secrets if len(secret) >= (8 if secret.isalpha() else 6)}
 
 
-def masked(value: Any, secrets: Collection[str]) -> Any:
-    """A record, with stars for `secrets` and for those in addresses. Text keeps its length."""
+def remember(secrets: Iterable[str]) -> None:
+    """Makes `masked` replace these secrets for as long as the process runs."""
+    with _lock:
+        _configured.update(secrets)
+
+
+def remember_for_a_while(secrets: Iterable[str]) -> None:
+    """Makes `masked` replace these secrets until a thousand newer ones have come."""
+    with _lock:
+        for secret in secrets:
+            _recent.pop(secret, None)
+            _recent[secret] = None
+        while len(_recent) > _RECENT_SECRETS:
+            del _recent[next(iter(_recent))]
+
+
+def masked(value: Any, more: Collection[str] = ()) -> Any:
+    """Returns text or JSON-like data with stars in place of each secret. Text keeps its length.
+
+    It masks the secrets that the process remembers, those in `more`, and the credentials of any
+    address. The result is for showing and storing. Nothing may be computed from it.
+    """
+    with _lock:
+        known = {*_configured, *_recent, *more}
+    whole = "\0".join(_texts_in(value))
+    present = {form for secret in known for form in _forms_of(secret) if form in whole}
+    if not present and "://" not in whole:
+        return value
+    return _with_stars(value, present)
+
+
+def _forms_of(secret: str) -> set[str]:
+    """Returns a secret as it is, and as an address, JSON or a repr would quote it."""
+    if re.fullmatch(r"[A-Za-z0-9_.-]+", secret):
+        return {secret}
+    raw = secret.encode(errors="replace")
+    quoted = (quote(raw), quote(raw, safe=""), quote_plus(raw))
+    return {secret, *quoted, json.dumps(secret)[1:-1], repr(secret)[1:-1]}
+
+
+def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
-        return {key: masked(item, secrets) for key, item in value.items()}
+        yield from _texts_in([*value.keys(), *value.values()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, str | int):
+        yield str(value)
+
+
+def _with_stars(value: Any, secrets: Collection[str]) -> Any:
+    def stars(found: re.Match) -> str:
+        return "*" * len(found[0])
+
+    def in_address(found: re.Match) -> str:
+        credentials = set(_credentials_of_addresses(found[0]))
+        return re.sub(_delimited(credentials), stars, found[0]) if credentials else found[0]
+
+    def of_key(key: Any) -> Any:
+        # A record must keep its fields, even if a password happens to be the name of one.
+        return key if _FIELD_NAME.fullmatch(str(key)) else _with_stars(key, secrets)
+
+    if isinstance(value, Mapping):
+        return {of_key(key): _with_stars(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [masked(item, secrets) for item in value]
+        return [_with_stars(item, secrets) for item in value]
     if type(value) is int and value >= 10**5 and str(value) in secrets:
         return "*" * len(str(value))
-    if isinstance(value, str):
-        patterns = [_any_of(found)] if (found := {s for s in secrets if s in value}) else []
-        patterns += [_delimited(found)] if (found := set(_in_addresses(value))) else []
-        for pattern in patterns:
-            value = re.sub(pattern, lambda one: "*" * len(one[0]), value)
-    return value
+    if not isinstance(value, str):
+        return value
+    if present := [secret for secret in secrets if secret in value]:
+        value = re.sub(_any_of(present), stars, value)
+    return _ADDRESS.sub(in_address, value)
+
+
+@contextmanager
+def masking_errors() -> Iterator[None]:
+    """Replaces an error that quotes a secret, itself or in a cause, with a masked `UserError`."""
+    try:
+        yield
+    except Exception as error:
+        whole = "".join(traceback.format_exception(error)).rstrip()
+        if masked(whole) == whole:
+            raise
+        raise UserError(masked(str(error) if isinstance(error, UserError) else whole)) from None
+
+
+def without_secrets(value: Any, more: Collection[str] = (), name: str = "") -> Any:
+    """Returns settings as they may be stored, with `HIDDEN` for their secrets and for `more`.
+
+    Unlike stars, `HIDDEN` says nothing of a secret's length, so a new key is the same setting.
+    """
+    if isinstance(value, Mapping | list | tuple):
+        items = [without_secrets(item, more, inner) for inner, item in _named(value, name)]
+        return dict(zip(value, items, strict=True)) if isinstance(value, Mapping) else items
+    if _is_credential(name, value):
+        return HIDDEN
+    if not isinstance(value, str):
+        return value
+    if secrets := secrets_in(value):
+        value = re.sub(_delimited(secrets), HIDDEN, value)
+    return re.sub(_any_of(more), HIDDEN, value) if more else value
+
+
+def could_be(stored: Any, given: Any) -> bool:
+    """Returns whether `given` equals a stored setting, whatever stands in its hidden places."""
+    if stored == HIDDEN:
+        return given is not None
+    if isinstance(stored, Mapping) and isinstance(given, Mapping):
+        return stored.keys() == given.keys() and all(could_be(stored[k], given[k]) for k in stored)
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(could_be, stored, given))
+    if isinstance(stored, str) and isinstance(given, str) and HIDDEN in stored:
+        pattern = ".+".join(map(re.escape, stored.split(HIDDEN)))
+        return bool(re.fullmatch(pattern, given, re.DOTALL))
+    return stored == given
 
 
 def refuse_hidden(settings: Mapping[str, Any], section: str) -> None:
+    """Refuses stored settings whose secrets the command has not given again."""
     for name, value in settings.items():
         if HIDDEN in repr(value):
             raise UserError(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import httpx
 import tenacity
 
+from jaxagents.support.secrets import masked
 from jaxagents.types.errors import UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
@@ -167,6 +168,6 @@ class Service:
 
     def _shown(self, body: Any) -> str:
         text = body[:2000].decode(errors="replace") if isinstance(body, bytes) else str(body)
-        for value in self._secrets.values():  # A server may echo the key that it refuses.
-            text = text.replace(value.removeprefix("Bearer "), "***")
-        return repr(text[:200])
+        # A server may echo the key that it refuses.
+        keys = [value.removeprefix("Bearer ") for value in self._secrets.values()]
+        return repr(masked(text, keys)[:200])

@@ -20,6 +20,7 @@ from jaxagents.runs.diagnosis import keep, verdict
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.signs import warnings_so_far
 from jaxagents.support.progress import counting
+from jaxagents.support.secrets import masking_errors
 from jaxagents.training.data_checks import check_sets
 from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.health import refuse_outages
@@ -45,6 +46,7 @@ class _Trial:
         return (one for row in (self.episodes, *rows, *self.reverted.values()) for one in row)
 
 
+@masking_errors()
 def diagnose(
     source: Recipe,
     overrides: Mapping[str, Any] | None = None,

@@ -118,7 +118,10 @@ class Evaluator:
         score_failures(scored, failure)
         parts = part_names(scored)
         common: dict[str, Any] = {"dataset": name, "way": held_out.way, "failure_reward": failure}
-        items = [common | _item(task, run, parts) for task, run in zip(tasks, runs, strict=True)]
+        items = [
+            {**common, "index": index, **_item(task, runs[index], parts)}
+            for index, task in enumerate(tasks)
+        ]
         summary = {
             "dataset": name,
             "metric": ", ".join(sorted({e.reward.metric for e in scored} - {""})) or "reward",
@@ -128,7 +131,7 @@ class Evaluator:
             "excluded": len(trees) - len(scored),
             "left_out": held_out.left_out,
             "seen": held_out.seen,
-            "corpus": masked(corpus.name, ()),
+            "corpus": masked(corpus.name),
             **common,
             "failed_share": fmean(item["failed_share"] for item in items if item["measures"]),
             "lowest_reward": lowest,

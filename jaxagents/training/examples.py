@@ -103,11 +103,19 @@ def _episodes(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
             raise UserError(
                 f"{source} has another tokenizer than {role!r}, so its episodes cannot teach it."
             )
+    if skipped := sum(_was_masked(tree, episode) for _, tree, episode in found):
+        say(f"{source}: {skipped:,} episodes are skipped, as a secret was masked in their text.")
     for file, tree, episode in found:
+        if _was_masked(tree, episode):
+            continue
         calls = [tree["calls"][n] for n in episode["calls"]]
         calls = [c for c in calls if c["ids"] and not c["cut"] and "@" not in c["weights"]]
         if calls and episode["outcome"] >= least and episode["outcome"] > min(outcomes):
             yield str(file), lambda t=tree, own=calls: [_logged(t, c, config) for c in own]  # type: ignore[misc]
+
+
+def _was_masked(tree: dict[str, Any], episode: dict[str, Any]) -> bool:
+    return any(tree["calls"][index].get("masked") for index in episode["calls"])
 
 
 def _has_lookalikes(tree: dict[str, Any], vocabulary: Vocabulary) -> bool:

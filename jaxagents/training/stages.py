@@ -7,12 +7,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.functions import refuse_while_importing
-from jaxagents.config.recipes import Recipe, build_config
+from jaxagents.config.overrides import flatten
+from jaxagents.config.recipes import Recipe, build_config, plain
 from jaxagents.config.roles import TEACHER
 from jaxagents.config.unused import check_unused
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import masking_errors
 from jaxagents.training.data_checks import refuse_unused_metric
 from jaxagents.training.loop import OnStep, Run
 from jaxagents.training.origins import overrides_to_start_from
@@ -28,6 +30,7 @@ _INHERITED = (
 )
 
 
+@masking_errors()
 def train(
     recipe: Recipe,
     workdir: str | PathLike,
@@ -87,6 +90,8 @@ def teacher_config(config: ConfigDict) -> ConfigDict:
         raise UserError("This run needs a teacher. Set teacher.source or teacher.recipe.")
     shared = {key: config[key] for key in _INHERITED}
     shared["role"] = {key: config.role[key] for key in ("system", "chat", "template_args")}
+    inherited = dict(flatten(plain(shared)))
+    shared["redact"] = [name for name in config.redact if name in inherited or "." not in name]
     first = build_config(section.recipe, shared | {"steps": section.steps})
     if first.teacher.recipe and not first.teacher.source:
         raise UserError(f"The teacher's recipe {section.recipe} trains a teacher of its own.")

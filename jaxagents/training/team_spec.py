@@ -11,8 +11,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxagents.config.credentials import refuse_unknown_secrets, secrets_of
 from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
+from jaxagents.config.overrides import flatten, is_open
 from jaxagents.config.roles import ENDPOINT, roles_of
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.endpoint import Endpoint
@@ -21,7 +23,7 @@ from jaxagents.rollout.toolbox import Tool
 from jaxagents.rollout.tools import describe, name_of
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support.progress import say
-from jaxagents.support.secrets import HIDDEN, refuse_hidden, without_secrets
+from jaxagents.support.secrets import HIDDEN, refuse_hidden, remember, without_secrets
 from jaxagents.text.chat import Chat
 from jaxagents.tools.shipped import SHIPPED
 from jaxagents.types.errors import UserError, unknown
@@ -70,6 +72,10 @@ class TeamSpec:
 
     def __init__(self, config: ConfigDict, stored: Inputs | None = None) -> None:
         """A run goes on with the defaults and the date that it `stored`."""
+        refuse_unknown_secrets(config.to_dict())
+        # An option that is an object, such as a client, shows its key only in its description.
+        options = {key: value for key, value in flatten(config.to_dict()) if is_open(key)}
+        remember(secrets_of(json.loads(describe(options)) | {"redact": config.redact}))
         self._config, self._tools, self._stored = config, _toolbox(config), stored or Inputs()
         self.date = self._stored.date or date.today().isoformat()
         self._functions: dict[str, Callable[..., Any]] = {}
@@ -120,7 +126,9 @@ class TeamSpec:
         found |= getattr(function, "keywords", {})
         own = {name: value for name, value in found.items() if name not in given}
         # NaN is kept as text, as the number would differ from itself.
-        return without_secrets(json.loads(describe(own), parse_constant=_constant))
+        described = json.loads(describe(own), parse_constant=_constant)
+        remember(secrets_of(described))
+        return without_secrets(described, secrets_of(self._config.to_dict()))
 
     def _function(self, key: str) -> Callable[..., Any]:
         """With the defaults that it had when the run began."""

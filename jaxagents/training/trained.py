@@ -31,6 +31,7 @@ from jaxagents.runs.stored_config import differences
 from jaxagents.support.files import building, read_lines
 from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
+from jaxagents.support.secrets import masking_errors
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.data_checks import check_sets, refuse_unused_metric
 from jaxagents.training.datasets import Dataset, read_datasets
@@ -74,6 +75,7 @@ class TrainedTeam:
             raise UserError(f"The team did not finish: {episode.error}")
         return episode.result
 
+    @masking_errors()
     def run(self, questions: Sequence[str | Task]) -> list[Episode]:
         """Runs the team on many questions together. Replies are greedy, unless `eval.sample`.
 
@@ -87,6 +89,7 @@ class TrainedTeam:
         trees = roll_out(rollout_config, self._sampler, rollouts)
         return [replace(tree.episodes[0], reward=cast(Reward, None)) for tree in trees]
 
+    @masking_errors()
     def evaluate(self, data: Any = None) -> list[dict[str, Any]]:
         """A summary for each data set, as `jaxagents eval` prints it. By default, `data.eval`."""
         return [done.summary for done in self._evaluations(data)]
@@ -238,6 +241,7 @@ class TrainedTeam:
                 self.step = latest
 
 
+@masking_errors()
 def load(
     workdir: str | PathLike,
     overrides: Mapping[str, Any] | None = None,

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 
@@ -10,8 +9,6 @@ import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.stored_config import secrets_of
-from jaxagents.support.secrets import HIDDEN, without_secrets
 from tests.quick import train, unpack_format_1
 from tests.servers import answering, completion
 from tests.training.test_training import doors_config
@@ -82,11 +79,6 @@ def test_a_format_1_runs_keys_reach_no_report_and_leave_when_it_is_rewritten(tmp
         assert [f for f in run.rglob("*.json*") if "made-up" in f.read_text()] == []
 
 
-def test_a_key_bound_with_partial_is_masked():
-    config = build_config({"team": partial(careless, api_key="made-up-1")})
-    assert secrets_of(config) == {"made-up-1"}
-
-
 def test_a_variable_is_sent_only_with_trust(tampered, monkeypatch):
     monkeypatch.setenv("MY_KEY", "hunter2")
     with answering(completion("yes")) as (url, sent):
@@ -122,9 +114,9 @@ def fetch(address, key, password=""):
 
 async def careless(team, task, *, api_key, login, max_tokens=3):
     said = await team.use(fetch, "http://me:made-up-1@host/v1?key=made-up-2&page=2", api_key)
-    await team.use(fetch, "there", key="made-up-3")
+    await team.use(fetch, "there", key="made-up-3333")
     try:
-        await team.use(fetch, "here", "made-up-4", password="madeup")
+        await team.use(fetch, "here", "made-up-4444", password="madeup")
     except ValueError:
         await team.ask("helper", login["token"])
     return said + (await team.ask("first", "pick", choices=["1", "2"], max_tokens=max_tokens)).text
@@ -154,17 +146,3 @@ def test_no_byte_of_a_run_holds_a_key_and_a_resume_is_given_them_again(checkpoin
     assert ja.load(tmp_path).config.team_options.max_tokens == 7
     with pytest.raises(ja.UserError, match=r"team_options\.(api_key|login).*Pass it again"):
         ja.load(tmp_path).ask("where")
-
-
-def test_which_names_hold_a_secret():
-    secret = (
-        "api_key",
-        "OPENAI_API_KEY",
-        "accessToken",
-        "password",
-        "client_secret",
-        "Authorization",
-    )
-    plain = ("max_tokens", "tokens", "stop_token", "sort_key", "key_variable", "keywords", "author")
-    stored = without_secrets(dict.fromkeys((*secret, *plain), "value"))
-    assert tuple(name for name, value in stored.items() if value == HIDDEN) == secret

@@ -1,8 +1,19 @@
 import json
+import traceback
 
 import pytest
 
-from jaxagents.support.secrets import masked, secrets_in, without_secrets
+from jaxagents.support.secrets import (
+    HIDDEN,
+    could_be,
+    masked,
+    masking_errors,
+    remember,
+    remember_for_a_while,
+    secrets_in,
+    without_secrets,
+)
+from jaxagents.types.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -17,6 +28,10 @@ from jaxagents.support.secrets import masked, secrets_in, without_secrets
         {"client": '<in memory>:{"Authorization": "Bearer made-up-424242"}'},
         {"dsn": "host=db user=me password=made-up-424242 port=5"},
         {"dsn": "Server=db;Pwd=made-up-424242;Port=5"},
+        {"serper_key": "9f424242c07be1d5a3"},
+        {"hf_token": "hf_424242QwErTyUiOpAsDf"},
+        {"client": "<in memory>:Pool(first=Client(api_key='424242'))"},
+        {"url": "postgres://me:424242@host/db"},
         {"url": "https://host/file?X-Amz-Signature=made-up-424242"},
     ],
 )
@@ -30,6 +45,12 @@ def test_ordinary_options_are_kept():
     options = {
         "signature": "def add(a, b)",
         "score_key": "f1",
+        "memory_key": "chat_history",
+        "partition_key": "orders_of_q1_by_region_and_day",
+        "output_key": "f1_score",
+        "unusual_token": "<|im_end|>",
+        "cookies": 3,
+        "page": "https://host/list?sort_key=name&page=2",
         "keys": ["a", "b"],
         "token": 151643,
         "max_tokens": 10**7,
@@ -39,3 +60,46 @@ def test_ordinary_options_are_kept():
         "prompt": "You are the bearer of news.",
     }
     assert without_secrets(options) == options
+
+
+def test_which_names_hold_a_secret_whatever_its_value():
+    secret = ("api_key", "OPENAI_API_KEY", "accessToken", "password", "client_secret", "token")
+    secret += ("Authorization",)
+    plain = ("max_tokens", "tokens", "stop_token", "sort_key", "key_variable", "keywords", "author")
+    stored = without_secrets(dict.fromkeys((*secret, *plain), "value"))
+    assert tuple(name for name, value in stored.items() if value == HIDDEN) == secret
+
+
+def test_a_remembered_secret_is_masked_however_it_is_quoted():
+    secret = 'made/up "é" 1'
+    remember([secret])
+    quoted = [secret, json.dumps(secret), "made%2Fup+%22%C3%A9%22+1", {secret: 1}]
+    assert "made" not in json.dumps(masked(quoted))
+    assert masked(f"<{secret}>") == f"<{'*' * len(secret)}>"
+
+
+def test_a_key_that_tools_keep_getting_outlasts_those_of_single_episodes():
+    for number in range(3000):
+        remember_for_a_while(["lasting-key-1", f"passing-key-{number:04d}"])
+    assert masked("lasting-key-1 passing-key-0000") == "************* passing-key-0000"
+
+
+def test_an_error_is_replaced_only_if_it_or_its_cause_quotes_a_secret():
+    def fail(cause):
+        with masking_errors():
+            raise KeyError("no luck") from OSError(2, "refused", cause)
+
+    secret = "made-up-" + "77"
+    remember([secret])
+    with pytest.raises(KeyError):
+        fail("a file")
+    with pytest.raises(UserError, match=r"(?s)refused: '\*+'.*KeyError: 'no luck'") as caught:
+        fail(secret)
+    assert secret not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_hidden_place_takes_any_value_and_the_rest_must_be_equal():
+    stored = {"url": f"http://me:{HIDDEN}@host/a", "key": HIDDEN}
+    assert could_be(stored, {"url": "http://me:new@host/a", "key": "chat_history"})
+    assert not could_be(stored, {"url": "http://me:new@host/b", "key": "chat_history"})
+    assert not could_be(stored, {"url": "http://me:new@host/a"})

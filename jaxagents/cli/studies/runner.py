@@ -14,6 +14,7 @@ from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.comparison import Arms, pool_seeds
 from jaxagents.runs.logged import LoggedRun
+from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 
 
@@ -82,7 +83,7 @@ def run_all(
 
 def _train(folder: Path, arguments: Sequence[str]) -> None:
     """`train` takes no step in a finished run, and refuses one that has changed."""
-    print(f"Training {folder}", file=sys.stderr, flush=True)
+    say(f"Training {folder}")
     # Without -P, a clone's source folder would hide the installed package, which has the recipes.
     train = [sys.executable, "-P", "-m", "jaxagents", "train"]
     command = [*train, *arguments, "--workdir", str(folder)]

@@ -13,6 +13,7 @@ from jaxagents.runs.comparison import Arms, pool_seeds
 from jaxagents.runs.logged import find_runs
 from jaxagents.runs.report.content import of_arms, of_run
 from jaxagents.support.files import write_text
+from jaxagents.support.secrets import masked
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("elements", "pickers", "charts", "tree", "explorer", "idle", "page")
@@ -32,6 +33,7 @@ def render(paths: Sequence[Path]) -> str:
 
 
 def _page(data: dict[str, Any]) -> str:
+    data = masked(data)
     script = "".join((_HERE / f"{name}.js").read_text() for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # No text can end the data's element, and the page may run no script but its own.

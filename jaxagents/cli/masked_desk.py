@@ -1,0 +1,43 @@
+"""Keeps the process's secrets from the callers of `serve`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from starlette.exceptions import HTTPException
+
+from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
+from jaxagents.rollout.gateway.server import Caller, Desk
+from jaxagents.support.secrets import masked
+from jaxagents.types.errors import ActionError, Outage, UserError
+from jaxagents.types.tree import Reply, ToolCall
+
+
+@dataclass(frozen=True)
+class MaskedDesk:
+    """Gives the answers and errors of another desk, with their secrets masked.
+
+    A team's own gateway has no such layer, since an agent computes with the replies that it gets.
+    """
+
+    desk: Desk
+
+    def models(self) -> Sequence[str]:
+        return self.desk.models()
+
+    async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
+        try:
+            answer = await self.desk.answer(request, caller)
+        except HTTPException as error:
+            error.detail = masked(error.detail)
+            raise
+        except (UserError, ActionError, Outage) as error:
+            error.args = tuple(masked(error.args))
+            raise
+        return answer._replace(replies=list(map(_masked_reply, answer.replies)))
+
+
+def _masked_reply(reply: Reply) -> Reply:
+    calls = (ToolCall.of(call.id, call.name, masked(call.arguments)) for call in reply.calls)
+    return replace(
+        reply, text=masked(reply.text), thinking=masked(reply.thinking), calls=tuple(calls)
+    )
