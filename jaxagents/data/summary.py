@@ -56,9 +56,7 @@ def field_notes(rows: Sequence[Row]) -> list[str]:
         f"Unused: {_listed(unused) or 'none'}.",
     ]
     if any(message["role"] == "system" for row in rows for message in _messages(row)):
-        notes.append(
-            "System messages are in task.info['messages']. Shipped teams do not send them."
-        )
+        notes.append("System messages are in task.info['messages']. Shipped teams pass them on.")
     return notes
 
 

@@ -30,6 +30,10 @@ class Team:
         """The config's `tools` by name, each with a `description` for a prompt."""
         return self._state.config.tools
 
+    def system_prompt(self, role: str) -> str:
+        """Returns the role's `system` setting, which opens a prompt that has no system message."""
+        return self._state.config.role(role).system
+
     @overload
     async def ask(self, role: str, *prompt: Any, n: int, **options: Any) -> list[Reply]: ...
 

@@ -9,6 +9,7 @@ from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.hierarchy.loop_prompts import STYLES, Job
 from jaxagents.teams.hierarchy.search_loop import Searched, search_loop
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.tree import Episode, Reward, Task
 
 
@@ -24,7 +25,7 @@ async def retrieve_then_answer(
     style = style_named(STYLES, prompts)(passage_tokens)
     results = [await team.search(task.question, hits)] if hits else []
     prompt = style.answerer(task.question, results[0] if hits else [])
-    reply = await team.ask("answerer", prompt, **style.answer_options())
+    reply = await with_system_message(team, task).ask("answerer", prompt, **style.answer_options())
     return Searched(reply.text, results, bool(reply.text))
 
 
@@ -40,6 +41,7 @@ async def searching_agent(
 ) -> Searched:
     """Search-R1's agent. With `condense`, Search-o1's, for which a separate call reads the hits."""
     style, job = style_named(STYLES, prompts)(passage_tokens), Job("agent", task.question, "answer")
+    team = with_system_message(team, task)
     return await search_loop(team, style, job, searches=searches, hits=hits, condense=condense)
 
 

@@ -14,6 +14,7 @@ from jaxagents.teams.collab.reward import joint_reward
 from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, turn_order
 from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.tools.code_tests import run_tests
 from jaxagents.tools.sandbox import Limits, require_isolation
 from jaxagents.types.errors import UserError
@@ -65,7 +66,7 @@ async def coding_team(
 
     order = turn_order(cast_of("coder", coders, "tester", CHECKS), schedule, rounds)
     style = style_named(STYLES, prompts)(True, message_tokens)
-    await collaborate(team, workspace, order, style, tools, tokens)
+    await collaborate(with_system_message(team, task), workspace, order, style, tools, tokens)
     return Work(program(), workspace, tokens)
 
 

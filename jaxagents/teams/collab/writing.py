@@ -9,6 +9,7 @@ from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, turn_order
 from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.collab.writing_quality import writing_quality
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Episode, Reward, Task
 
@@ -46,7 +47,7 @@ async def writing_team(
 
     order = turn_order(cast_of("writer", writers, "reviewer", CHECKS), schedule, rounds)
     style = style_named(STYLES, prompts)(False, message_tokens)
-    await collaborate(team, workspace, order, style, tools, tokens)
+    await collaborate(with_system_message(team, task), workspace, order, style, tools, tokens)
     text = "\n\n".join(f"## {name}\n{content.text}" for name, content in workspace.product.items())
     return Work(text, workspace, tokens)
 

@@ -10,6 +10,7 @@ from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.flow.prompts import CONTINUE, STOP, STYLES, Record, Written
 from jaxagents.teams.judge import judged_reward
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Episode, Reward, Task
 
@@ -49,7 +50,8 @@ async def flow_team(
             verdict = await team.ask("verifier", board.verifier(), choices=[CONTINUE, STOP])
             if verdict.text == STOP:
                 break
-    return Solution((await board.generate(team)).text, board.memory)
+    answer = await board.generate(with_system_message(team, task))
+    return Solution(answer.text, board.memory)
 
 
 async def _take_turn(team: Team, board: Written) -> Record:

@@ -10,6 +10,7 @@ from jaxagents.teams.hierarchy import leader_prompts, loop_prompts
 from jaxagents.teams.hierarchy.loop_prompts import Job
 from jaxagents.teams.hierarchy.search_loop import Searched, search_loop
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.tree import Task
 
 
@@ -100,5 +101,6 @@ async def _answer(
         piece for report in reports for piece in style.evidence(report.text, report.results)
     ]
     prompt = style.answerer(task.question, evidence)
+    team = with_system_message(team, task)
     replies = await team.ask("answerer", prompt, n=count, **style.answer_options())
     return [reply.text for reply in replies]

@@ -10,6 +10,7 @@ from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.search.prompts import STYLES
 from jaxagents.teams.styles import style_named
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.tree import Episode, Passage, Reward, Task
 
 
@@ -69,6 +70,7 @@ async def search_team(
         picked = [retrieved[index] for index in chosen]
 
     prompt = style.answerer(task.question, picked, passage_tokens)
+    team = with_system_message(team, task)
     answer = await team.ask("answerer", prompt, prefix=style.answer_prefix, stop=style.answer_stop)
     return Findings(answer.text, written, retrieved, picked, well_formed)
 

@@ -3,6 +3,7 @@
 import random
 from typing import TYPE_CHECKING
 
+from jaxagents.teams.system_message import with_system_message
 from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Episode, Reward, Task
 
@@ -33,6 +34,7 @@ async def nim_team(
     if "stones" not in task.info:
         raise UserError('A game needs a task whose info says how it starts, as in {"stones": 9}.')
     stones, turn = int(task.info["stones"]), int(task.info.get("first", 0))
+    team = with_system_message(team, task)
     chance = random.Random(task.question)
     while True:
         role, moves = PLAYERS[turn % 2], [str(n) for n in range(1, min(stones, 3) + 1)]
