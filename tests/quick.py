@@ -63,6 +63,13 @@ def unpack_format_1(folder):
     return folder
 
 
+def unpack_format_2(folder):
+    """A small project with three runs, as commit ed629b0 stored them."""
+    with tarfile.open(Path(__file__).parent / "runs/format_2.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 def write_tasks(path, split, count):
     """World tasks in a layout with paragraphs."""
     records = [

@@ -23,7 +23,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _diagnose(args: argparse.Namespace) -> None:
     from jaxagents.runs.diagnosis import FILE, as_table, caption
-    from jaxagents.runs.report.page import write_report
+    from jaxagents.runs.report.page import report_file, write_report
     from jaxagents.support.progress import print_json, say, show_table
     from jaxagents.training.diagnosis import diagnose
 
@@ -36,4 +36,4 @@ def _diagnose(args: argparse.Namespace) -> None:
         say(f"Warning: {warning}")
     if ((folder := Path(args.source)) / FILE).exists():
         with suppress(OSError, UserError):  # The folder may be another's.
-            write_report([folder], folder / "report.html")
+            write_report([folder], report_file(folder))

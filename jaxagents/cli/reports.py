@@ -33,11 +33,11 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from jaxagents.runs.report.page import write_report
+    from jaxagents.runs.report.page import may_replace, report_file, write_report
 
     out = args.out and local_path(args.out, "--out")
-    if out and out.is_file() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--out would overwrite {out}, which is no page. Name a new file.")
+    if out and not may_replace(out):
+        raise UserError(f"--out would overwrite {out}, which is no report. Name a new file.")
     buckets = {}
     if remote := [name for name in args.folders if "://" in name]:
         from jaxagents.runs.folder import RunFolder
@@ -49,7 +49,7 @@ def _report(args: argparse.Namespace) -> None:
     paths = [buckets[name].path if name in buckets else Path(name) for name in args.folders]
     alone = len(paths) == 1
     beside = Path() if buckets else paths[0]
-    out = out or (beside / "report.html" if alone else Path("comparison.html"))
+    out = out or (report_file(beside) if alone else report_file(Path(), "comparison"))
     write_report(paths, out)
     print(json.dumps({"report": str(out)}))
 
@@ -57,9 +57,9 @@ def _report(args: argparse.Namespace) -> None:
 def _compare(args: argparse.Namespace) -> None:
     from jaxagents.cli.studies.runner import Arm, grid, run_all
     from jaxagents.cli.studies.shipped import STUDIES
-    from jaxagents.runs.comparison import as_table, compare
-    from jaxagents.runs.report.page import write_comparison
-    from jaxagents.support.progress import print_json, show_table
+    from jaxagents.runs.comparison import as_table, compare, notes_on
+    from jaxagents.runs.report.page import report_file, write_comparison
+    from jaxagents.support.progress import print_json, say, show_table
 
     varied = {key: values for key, *values in args.vary}
     if not all(varied.values()) or args.jobs < 1 or "seed" in {**varied, **args.overrides}:
@@ -75,5 +75,9 @@ def _compare(args: argparse.Namespace) -> None:
     rows = compare(arms)
     for row in rows:
         print_json(row)
-    write_comparison(arms, workdir / "report.html")
+    page = report_file(workdir)
+    write_comparison(arms, page)
     show_table(as_table(rows))
+    for note in notes_on(rows):
+        say(note)
+    say(f"Report: {page}")

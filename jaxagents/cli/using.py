@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,11 @@ if TYPE_CHECKING:
     from jaxagents.types.tree import Tree
 
 OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
-_MARKS = {"--items": b'"predictions": ', "--episodes": b'"sample": '}
+_FIELDS = {
+    "--items": {"dataset", "id", "question", "answers", "predictions", "measures"},
+    "--episodes": {"dataset", "step", "sample", "id", "question", "status", "calls", "tools"},
+}
+"""Fields of every line that each flag writes, which tell its files from the user's."""
 
 
 def add_step(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +90,7 @@ def _rows(team: "TrainedTeam", trees: "list[Tree]", show: bool, scored: bool = T
 def _eval(args: argparse.Namespace) -> None:
     if args.limit is not None and args.limit < 1:
         raise UserError("--limit must be at least 1.")
-    files = {flag: local_path(name, flag) for flag in _MARKS if (name := vars(args)[flag[2:]])}
+    files = {flag: local_path(name, flag) for flag in _FIELDS if (name := vars(args)[flag[2:]])}
     if len({file.resolve() for file in files.values()}) < len(files):
         raise UserError("--items and --episodes need a file each.")
     # Files that are named here are scored whole, whatever limit the run had.
@@ -100,11 +105,13 @@ def _eval(args: argparse.Namespace) -> None:
     from jaxagents.support.progress import print_json, show_scores
     from jaxagents.support.secrets import masked
 
-    written: dict[str, list] = {flag: [] for flag in _MARKS}
+    written: dict[str, list] = {flag: [] for flag in _FIELDS}
     for one, labels in _runs_to_score(args):
         team, summaries = _team(one, overrides), []
         for flag, file in files.items():
-            _refuse_to_overwrite(flag, file, [*(args.data or ()), team.config.data.eval])
+            _refuse_to_overwrite(
+                flag, file, [args.data, team.config.data.eval, team.config.data.train]
+            )
         for done in team._evaluations(args.data):
             print_json(labels | done.summary)
             summaries.append(done.summary)
@@ -134,8 +141,9 @@ def _runs_to_score(args: argparse.Namespace) -> list[tuple[argparse.Namespace, d
             "A comparison's best arm was picked on data.eval. Give --data to test it on."
         )
     step = "best" if args.step is None else args.step
-    arm, runs, score = best_arm(folder, step)
-    say(f"{arm} is the best arm, with {score:.3f} on its first evaluation set.")
+    arm, runs, score, lost = best_arm(folder, step)
+    outages = f", in which {lost} episodes were lost to outages" if lost else ""
+    say(f"{arm} is the best arm, with {score:.3f} on its first evaluation set{outages}.")
     return [
         (
             argparse.Namespace(**vars(args) | {"run_folder": str(run.path), "step": step}),
@@ -151,13 +159,13 @@ def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
 
     if not (file.is_file() and file.stat().st_size):
         return
-    with file.open("rb") as stream:
-        line = stream.readline(1 << 24)
-    is_ours = _MARKS[flag] in line and b'"dataset": ' in line
+    is_ours = False
+    with suppress(ValueError, AttributeError), file.open("rb") as lines:
+        is_ours = all(_FIELDS[flag] <= json.loads(line).keys() for line in lines)
     names = [name for one in inputs for name in (one if isinstance(one, list) else [one])]
     read = [Path(without_range(name)[0]) for name in names if isinstance(name, str)]
     is_read = any(path.is_file() and file.samefile(path) for path in read)
-    in_a_run = (file.resolve().parent.parent / "metrics.jsonl").exists() and file.stem.isdecimal()
+    in_a_run = (file.resolve().parent.parent / "config.json").exists() and file.stem.isdecimal()
     if is_read or in_a_run or not is_ours:
         raise UserError(f"{flag} would overwrite {file}. Name a new file.")
 

@@ -19,6 +19,7 @@ _RESERVED = (
     *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
     *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
     *("way", "left_out", "seen", "picks_best", "lowest_reward", "failure_reward", "failed_share"),
+    *("sampled", "trimmed", "results"),
 )
 _SHOWN = 300
 

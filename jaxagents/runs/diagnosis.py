@@ -64,9 +64,11 @@ def as_table(diagnosis: Mapping[str, Any]) -> list[list[str]]:
 
 def caption(diagnosis: Mapping[str, Any]) -> str:
     kind = "training tasks" if diagnosis["training_questions"] else "tasks"
+    lost = diagnosis.get("excluded")
+    outages = f", without {lost} episodes that were lost to outages" if lost else ""
     return (
         f"Step {diagnosis['step']}, on {diagnosis['tasks']} {kind} of "
-        f"{', '.join(diagnosis['data'])}, where the score is {diagnosis['score']:.3f}."
+        f"{', '.join(diagnosis['data'])}, where the score is {diagnosis['score']:.3f}{outages}."
     )
 
 

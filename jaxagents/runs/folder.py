@@ -12,9 +12,9 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxagents.config.overrides import flatten
-from jaxagents.config.recipes import Recipe, build_config, shipped_name
+from jaxagents.config.recipes import Recipe, build_config, shipped_name, written_in
 from jaxagents.config.roles import model_names, model_of, on_model
-from jaxagents.runs import backups, diagnosis, migration, stored_config, trust
+from jaxagents.runs import backups, diagnosis, migration, retention, stored_config, trust
 from jaxagents.runs.checkpoints import Checkpoints
 from jaxagents.runs.formats import read_stored
 from jaxagents.runs.inputs import Inputs, changed_files
@@ -33,14 +33,17 @@ class RunFolder:
     def __init__(self, location: epath.PathLike) -> None:
         self._storage = storage_at(location)
         self._storage.fetch("*.json", "*.jsonl", "model/*", "model/@*/*", "backup/*")
+        self._storage.fetch("teacher_copy/model/*")
         self.location, self.path = self._storage.location, self._storage.path
         """`path` is always local. For a bucket it is a copy, with no checkpoints."""
         self.config_file = self.path / "config.json"
         self.model = self.path / "model"
         self.usage = self.path / "usage.json"
-        self.report = self.path / "report.html"
         self.teacher = self.location / "teacher"
         self.teacher_record = self.path / "teacher.json"
+        self.teacher_model = self.path / "teacher_copy/model"
+        """The config and the tokenizer of a teacher from outside the folder."""
+        self.teacher_weights = Checkpoints(self.location / "teacher_copy/weights", self.publish)
         self.warm_start = self.location / "warm_start"
         self.warm_start_log = self.path / "warm_start.jsonl"
         self.metrics = self.path / "metrics.jsonl"
@@ -48,6 +51,7 @@ class RunFolder:
         self.evals = self.path / "evals.jsonl"
         self.checkpoints = Checkpoints(self.location / "checkpoints", before_save=self.publish)
         self._own: dict[str, Any] = {"id": uuid.uuid4().hex, "superseded": {}, "recipe": ""}
+        self._own["recipe_retention"] = None
         """What `config.json` says of the run besides its config and inputs."""
 
     def episodes(self, step: int) -> Path:
@@ -113,21 +117,35 @@ class RunFolder:
     def config_to_train(
         self, recipe: Recipe, overrides: Mapping[str, Any] | None, trusted: bool = False
     ) -> ConfigDict:
-        """A shipped recipe may change between releases, so a run that it began keeps its config."""
-        config, name = build_config(recipe, overrides), shipped_name(recipe)
-        self._own["recipe"] = name
+        """Returns the config that a command trains with in this folder.
+
+        A shipped recipe may change between releases, so a run that it began keeps its config. Any
+        run keeps the settings whose loss would delete checkpoints or reveal a secret.
+        """
+        written, name = written_in(recipe), shipped_name(recipe)
+        config = build_config(written, overrides)
+        self._own |= {"recipe": name, "recipe_retention": retention.set_by_recipe(written)}
         if not self.has_trained():
             return config
         stored = self.stored()
-        self._own = {key: stored[key] or self._own[key] for key in ("id", "superseded")}
+        self._own |= {key: stored[key] or self._own[key] for key in ("id", "superseded")}
         self._own["recipe"] = stored["recipe"]
         asked = stored_config.as_stored(config)
         if name and migration.began_with(stored, name, asked):
             config = stored_config.resumed_config(stored, overrides, name, config)
+            self._own["recipe_retention"] = stored["recipe_retention"]
+        else:
+            overridden = written_in(overrides or {})
+            kept = retention.kept_on_resume(stored, self._own["recipe_retention"], overridden)
+            if "redact" not in overridden:
+                declared = [*stored["config"]["redact"], *config.redact]
+                config = build_config(config, {"redact": list(dict.fromkeys(declared))})
+            config = build_config(config, kept)
+        config = stored_config.with_vanished_paths(config, stored["config"])
         config = stored_config.without_superseded(config, stored)
         if not trusted:  # Whatever was taken from the folder, and not from the command.
-            kept = stored_config.differences(asked, config, exactly=True)
-            given = dict(flatten(config.to_dict())).keys() - kept.keys()
+            taken = stored_config.differences(asked, config, exactly=True)
+            given = dict(flatten(config.to_dict())).keys() - taken.keys()
             self.refuse_untrusted(config, given, training=True)
         return config
 
@@ -176,7 +194,8 @@ class RunFolder:
     def clear(self) -> None:
         """Removes what a run left that stopped before it had trained anything."""
         self.checkpoints.clear()
-        for name in ("model", "tensorboard"):
+        self.teacher_weights.clear()
+        for name in ("model", "tensorboard", "teacher_copy"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         (self.path / diagnosis.FILE).unlink(missing_ok=True)
         self.forget_after(-1)

@@ -27,8 +27,12 @@ class Inputs:
     """What a chat template takes for today."""
     code: list[tuple[int, str]] = field(default_factory=list)
     """Each version of the team's, the reward's and the rules' code, with its first step."""
+    reward: str = ""
+    """A digest of the reward function's text, by which a comparison knows it in another run."""
     ways: list[str] = field(default_factory=list)
     """How each of the present evaluation sets is scored."""
+    once_regular: list[int] = field(default_factory=list)
+    """Steps that were saved for their own sake, though today's config would not do that."""
 
     def with_code(self, digest: str, step: int) -> list[tuple[int, str]]:
         """The versions, once `step` and those after it are taken with `digest`."""

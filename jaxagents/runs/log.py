@@ -16,7 +16,8 @@ from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.logged import LoggedRun, best_steps
 from jaxagents.runs.migration import updated_items
 from jaxagents.runs.records import secrets_of_tools, tree_record
-from jaxagents.runs.report.page import write_report
+from jaxagents.runs.report.page import report_file, write_report
+from jaxagents.runs.retention import is_due, latest_to_keep
 from jaxagents.runs.scores import Evaluation, paired_gain
 from jaxagents.runs.trackers import Trackers
 from jaxagents.runs.usage import peak_gb
@@ -29,10 +30,6 @@ from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Tree
 
 _REPORT_EVERY_SECONDS = 60
-
-
-def is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 class Log:
@@ -128,20 +125,14 @@ class Log:
                 say(f"Warning: {text}")
 
     def prune(self) -> None:
-        folder, section = self._folder, self._config.checkpoint
+        """Deletes the checkpoints that are neither the start, a best step nor among the latest."""
+        folder = self._folder
         back_up(folder.path)
         folder.publish()  # A resumed run must know the best step as this one does.
-        # One that was saved only for an evaluation stays only while it is the latest or the best.
-        *earlier, last = folder.checkpoints.steps() or [0]
-        regular = [
-            step
-            for step in earlier
-            if is_due(step, section.every) or not is_due(step, self._config.eval.every)
-        ]
-        if folder.checkpoints.steps():
+        if steps := folder.checkpoints.steps():
             folder.warm_start.rmtree(missing_ok=True)
-        best = best_steps(read_lines(folder.evals))
-        folder.checkpoints.prune(keep={0, *best, *[*regular, last][-section.keep :]})
+        latest = latest_to_keep(steps, self._config, folder.inputs().once_regular)
+        folder.checkpoints.prune(keep={0, *best_steps(read_lines(folder.evals)), *latest})
 
     def _record(self, tree: Tree, credits: Mapping[Call, Credit]) -> dict[str, Any]:
         return tree_record(tree, credits, self._vocabulary_of)
@@ -154,13 +145,13 @@ class Log:
                 peak = max(peak, read_json(self._folder.usage).get("peak_gb", 0))
             write_text(self._folder.usage, json.dumps({"peak_gb": peak}))
             self._report()
-            say(f"Report: {self._folder.location / self._folder.report.name}")
+            say(f"Report: {self._folder.location / report_file(self._folder.path).name}")
         except (OSError, UserError) as error:
             say(f"The report was not written. {error}")
 
     def _report(self) -> None:
         self._reported = time.monotonic()
-        write_report([self._folder.path], self._folder.report)
+        write_report([self._folder.path], report_file(self._folder.path))
         self._folder.publish()
 
 
@@ -178,4 +169,12 @@ def _scores(line: Mapping[str, Any]) -> str:
         text += f" ({line['gain']:+.3f} ± {line['gain_se']:.3f} since step 0)"
     if line["left_out"]:
         text += f", without {line['left_out']} questions that are in the training data"
-    return text + ", on training questions" * line["seen"]
+    if line["left_out"] is None:
+        text += ", perhaps with questions that are in the training data"
+    if line["seen"]:
+        text += ", on training questions"
+    if line["excluded"]:
+        text += f"; {line['excluded']} episodes were lost to outages, and count as failed"
+    if line["trimmed"]:
+        text += f"; {line['trimmed']} prompts were trimmed"
+    return text

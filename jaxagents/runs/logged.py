@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxagents.runs.formats import read_stored
+from jaxagents.runs.migration import updated_evaluation, updated_items
 from jaxagents.support.files import read_lines
 from jaxagents.support.hub import read_json
 from jaxagents.support.secrets import without_secrets
@@ -20,14 +22,19 @@ def way_of(line: Mapping[str, Any]) -> tuple:
 
 
 def set_of(line: Mapping[str, Any]) -> tuple:
-    """Two runs' lines compare if this is equal, though their teams and settings differ."""
+    """Returns which tasks a line scored and how. Two runs' lines compare only if it is equal."""
     tasks = line["way"].partition("-")[0] if "way" in line else line["dataset"]
-    return tasks, line["tasks"], line["samples"], line["metric"]
+    return tasks, line["tasks"], line["samples"], line.get("sampled"), line["metric"]
 
 
 def even_score(line: Mapping[str, Any], lines: Sequence[Mapping[str, Any]]) -> float:
     """A line's score, with its failures worth as little as in any line that it compares with."""
-    least = min(other.get("failure_reward", 0) for other in lines if way_of(other) == way_of(line))
+    return score_beside(line, [other for other in lines if way_of(other) == way_of(line)])
+
+
+def score_beside(line: Mapping[str, Any], others: Iterable[Mapping[str, Any]]) -> float:
+    """Returns a line's score, with its failures worth as little as in any of the `others`."""
+    least = min(other.get("failure_reward", 0) for other in (line, *others))
     return line["score"] + line.get("failed_share", 0) * (least - line.get("failure_reward", 0))
 
 
@@ -70,7 +77,19 @@ class LoggedRun:
 
     @cached_property
     def evals(self) -> list[dict[str, Any]]:
-        return read_lines(self.path / "evals.jsonl")
+        lines = read_lines(self.path / "evals.jsonl")
+        return [updated_evaluation(line, self._stored["config"]) for line in lines]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self._stored["inputs"]
+
+    def items(self, line: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Returns the result of each task behind a line of `evals`, or none if they are lost."""
+        with suppress(UserError, KeyError):
+            items = updated_items(read_lines(self.files("evals")[line["step"]]))
+            return [item for item in items if item.get("way") == line["way"]]
+        return []
 
     @cached_property
     def scores(self) -> dict[tuple, list[dict[str, Any]]]:
@@ -94,7 +113,7 @@ class LoggedRun:
     @cached_property
     def latest_scores(self) -> dict[tuple, list[dict[str, Any]]]:
         """The lines of the present sets that reach the last evaluation, by what runs compare on."""
-        ways = self._stored["inputs"].get("ways")
+        ways = self.inputs.get("ways")
         present = [own for own in self.scores.values() if not ways or own[0].get("way") in ways]
         end = max((lines[-1]["step"] for lines in present), default=0)
         return {set_of(lines[0]): lines for lines in present if lines[-1]["step"] == end}

@@ -45,15 +45,13 @@ def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     first command may still give them.
 
     Format 2 knew the run's code by a digest that cannot be compared with one of its source.
+    Neither format says which retention the recipe asked for.
     """
     config = _filled(defaults(), _with_moves(stored["config"]))
     if stored["format"] == 2:
-        return stored | {
-            "format": FORMAT,
-            "config": config,
-            "inputs": stored["inputs"] | {"code": []},
-        }
-    if stored["format"] > 2:
+        inputs = stored["inputs"] | {"code": []}
+        stored = stored | {"format": FORMAT, "inputs": inputs, "recipe_retention": None}
+    if stored["format"] > 1:
         return stored | {"config": config}
     flat = dict(flatten(config))
     superseded = {key: flat.pop(key) for key in dict.fromkeys(_ignored(config, folder))}
@@ -65,6 +63,7 @@ def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         "format": FORMAT,
         "id": None,
         "recipe": None,
+        "recipe_retention": None,
         "config": with_defaults(flat),
         "superseded": superseded,
         "inputs": {"tasks": stored.get("data_digest", "")},
@@ -188,6 +187,21 @@ def updated_items(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         updated.append({"index": counts[item.get("way")], **item})
         counts[item.get("way")] += 1
     return updated
+
+
+def updated_questions(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of a `questions.json`. Format 2 listed only the run's own questions."""
+    return {"sentences": [], "complete": False, **stored}
+
+
+def updated_evaluation(line: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a line of `evals.jsonl`. Up to format 2, only the config said if it had sampled."""
+    return {"sampled": line["samples"] > 1 or config["eval"]["sample"], **line}
+
+
+def counts_every_episode(line: Mapping[str, Any]) -> bool:
+    """Returns whether a line of `evals.jsonl` does. Format 2 left lost ones out of its scores."""
+    return "sampled" in line or not line["excluded"]
 
 
 def is_due(folder: Path) -> bool:

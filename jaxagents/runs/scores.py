@@ -7,6 +7,9 @@ from typing import Any
 
 from jaxagents.types.tree import Tree
 
+UNNAMED_METRIC = "reward"
+"""The metric of an evaluation whose reward does not say what it measures."""
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -14,6 +17,11 @@ class Evaluation:
     items: list[dict[str, Any]]
     trees: list[Tree]
     """Each run of each task."""
+
+    def in_way(self, way: str) -> "Evaluation":
+        """Returns the same results as part of another series of comparable scores."""
+        items = [item | {"way": way} for item in self.items]
+        return Evaluation(self.summary | {"way": way}, items, self.trees)
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class History:
 
 def summarise(items: Sequence[Mapping[str, Any]], samples: int) -> dict[str, Any]:
     """Means over tasks. With k samples, `score` is avg@k and `pass` is pass@k."""
-    measured = [item["measures"] for item in items if item["measures"]]
+    measured = [item["measures"] for item in items]
     summary: dict[str, Any] = {"n": len(measured), "samples": samples}
     for name in dict.fromkeys(name for measures in measured for name in measures):
         values = [measures[name] for measures in measured if name in measures]
@@ -66,6 +74,19 @@ def score_changes(items: Sequence[Mapping], before: Sequence[Mapping]) -> list[f
 
     old = scores(before)
     return [score - old[key] for key, score in scores(items).items() if key in old]
+
+
+def is_no_change(changes: Sequence[float]) -> bool:
+    """Returns whether every task kept its score, up to rounding."""
+    return all(abs(change) < 1e-9 for change in changes)
+
+
+def is_clear_change(changes: Sequence[float]) -> bool:
+    """Returns whether the mean change is more than two standard errors from zero."""
+    if is_no_change(changes):
+        return False
+    mean, error = mean_and_error(changes)
+    return abs(mean) > 2 * error
 
 
 def paired_gain(items: Sequence[Mapping], before: Sequence[Mapping]) -> dict[str, float]:

@@ -123,6 +123,19 @@ def without_superseded(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigD
     )
 
 
+def with_vanished_paths(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:
+    """Returns the config with the stored name of each file that it names and that is gone.
+
+    A run needs neither its model's folder nor its teacher's again. But a relative name is stored as
+    a path only while the file exists, so without this the setting would seem to have changed.
+    """
+    before, now = dict(flatten(stored)), dict(flatten(config.to_dict()))
+    named = (key for key in path_keys(config) if now[key] and isinstance(now[key], str))
+    gone = (key for key in named if not os.path.exists(without_range(now[key])[0]))
+    same = {key: before[key] for key in gone if os.path.abspath(now[key]) == before.get(key)}
+    return build_config(config, same) if same else config
+
+
 def may_change(key: str) -> bool:
     listed = key in _MAY_CHANGE or key.partition(".")[0] in _MAY_CHANGE
     return listed or bool(re.fullmatch(r"role(s\..+)?\.(url|key_variable|request_fields)", key))

@@ -7,6 +7,7 @@ as plain lines in a log.
 import json
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -51,14 +52,14 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(masked(result)), flush=True)
 
 
-class _SayingHandler(logging.Handler):
+class _MaskingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record))
+        print(printable(self.format(record)), file=sys.stderr)
 
 
 def mask_logging() -> None:
-    """Prints what libraries log as `say` does, since it may quote an error of the team's."""
-    logging.basicConfig(handlers=[_SayingHandler()], format="%(message)s")
+    """Masks what libraries log, since it may quote an error of the team's."""
+    logging.basicConfig(handlers=[_MaskingHandler()], format="%(message)s")
 
 
 @contextmanager
@@ -99,11 +100,13 @@ def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, floa
     samples = summaries[0]["samples"]
     headings = {"score": f"avg@{samples}", "em": "EM", "f1": "F1", "pass": f"pass@{samples}"}
     names = [name for name in headings if name in macro]
-    lines = [["Data", "n", *(headings[name] for name in names), "Corpus"]]
-    for row in [*summaries, {"dataset": "Macro mean", "n": "", "corpus": "", **macro}]:
+    lines = [["Data", "n", "Episodes lost", *(headings[name] for name in names), "Corpus"]]
+    lost = sum(summary["excluded"] for summary in summaries)
+    mean = {"dataset": "Macro mean", "n": "", "excluded": lost, "corpus": "", **macro}
+    for row in [*summaries, mean]:
         scores = (f"{row[name]:.3f}±{row[f'{name}_se']:.3f}" for name in names)
-        name = row["dataset"] + " (training questions)" * bool(row.get("seen"))
-        lines.append([name, str(row["n"]), *scores, row["corpus"]])
+        name = f"{row['dataset']} (training questions)" if row.get("seen") else row["dataset"]
+        lines.append([name, str(row["n"]), str(row["excluded"]), *scores, row["corpus"]])
     show_table(lines)
 
 

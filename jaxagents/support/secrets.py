@@ -141,9 +141,10 @@ def masked(value: Any, more: Collection[str] = ()) -> Any:
     It masks the secrets that the process remembers, those in `more`, and the credentials of any
     address. The result is for showing and storing. Nothing may be computed from it.
     """
+    if not (whole := "\0".join(_texts_in(value))):
+        return value
     with _lock:
         known = {*_configured, *_recent, *more}
-    whole = "\0".join(_texts_in(value))
     present = {form for secret in known for form in _forms_of(secret) if form in whole}
     if not present and "://" not in whole:
         return value

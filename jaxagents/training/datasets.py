@@ -41,6 +41,16 @@ def read_datasets(sources: Any, config: ConfigDict, *, held_out: bool = False) -
     ]
 
 
+def refuse_tasks_in_memory(key: str, sources: Any) -> None:
+    """Refuses a stored config's `key` if it was a Python list of tasks, which is never stored."""
+    if sources == IN_MEMORY:
+        raise UserError(
+            f"The run's {key} was a Python list of tasks, which a run folder does not hold. Name "
+            "a file with --data, or pass the list as `data` in Python. To see the untrained team "
+            "on those tasks, name the recipe in place of the run."
+        )
+
+
 def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset:
     if source.startswith(worlds.PREFIX):
         return Dataset(name, worlds.world_tasks(source.removeprefix(worlds.PREFIX)))

@@ -22,7 +22,7 @@ from jaxagents.runs.signs import warnings_so_far
 from jaxagents.support.progress import counting
 from jaxagents.support.secrets import masking_errors
 from jaxagents.training.data_checks import check_sets
-from jaxagents.training.datasets import Dataset, read_datasets
+from jaxagents.training.datasets import Dataset, read_datasets, refuse_tasks_in_memory
 from jaxagents.training.health import refuse_outages
 from jaxagents.training.trained import TrainedTeam, run_or_recipe
 from jaxagents.types.errors import UserError
@@ -102,6 +102,7 @@ def diagnose(
         "tasks": len(trials),
         "replies": replies,
         "score": fmean(x for trial in trials for x in _outcomes(trial.episodes, "")),
+        "excluded": sum(e.status == "excluded" for trial in trials for e in trial.episodes),
         "roles": [_of_role(role, role in trained, trials) for role in roles],
         "warnings": list(warnings_so_far(logged, step).values()) if logged else [],
     }
@@ -112,6 +113,7 @@ def diagnose(
 
 def _sets(team: TrainedTeam, data: Any) -> list[Dataset]:
     sources = with_defaults({"data.train": team.config.data.train if data is None else data})
+    refuse_tasks_in_memory("data.train", sources["data"]["train"])
     if not (sets := read_datasets(sources["data"]["train"], team.config)):
         raise UserError("There is no data to diagnose on. Name some.")
     team._team.check_reward()

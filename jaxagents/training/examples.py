@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import holds_function
+from jaxagents.config.source import files_digest
 from jaxagents.data.chats import CHATS, read_conversation
 from jaxagents.data.mixing import TaskStream
 from jaxagents.data.sources import read_records
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.demonstrations import as_call, demonstrations_in
+from jaxagents.rollout.demonstrations import Demonstration, as_call, demonstrations_in
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.references import Reference
@@ -45,16 +45,20 @@ def training_examples(section: Any, config: RolloutConfig) -> Examples:
 
 
 def _from_function(section: Any, config: RolloutConfig) -> Examples:
-    source = resolve("warm_start.source", section.source)
-
     def of_step(step: int) -> list[Call]:
-        rng = np.random.default_rng([section.seed, step])
         try:
-            return [as_call(one, config) for _ in range(section.batch) for one in source(rng)]
+            return [as_call(one, config) for one in demonstrations_of_step(section, step)]
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
-    return Examples(of_step, Fingerprint([source]).digest)
+    return Examples(of_step, files_digest([resolve("warm_start.source", section.source)]))
+
+
+def demonstrations_of_step(section: Any, step: int) -> list[Demonstration]:
+    """Returns what a warm start's function gives in one step. `section` is `config.warm_start`."""
+    source = resolve("warm_start.source", section.source)
+    rng = np.random.default_rng([section.seed, step])
+    return [demonstration for _ in range(section.batch) for demonstration in source(rng)]
 
 
 def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:

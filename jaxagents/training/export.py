@@ -7,12 +7,14 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxagents.config.roles import ENDPOINT, FROZEN, POLICY, roles_of, trained_weights
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.models.decoder import Params
 from jaxagents.models.families import text_config
 from jaxagents.models.weights import save_weights
 from jaxagents.support.files import building, local_path
 from jaxagents.support.hub import read_json
 from jaxagents.training.model import Model
+from jaxagents.training.questions import EXPORTED_FILE, write_seen
 from jaxagents.types.errors import UserError, unknown
 
 
@@ -39,9 +41,16 @@ def weights_of(config: ConfigDict, role: str | None) -> str:
     return weights
 
 
-def export_model(model: Model, params: Params, folder: Path) -> None:
-    """In float32, as rounding could erase a short run's changes."""
+def export_model(
+    model: Model, params: Params, folder: Path, seen: SeenQuestions | None = None
+) -> None:
+    """Writes a Hugging Face model folder, with the questions that its weights have `seen`.
+
+    The weights are float32, as rounding could erase a short run's changes.
+    """
     with building(folder) as draft:
+        if seen:
+            write_seen(draft / EXPORTED_FILE, seen)
         model.describe_in(draft)
         config = text_config(read_json(draft / "config.json"))
         config.update(dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, "float32"))

@@ -1,6 +1,5 @@
 """Whether a command asks for the run that its folder holds, and what is stored to tell."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,16 +8,21 @@ from typing import Any
 
 import jax
 
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
-from jaxagents.runs.backups import sound
+from jaxagents.runs.backups import sound, spare_of
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.inputs import Inputs, changed_options
+from jaxagents.runs.migration import counts_every_episode
+from jaxagents.runs.retention import is_regular
+from jaxagents.runs.stored_config import differences
 from jaxagents.support import hosts
-from jaxagents.support.files import read_lines, write_text
+from jaxagents.support.files import read_lines
 from jaxagents.support.progress import say
 from jaxagents.training import digests
-from jaxagents.training.evaluation import HeldOut
+from jaxagents.training.evaluation import HeldOut, decides_a_score
+from jaxagents.training.questions import write_seen
 from jaxagents.training.setup import Setup
 from jaxagents.types.errors import UserError
 
@@ -36,6 +40,8 @@ def _refuse_run_in_corpus(run: Path, source: Any) -> None:
 
 
 class Identity:
+    """Compares a command's config, data and code with those that its folder has stored."""
+
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         self._setup, self._folder, self._before = setup, folder, folder.inputs()
         config, team = setup.config, setup.team
@@ -45,7 +51,9 @@ class Identity:
             hosts.patiently(partial(digests.data_digests, config, setup.training)),
             options=team.options,
             date=team.date,
+            reward=team.reward_digest,
         )
+        self._code = team.source_digest + setup.method.source_digest
         self._changed = changed_options(self._before, self.inputs)
         if self._before.tasks:
             source = folder.stored()["config"]["data"]["train"]
@@ -63,27 +71,69 @@ class Identity:
         """False if the folder holds no work. It refuses another run."""
         return self._folder.can_resume(self._setup.config, self._changed)
 
-    def named(self, held_out: HeldOut) -> HeldOut:
-        """A set whose folder has been renamed keeps the name that it has in the log."""
-        lines, file = read_lines(sound(self._folder.evals)), PurePath(held_out.data.name).name
-        for line in lines:
-            if line.get("way") == held_out.way and PurePath(line["dataset"]).name == file:
-                return replace(held_out, data=replace(held_out.data, name=line["dataset"]))
-        return held_out
+    def source_is_unchanged(self) -> bool:
+        """Returns whether the run is known to have last run with today's source files."""
+        return bool(self._before.code) and self._before.code[-1][1] == self._code
 
-    def store(self, step: int, start: Mapping[str, Params], held_out: Sequence[HeldOut]) -> None:
-        """For a run that goes on after `step`."""
-        setup, folder, inputs, before = self._setup, self._folder, self.inputs, self._before
-        code = setup.team.fingerprint.digest + setup.method.fingerprint.digest
-        inputs.code = before.with_code(code, step + 1)
+    def continued(self, held_out: HeldOut) -> HeldOut:
+        """Returns a set with the `way` and the name under which the run last logged its scores.
+
+        It keeps that name even if its folder has been renamed.
+        """
+        lines = [line for line in read_lines(sound(self._folder.evals)) if "way" in line]
+        way = self._logged_way(held_out.way, lines)
+        names = [line["dataset"] for line in lines if line["way"] == way]
+        file = PurePath(held_out.data.name).name
+        name = next((name for name in names if PurePath(name).name == file), held_out.data.name)
+        return replace(held_out, way=way, data=replace(held_out.data, name=name))
+
+    def _logged_way(self, way: str, lines: Sequence[Mapping[str, Any]]) -> str:
+        starts = [line["way"] for line in lines if line["step"] == 0]
+        if renewed := [logged for logged in starts if logged.startswith(way)]:
+            return renewed[-1]
+        # Another release may have had another digest for the same settings.
+        changed = differences(self._folder.stored()["config"], self._setup.config)
+        if any(map(decides_a_score, changed)):
+            return way
+        for logged in self._before.ways:
+            has_same_tasks = logged.partition("-")[0] == way.partition("-")[0]
+            own_lines = (line for line in lines if line["way"] == logged)
+            if has_same_tasks and all(map(counts_every_episode, own_lines)):
+                return logged
+        return way
+
+    def store(
+        self,
+        step: int,
+        start: Mapping[str, Params],
+        held_out: Sequence[HeldOut],
+        seen: SeenQuestions,
+    ) -> None:
+        """Writes the config and the inputs of a run that goes on after `step`."""
+        folder, inputs, before = self._folder, self.inputs, self._before
+        inputs.code = before.with_code(self._code, step + 1)
         if len(inputs.code) > 1 and inputs.code[-1][0] == step + 1:
-            say(f"The code of the team, its reward or its rules has changed since step {step}.")
+            say(f"A file of the team, its reward or its rules has changed since step {step}.")
         if step and before.start is not None:
             inputs.start = before.start
         elif isinstance(start[""]["embed"], jax.Array):  # A host that only samples has shapes.
             inputs.start = int(checksum(start))
-        inputs.ways = [one.way for one in held_out]
         if hosts.is_first():
+            inputs.once_regular = self._once_regular()
             inputs.model = folder.model_digests()
-            write_text(folder.questions, json.dumps({"questions": sorted(setup.questions)}))
-            folder.store(setup.config, inputs)
+            write_seen(folder.questions, seen)
+            write_seen(spare_of(folder.questions), seen)
+        self.store_ways(held_out)
+
+    def _once_regular(self) -> list[int]:
+        """Another `checkpoint.every` must not turn earlier checkpoints into ones to delete."""
+        before, now = self._folder.stored()["config"], self._setup.config
+        steps = (step for step in self._folder.checkpoints.steps() if step)
+        kept = (s for s in steps if s in self._before.once_regular or is_regular(s, before))
+        return [step for step in kept if not is_regular(step, now)]
+
+    def store_ways(self, held_out: Sequence[HeldOut]) -> None:
+        """Notes which series of scores are the run's present ones."""
+        self.inputs.ways = [one.way for one in held_out]
+        if hosts.is_first():
+            self._folder.store(self._setup.config, self.inputs)

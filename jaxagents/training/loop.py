@@ -8,15 +8,21 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 
+from jaxagents.config.roles import earlier_weights
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.runs.backups import sound
+from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.log import Log, is_due
-from jaxagents.runs.logged import evaluations_since_best
+from jaxagents.runs.log import Log
+from jaxagents.runs.logged import best_steps, evaluations_since_best
+from jaxagents.runs.retention import is_due
+from jaxagents.runs.scores import Evaluation
 from jaxagents.runs.trackers import check_trackers
 from jaxagents.support import hosts
 from jaxagents.support.files import read_lines, write_text, writing
@@ -28,10 +34,19 @@ from jaxagents.training.annotation import Score
 from jaxagents.training.evaluation import HeldOut
 from jaxagents.training.identity import Identity
 from jaxagents.training.model import Models, find_models
+from jaxagents.training.questions import seen_by_run
+from jaxagents.training.rescoring import changed_scores
 from jaxagents.training.restoring import latest_states, start_weights
 from jaxagents.training.setup import Setup
 from jaxagents.training.stored_weights import StoredWeights
-from jaxagents.training.teacher import Teacher, check_teacher, needs_teacher, teacher_architecture
+from jaxagents.training.teacher import (
+    Teacher,
+    check_teacher,
+    copied_teacher,
+    may_vanish,
+    needs_teacher,
+    teacher_architecture,
+)
 from jaxagents.training.trainer import Trainer
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
@@ -52,17 +67,20 @@ class Run:
         record = read_json(sound(folder.teacher_record)) if self._resumes else {}
         self._teacher_step = record.get("step")
         self._teacher: Teacher | None = None
-        if needs_teacher(setup) and (source := setup.config.teacher.source):
-            self._teacher = check_teacher(source, self._teacher_step, setup, self._models)
+        if needs_teacher(setup) and setup.config.teacher.source:
+            self._teacher = self._copied_teacher(self._models) or self._check_teacher()
         hosts.patiently(setup.corpora.check)  # It may read a corpus, whose size the rest needs.
         self._models.check()
         identity.add_corpus()
         if self._resumes and not identity.resumes():  # Nothing was trained, so it begins anew.
-            self._resumes = False
+            self._resumes, self._teacher, self._teacher_step = False, None, None
             self._models = self._open_models()
             self._models.check()
-        self._evaluator = setup.evaluator(self._models)
-        self._held_out = [identity.named(self._evaluator.held_out(data)) for data in setup.held_out]
+        self._seen = hosts.patiently(self._seen_questions)
+        self._evaluator = setup.evaluator(self._models, self._seen)
+        self._held_out = [self._evaluator.held_out(data) for data in setup.held_out]
+        if self._resumes:
+            self._held_out = list(map(identity.continued, self._held_out))
         self._trainer = Trainer(setup, self._models, engine or self._models.sampler())
         self._log: Log | None = None
         self._keys: dict[str, None] = {}
@@ -70,12 +88,28 @@ class Run:
         self._stops: list[int] = []
         self._has_stalled = False
 
+    def _seen_questions(self) -> SeenQuestions:
+        """A resume needs neither the warm start's file nor the run that this one started from."""
+        if not self._resumes:
+            return self._setup.questions
+        return seen_by_run(self._folder, self._config) | self._setup.training_questions
+
     def _open_models(self) -> Models:
         config, needs = self._config, self._setup.method.needs
         find = self._folder.checked_models if self._resumes else find_models
         models = Models(hosts.patiently(partial(find, config)), config, needs)
-        models.main.teacher = teacher_architecture(config, needs, models.main.arch)
+        if copy := self._copied_teacher(models):
+            models.main.teacher = copy.model.arch
+        else:
+            models.main.teacher = teacher_architecture(config, needs, models.main.arch)
         return models
+
+    def _copied_teacher(self, models: Models) -> Teacher | None:
+        return copied_teacher(self._folder, models) if self._resumes else None
+
+    def _check_teacher(self) -> Teacher:
+        source = self._config.teacher.source or str(self._folder.teacher)
+        return check_teacher(source, self._teacher_step, self._setup, self._models)
 
     @contextmanager
     def opened(self) -> Iterator["Run"]:
@@ -122,6 +156,8 @@ class Run:
                 if not self._is_last(done):
                     self._setup.corpora.open_together(self._setup.training, hosts)
                 stack.enter_context(rare_collections())
+                if self._resumes:
+                    self._check_stored_scores(done)
                 if done and self._unscored(0):  # A gain needs a start that is scored the same way.
                     StoredWeights(self._models, folder, 0).publish_to(pipeline.latest_engine())
                     self._evaluate(0)
@@ -179,17 +215,24 @@ class Run:
         if not self._uses_teacher():
             return None
         folder = self._folder
-        teacher = self._teacher or check_teacher(
-            str(folder.teacher), self._teacher_step, self._setup, self._models
-        )
+        teacher = self._teacher or self._check_teacher()
         if hosts.is_first() and not self._resumes:
             write_text(folder.teacher_record, json.dumps(teacher.record))
-        return teacher.load() if self._models.main.learns else None
+        if not self._models.main.learns:
+            return None
+        if teacher.model.folder == folder.teacher_model:
+            try:
+                return teacher.load()
+            except Damaged:
+                say("The run's copy of its teacher is damaged, and is made again.")
+                teacher = self._check_teacher()
+        source = self._config.teacher.source
+        return teacher.load(copy_into=folder if source and may_vanish(source) else None)
 
     def _begin(self) -> None:
         teacher = self._load_teacher()
         start = self._trainer.starting_weights(self._folder)
-        self._identity.store(0, start, self._held_out)
+        self._identity.store(0, start, self._held_out, self._seen)
         self._folder.checkpoints.save_start(start)
         self._trainer.begin(start, teacher)
 
@@ -200,7 +243,7 @@ class Run:
         self._go_to(step)
         say(f"Resuming from step {step}.")
         teacher = self._load_teacher()
-        self._identity.store(step, start, self._held_out)
+        self._identity.store(step, start, self._held_out, self._seen)
         trainer.begin(start, teacher, states, older)
 
     def _go_to(self, step: int) -> None:
@@ -239,6 +282,55 @@ class Run:
         log, sets = self._log, self._held_out
         done = [bool(log and log.has_evaluation(step, one.way, len(one.tasks))) for one in sets]
         return [one for one, scored in zip(sets, hosts.share(done)[0], strict=True) if not scored]
+
+    def _check_stored_scores(self, done: int) -> None:
+        """Begins a new series for each set on which step 0, or the best step, scores otherwise."""
+        for number, held_out in enumerate(self._held_out):
+            for step, stored in self._scores_to_check(held_out):
+                if not (today := self._rescored(held_out, step, stored, done)):
+                    continue
+                say(
+                    f"Step {step} no longer gets its stored scores on {held_out.data.name}, so "
+                    "later scores are not compared with the earlier ones."
+                )
+                logged = {line.get("way") for line in read_lines(self._folder.evals)}
+                base = self._evaluator.held_out(held_out.data).way
+                way = f"{base}-{hosts.share(len(logged))[0] + 1}"
+                self._held_out[number] = replace(held_out, way=way)
+                if self._log and step == 0:
+                    self._log.evaluation(0, [today.in_way(way)], self._held_out[0].way)
+                self._identity.store_ways(self._held_out)
+                break
+
+    def _scores_to_check(self, held_out: HeldOut) -> list[tuple[int, list[dict[str, Any]]]]:
+        """Returns the steps that later scores are compared with, each with its stored items."""
+        found = []
+        if log := self._log:
+            lines = [x for x in read_lines(self._folder.evals) if x.get("way") == held_out.way]
+            # A later step's weights alone do not bring back the snapshot that it played against.
+            best = () if earlier_weights(self._config) else best_steps(lines)
+            for step in sorted({0, *best} & set(self._folder.checkpoints.steps())):
+                if log.has_evaluation(step, held_out.way, len(held_out.tasks)):
+                    items = [item for item in log.items(step) if item.get("way") == held_out.way]
+                    found.append((step, items))
+        return hosts.share(found)[0]
+
+    def _rescored(
+        self, held_out: HeldOut, step: int, stored: list[dict[str, Any]], done: int
+    ) -> Evaluation | None:
+        """Returns today's evaluation of a stored step, if it differs from the `stored` one."""
+        pipeline, folder = self._trainer.pipeline, self._folder
+        self._setup.corpora.open_together([held_out.data], hosts)
+        engine = pipeline.latest_engine()
+        try:
+            StoredWeights(self._models, folder, step).publish_to(engine)
+            evaluate = partial(self._evaluator.evaluate, engine, held_out, folder.history(step))
+            whole = not self._identity.source_is_unchanged()
+            return changed_scores(evaluate, stored, whole, seed=done)
+        except Damaged:  # Training does not need the best step's checkpoint.
+            return None
+        finally:
+            pipeline.forget()
 
     def _evaluate(self, step: int) -> None:
         if not (sets := self._unscored(step)):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import TEACHER, model_of, roles_of
+from jaxagents.config.source import files_digest
 from jaxagents.credit import assignment
 from jaxagents.credit.rules import Batch, Credit, CreditRule, CriticInputs
 from jaxagents.credit.table import Target, loss_table
@@ -82,7 +82,7 @@ class Method:
         functions.append(objectives.Objective.of(config.loss).function)
         if holds_function("data.weights", config.data.weights):
             functions.append(resolve("data.weights", config.data.weights))
-        self.fingerprint = Fingerprint(functions)
+        self.source_digest = files_digest(functions)
         self.rollouts(0, [Task("")])  # The rule checks its options.
 
     def _check_roles(self) -> None:

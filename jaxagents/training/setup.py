@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import learning_rates
-from jaxagents.data.mixing import Curriculum, TaskStream, question_key
+from jaxagents.data.mixing import Curriculum, TaskStream
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support import hosts
@@ -18,6 +19,7 @@ from jaxagents.training.datasets import Dataset, read_datasets
 from jaxagents.training.evaluation import Evaluator
 from jaxagents.training.method import Method
 from jaxagents.training.model import Models
+from jaxagents.training.questions import seen_at_the_start
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
@@ -63,18 +65,23 @@ class Setup:
         return self._streams[refill]
 
     @cached_property
-    def questions(self) -> set[str]:
-        """Those of the training tasks, which no held-out score may count."""
-        return {question_key(task) for data in self.training for task in data.tasks}
+    def training_questions(self) -> SeenQuestions:
+        return SeenQuestions.of_tasks(task for data in self.training for task in data.tasks)
+
+    @cached_property
+    def questions(self) -> SeenQuestions:
+        """All that the weights of a new run will have seen, which no held-out score may count."""
+        return self.training_questions | seen_at_the_start(self.config)
 
     def check_data(self) -> None:
         self._stream(0)
         check_sets(self.config, self.training, self.held_out, quiet=self._shares_data)
 
-    def evaluator(self, models: Models) -> Evaluator:
+    def evaluator(self, models: Models, seen: SeenQuestions | None = None) -> Evaluator:
+        """`seen` is for a resumed run, which has stored what its weights have seen."""
         samplers = hosts.of(models.main.sampler_mesh)
         return Evaluator(
-            self.config, self.team, models.chats, self.corpora, self.questions, samplers
+            self.config, self.team, models.chats, self.corpora, seen or self.questions, samplers
         )
 
     def training_rollouts(self, models: Models) -> RolloutConfig:

@@ -1,16 +1,20 @@
 """The teacher: a frozen model that scores the student's tokens, and is not needed afterwards."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from jaxagents.config.roles import POLICY, START, TEACHER, model_names, trained_weights
 from jaxagents.models.architecture import Architecture
+from jaxagents.models.decoder import Params
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.references import Reference
+from jaxagents.support import hosts
+from jaxagents.support.files import writing
 from jaxagents.training.annotation import Score
 from jaxagents.training.model import Model, Models, architecture_of, find_model
 from jaxagents.training.setup import Setup
@@ -18,10 +22,55 @@ from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.types.errors import UserError
 
 
-class Teacher(NamedTuple):
-    load: Callable[[], Score]
-    record: dict[str, float]
+@dataclass(frozen=True)
+class Teacher:
+    """A teacher that has been checked against its students, and whose weights are not yet read."""
+
+    model: Model
+    students: Models
+    read_weights: Callable[[], Params]
+    record: dict[str, float] = field(default_factory=dict)
     """If it is a run: the step that teaches, and the tokens and seconds that it took."""
+
+    def load(self, copy_into: RunFolder | None = None) -> Score:
+        """Reads the weights, and returns the function that scores calls with them.
+
+        With `copy_into`, it also saves the teacher in that run, which then needs no source.
+        """
+        model, params = self.model, self.read_weights()
+        if copy_into:
+            _save_copy(model, params, copy_into)
+        # Its passes keep no activations, so packs that a student can train on fit too.
+        packs = max((one.pack_tokens for one in self.students.values() if one.trained), key=max)
+        model.pack_tokens = tuple(sorted({*packs, max(*packs, model.max_length)}))
+        learner = model.learner(lora=None)
+        return partial(learner.score, learner.scorer(params))
+
+
+def may_vanish(source: str) -> bool:
+    """Returns whether a teacher is a run or a folder, which its owner may train on or delete."""
+    return Reference.of(source).is_run() or Path(source).expanduser().is_dir()
+
+
+def copied_teacher(folder: RunFolder, students: Models) -> Teacher | None:
+    """Returns the copy that a run keeps of its teacher, or None if it has no usable one."""
+    if not folder.teacher_weights.steps():
+        return None
+    try:
+        model = Model(folder.teacher_model, students.config, key=None)
+    except UserError:
+        return None
+    read = partial(folder.teacher_weights.start, "", model.layout(model.dtype))
+    return Teacher(model, students, read)
+
+
+def _save_copy(model: Model, params: Params, folder: RunFolder) -> None:
+    if hosts.is_first():
+        with writing(folder.teacher_model):
+            folder.teacher_model.mkdir(parents=True, exist_ok=True)
+            model.describe_in(folder.teacher_model)
+    with folder.teacher_weights.writing():
+        folder.teacher_weights.save_start({"": params})
 
 
 def needs_teacher(setup: Setup) -> bool:
@@ -63,15 +112,9 @@ def check_teacher(source: str, step: int | None, setup: Setup, students: Models)
                 f"{model_names(config)[key]}, so it cannot score the student's tokens."
             )
 
-    def load() -> Score:
+    def read_weights() -> Params:
         if stored:
-            params = model.frozen(stored.whole())
-        else:
-            params = load_weights(model.folder, model.arch, model.mesh, model.dtype)
-        # Its passes keep no activations, so packs that a student can train on fit too.
-        packs = max((one.pack_tokens for one in students.values() if one.trained), key=max)
-        model.pack_tokens = tuple(sorted({*packs, max(*packs, model.max_length)}))
-        learner = model.learner(lora=None)
-        return partial(learner.score, learner.scorer(params))
+            return model.frozen(stored.whole())
+        return load_weights(model.folder, model.arch, model.mesh, model.dtype)
 
-    return Teacher(load, record)
+    return Teacher(model, students, read_weights, record)

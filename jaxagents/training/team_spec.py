@@ -12,10 +12,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.credentials import refuse_unknown_secrets, secrets_of
-from jaxagents.config.fingerprint import Fingerprint
 from jaxagents.config.functions import resolve, with_options
 from jaxagents.config.overrides import flatten, is_open
 from jaxagents.config.roles import ENDPOINT, roles_of
+from jaxagents.config.source import files_digest, function_digest, strings_in
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.endpoint import Endpoint
 from jaxagents.rollout.judging import JUDGE
@@ -64,7 +64,7 @@ def _toolbox(config: ConfigDict) -> dict[str, Tool]:
 
 def _strings(functions: list[Callable[..., Any]], options: list[ConfigDict]) -> set[str]:
     given = describe([section.to_dict() for section in options])
-    return Fingerprint(functions).strings | set(re.findall(r"[\w-]+", given))
+    return strings_in(functions) | set(re.findall(r"[\w-]+", given))
 
 
 class TeamSpec:
@@ -90,9 +90,15 @@ class TeamSpec:
         self._bound("reward", training=False)
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def source_digest(self) -> str:
+        """A digest of the files that define the team, its tools and its reward."""
         own = (resolve(key, self._config[key]) for key in _KEYS)
-        return Fingerprint([*own, *(tool.function for tool in self._tools.values())])
+        return files_digest([*own, *(tool.function for tool in self._tools.values())])
+
+    @cached_property
+    def reward_digest(self) -> str:
+        """A digest of the reward function's own text."""
+        return function_digest(resolve("reward", self._config.reward))
 
     @cached_property
     def strings(self) -> set[str]:

@@ -4,7 +4,6 @@ import html
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
@@ -16,7 +15,7 @@ from jaxagents.config.overrides import flatten, with_defaults
 from jaxagents.config.recipes import Recipe, build_config, names_recipe, plain
 from jaxagents.config.roles import FROZEN, kind_of, model_names, model_of, own_models, roles_of
 from jaxagents.config.unused import refuse_unused_servers
-from jaxagents.data.mixing import question_key
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.models.decoder import Params
 from jaxagents.models.tensor_names import text_model_path
 from jaxagents.models.weights import save_adapter
@@ -34,10 +33,11 @@ from jaxagents.support.progress import say
 from jaxagents.support.secrets import masking_errors
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.data_checks import check_sets, refuse_unused_metric
-from jaxagents.training.datasets import Dataset, read_datasets
+from jaxagents.training.datasets import Dataset, read_datasets, refuse_tasks_in_memory
 from jaxagents.training.evaluation import Evaluator, greedy
 from jaxagents.training.export import export_model, new_folder, weights_of
 from jaxagents.training.model import Model, Models, find_models
+from jaxagents.training.questions import seen_at_the_start, seen_by_run
 from jaxagents.training.stored_weights import StoredWeights
 from jaxagents.training.team_spec import TeamSpec
 from jaxagents.training.warm_start import starting_weights
@@ -107,7 +107,9 @@ class TrainedTeam:
         path, name = new_folder(folder), weights_of(self.config, role)
         model = self._models.of(name)
         if not adapter:
-            export_model(model, self._read(lambda stored: stored.whole(name)), path)
+            export_model(
+                model, self._read(lambda stored: stored.whole(name)), path, self._trained_on()
+            )
             return
         if not model.lora or kind_of(name) == FROZEN:
             raise UserError("These weights have no adapter. A run has them if lora.rank is set.")
@@ -152,6 +154,7 @@ class TrainedTeam:
 
     def _evaluations(self, data: Any) -> Iterator[Evaluation]:
         sources = self.config.data.eval if data is None else data
+        refuse_tasks_in_memory("data.eval", sources)
         sets = read_datasets(
             with_defaults({"data.eval": sources})["data"]["eval"], self.config, held_out=True
         )
@@ -165,26 +168,13 @@ class TrainedTeam:
             refuse_unused_metric(self.config, [], sets)
         trained_on = self._trained_on()
         evaluator = Evaluator(self.config, team, self._models.chats, self._corpora, trained_on)
-        unknown = dict.fromkeys(("left_out", "seen") if folder and not trained_on else ())
         engine, history = self._sampler, folder.history(self.step) if folder else None
         for one in sets:
             done = evaluator.evaluate(engine, evaluator.held_out(one), history)
-            yield replace(done, summary={"step": self.step, **done.summary, **unknown})
+            yield replace(done, summary={"step": self.step, **done.summary})
 
-    def _trained_on(self) -> set[str]:
-        if self._folder is None:
-            return set()
-        with suppress(UserError, KeyError):
-            return set(read_json(self._folder.questions)["questions"])
-        config = self._folder.config()
-        try:
-            sets = read_datasets(config.data.train, config)
-        except (UserError, OSError) as error:
-            sets = []
-            say(str(error))
-        if not sets:
-            say("The run's training data is not at hand, so no question of it can be left out.")
-        return {question_key(task) for data in sets for task in data.tasks}
+    def _trained_on(self) -> SeenQuestions:
+        return seen_by_run(self._folder) if self._folder else seen_at_the_start(self.config)
 
     @cached_property
     def _team(self) -> TeamSpec:

@@ -1,8 +1,8 @@
 import pytest
 
-from jaxagents import ActionError
+from jaxagents import ActionError, Outage, trimmable
 from jaxagents.config.recipes import build_config
-from jaxagents.data.mixing import question_key
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.runs.logged import best_steps
 from jaxagents.runs.scores import History, macro_mean, paired_gain
 from jaxagents.training import evaluation
@@ -16,7 +16,7 @@ from tests.scripted import Scripted
 
 def look_up(question):
     if question == "outage":
-        raise ConnectionError
+        raise Outage("the service is down")
 
 
 async def direct(team, task):
@@ -29,7 +29,7 @@ async def direct(team, task):
 
 def scored(chat, tasks, replies, trained_on=(), history=None, **overrides):
     config = build_config({"team": direct, "role.max_prompt_tokens": 50}, overrides)
-    replies, seen = iter(replies), set(map(question_key, trained_on))
+    replies, seen = iter(replies), SeenQuestions.of_tasks(trained_on)
     evaluator = Evaluator(config, TeamSpec(config), {"": chat}, Corpora(config), seen)
     engine = Scripted(chat.vocabulary, lambda prompt, rng: next(replies))
     return evaluator.evaluate(engine, evaluator.held_out(Dataset("set", tasks)), history)
@@ -53,16 +53,34 @@ def test_avg_and_pass_at_k(chat):
     assert (summary["n"], summary["score"], summary["pass"], summary["calls"]) == (1, 0.25, 1, 1)
 
 
-def test_an_overflow_stays_in_the_denominator_and_an_outage_does_not(chat):
-    tasks = [Task("q", "yes"), Task("q" * 99, "yes"), Task("outage", "yes")]
-    summary = scored(chat, tasks, ["yes"]).summary
-    assert [summary[key] for key in ("n", "score", "f1", "failed", "excluded")] == [
-        2,
-        0.5,
-        0.5,
-        1,
-        1,
-    ]
+def test_an_overflow_and_an_outage_both_count_as_failures_and_are_told_apart(chat):
+    tasks = [Task("q", "yes"), Task("q" * 99, "yes"), Task("outage", "yes"), Task("q", "yes")]
+    done = scored(chat, tasks, ["yes", "yes"])
+    fields = ("n", "score", "f1", "pass", "failed", "excluded", "failed_share")
+    assert [done.summary[key] for key in fields] == [4, 0.5, 0.5, 0.5, 1, 1, 0.5]
+    assert [item["excluded"] for item in done.items] == [0, 0, 1, 0]
+
+
+def test_a_lost_episode_scores_below_a_finished_one_under_a_negative_reward(chat):
+    done = scored(chat, [Task("q"), Task("outage"), Task("q")], ["10", "10"], reward=cost)
+    assert [item["measures"]["score"] for item in done.items] == [-10, -11, -10]
+
+
+async def reads_twice(team, task):
+    await team.ask("reader", trimmable(task.question))
+    return await team.ask("answerer", trimmable(task.question))
+
+
+@pytest.mark.parametrize(
+    ("settings", "sampled", "trimmed"),
+    [({}, False, 2), ({"eval.sample": True}, True, 2), ({"eval.samples": 3}, True, 6)],
+)
+def test_a_summary_says_if_it_sampled_and_how_many_prompts_lost_text(
+    chat, settings, sampled, trimmed
+):
+    tasks = [Task("long " * 50, "yes"), Task("short", "yes")]
+    summary = scored(chat, tasks, ["yes"] * 12, team=reads_twice, **settings).summary
+    assert (summary["sampled"], summary["trimmed"]) == (sampled, trimmed)
 
 
 def test_sets_weigh_equally_in_the_macro_mean(chat):

@@ -61,6 +61,8 @@ def test_eval_leaves_out_training_questions_even_once_that_file_is_gone(tmp_path
     for line in (lines(tmp_path / "run/evals.jsonl")[-1], *trained.evaluate()):
         assert (line["n"], line["left_out"]) == (1, 1)
     (tmp_path / "run/questions.json").unlink()
+    assert trained.evaluate()[0]["left_out"] == 1
+    (tmp_path / "run/backup/questions.json.bak").unlink()
     assert trained.evaluate()[0]["left_out"] is None
 
 

@@ -179,7 +179,7 @@ def test_training_survives_a_restart_of_the_index_server(tmp_path):
 def test_a_chosen_step_is_profiled(tmp_path):
     ja.train(doors_config(steps=2, **{"log.profile_steps": [2]}), tmp_path)
     assert len(list(tmp_path.glob("profile/**/*.xplane.pb"))) == 1
-    assert json.loads((tmp_path / "config.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "config.json").read_text())["format"] == 3
 
 
 async def with_options(team, task, *, table, door=None):

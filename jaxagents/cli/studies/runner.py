@@ -75,8 +75,8 @@ def run_all(
     for name, runs in done.items():
         if len(pool_seeds(runs)) > 1:
             raise UserError(
-                f"The seeds of {name} began with different settings, so they cannot be pooled. "
-                "Use a new folder."
+                f"The seeds of {name} began with different settings, or were scored on different "
+                "tasks, so they cannot be pooled. Use a new folder."
             )
     return done
 

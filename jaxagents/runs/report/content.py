@@ -11,13 +11,14 @@ import numpy as np
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
 from jaxagents.runs import diagnosis
-from jaxagents.runs.comparison import Arms, as_table, compare
+from jaxagents.runs.comparison import Arms, as_table, compare, notes_on
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.report.collapse import warnings_of
 from jaxagents.runs.report.curves import (
     POINTS,
     Point,
+    lost_note,
     metric_curve,
     pooled_reward,
     pooled_score,
@@ -64,15 +65,17 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
 
 def of_arms(arms: Arms) -> dict[str, Any]:
     named = [(name, run) for name, same in arms.items() for run in same]
+    rows = compare(arms)
+    notices = [
+        f"{name}, seed {run.config['seed']}: {text}"
+        for name, run in named
+        for text in _notices(run)
+    ]
     return {
         "title": " vs ".join(arms),
-        "table": as_table(compare(arms)),
+        "table": as_table(rows),
         "settings": _between_arms(arms),
-        "warnings": [
-            f"{name}, seed {run.config['seed']}: {text}"
-            for name, run in named
-            for text in _notices(run)
-        ],
+        "warnings": [*notices, *notes_on(rows)],
         "edits": sorted({step for _, run in named for step in run.edits}),
         "arms": {
             name: {"score": pooled_score(same), "reward": pooled_reward(same)}
@@ -97,6 +100,8 @@ def _notices(run: LoggedRun) -> list[str]:
         found.append(f"The team's or the reward's code was edited before step {steps}.")
     for name in dict.fromkeys(line["dataset"] for line in run.evals if line.get("seen")):
         found.append(f"{name} is made wholly of training questions, so its score is not held out.")
+    for name in dict.fromkeys(x["dataset"] for x in run.evals if x.get("left_out", 0) is None):
+        found.append(f"{name} may hold training questions, as not all of those are still known.")
     return found
 
 
@@ -114,9 +119,11 @@ def _scores(run: LoggedRun) -> list[dict[str, Any]]:
                 "name": f"{name} ({', '.join(notes)})" if notes else name,
                 "metric": last["metric"],
                 "n": last["n"],
+                "sampled": last["sampled"],
+                "trimmed": last.get("trimmed"),
                 "leftOut": last.get("left_out"),
                 "points": [
-                    Point(line["step"], line["score"], _Z_95 * line["score_se"])
+                    Point(line["step"], line["score"], _Z_95 * line["score_se"], lost_note([line]))
                     for line in spread(lines, POINTS)
                 ],
                 "gain": (last["gain"], _Z_95 * last["gain_se"]) if has_gain else None,

@@ -1,6 +1,7 @@
 """A run's logs as the points of charts."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -45,13 +46,26 @@ def pooled_reward(runs: Sequence[LoggedRun]) -> list[Point]:
 def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
     """The mean of the sets, at each step that was scored as the last one was."""
     curves = []
+    lines_at: dict[int, list[dict[str, Any]]] = defaultdict(list)
     for run in runs:
-        ways = run.evaluation(last=True)
-        sets = [{line["step"]: line["score"] for line in run.latest_scores[way]} for way in ways]
+        sets = [{line["step"]: line for line in lines} for lines in run.latest_scores.values()]
         steps = sorted(set.intersection(*map(set, sets))) if sets else []
         note = f"mean of {len(sets)} sets" * (len(sets) > 1)
-        curves.append([Point(at, fmean(one[at] for one in sets), None, note) for at in steps])
-    return spread(_pooled(curves), POINTS)
+        means = {step: fmean(lines[step]["score"] for lines in sets) for step in steps}
+        curves.append([Point(step, mean, None, note) for step, mean in means.items()])
+        for step in steps:
+            lines_at[step] += [lines[step] for lines in sets]
+    points = []
+    for point in spread(_pooled(curves), POINTS):
+        notes = filter(None, (point.mean_of, lost_note(lines_at[point.step])))
+        points.append(point._replace(mean_of=", ".join(notes)))
+    return points
+
+
+def lost_note(lines: Sequence[Mapping[str, Any]]) -> str:
+    """Returns how many episodes these evaluations lost to outages, as words for a chart."""
+    lost = sum(line.get("excluded", 0) for line in lines)
+    return f"{lost} episodes lost" if lost else ""
 
 
 def _pooled(curves: Sequence[Sequence[Point]]) -> list[Point]:

@@ -28,9 +28,10 @@ function roles() {
 }
 
 function scores() {
-  const at = ([step, value, half]) => `${plusMinus(value, half)} at step ${step}`;
-  const rows = data.scores.map(({ name, metric, n, leftOut, points, gain }) => [
-    name, metric, leftOut ? `${n}, and ${leftOut} left out as training questions` : n,
+  const at = ([step, value, half, lost]) => `${plusMinus(value, half)} at step ${step}${lost ? `, with ${lost}` : ""}`;
+  const rows = data.scores.map(({ name, metric, sampled, trimmed, n, leftOut, points, gain }) => [
+    name, dotted(metric, sampled ? "sampled" : "greedy", trimmed ? `${counted(trimmed, "prompt")} trimmed` : ""),
+    leftOut ? `${n}, and ${leftOut} left out as training questions` : n,
     at(points[0]), at(points.at(-1)), gain ? plusMinus(...gain) : "none",
   ]);
   return rows.length > 0 && [

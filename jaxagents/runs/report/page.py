@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import html
+import itertools
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,13 @@ from jaxagents.support.secrets import masked
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("elements", "pickers", "charts", "tree", "explorer", "idle", "page")
+_OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width">'
+    '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+    "img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
+)
+"""How every report begins. It tells a report from a page of the user's."""
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
@@ -25,6 +34,21 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
 
 def write_comparison(arms: Arms, out: Path) -> None:
     write_text(out, _page(of_arms(arms)))
+
+
+def may_replace(file: Path) -> bool:
+    """Returns whether a report may be written here: nothing is there, or an earlier report."""
+    if not file.is_file():
+        return not os.path.lexists(file)
+    with file.open("rb") as stream:
+        return stream.read(len(_OPENING)) in (b"", _OPENING.encode())
+
+
+def report_file(folder: Path, name: str = "report") -> Path:
+    """Returns `NAME.html` in the folder, or `NAME-2.html` and so on if that is the user's own."""
+    numbered = (f"{name}-{number}.html" for number in itertools.count(2))
+    files = (folder / file for file in itertools.chain([f"{name}.html"], numbered))
+    return next(filter(may_replace, files))
 
 
 def render(paths: Sequence[Path]) -> str:
@@ -39,10 +63,7 @@ def _page(data: dict[str, Any]) -> str:
     # No text can end the data's element, and the page may run no script but its own.
     embedded = json.dumps(_finite(data), separators=(",", ":")).replace("<", "\\u003c")
     return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
-        f"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'\">"
+        f"{_OPENING}{digest}'\">"
         f'<link rel="icon" href="data:,"><title>{html.escape(data["title"])} - jaxagents</title>'
         f"<style>{(_HERE / 'page.css').read_text()}</style><main></main>"
         f'<script type="application/json" id="data">{embedded}</script>'

@@ -91,7 +91,8 @@ def test_a_comparison_uses_only_scores_that_were_taken_alike(tmp_path, page, sho
     assert (a["start"], a["gain"], a["tokens"]) == (0.6, pytest.approx(0.1), 0)
     assert (b["start"], b["gain"], b["versus_first"]) == (None, None, None)
     show()
-    edited, seen = page.locator(".warning").all_inner_texts()
+    edited, seen, unlike = page.locator(".warning").all_inner_texts()
+    assert unlike == "The scores of b and a are not compared: they have other metrics."
     assert edited == "a, seed 0: The team's or the reward's code was edited before step 2."
     assert "wholly of training questions" in seen
     page.locator(".plot").first.press("Home")
@@ -103,7 +104,7 @@ def test_a_comparison_uses_only_scores_that_were_taken_alike(tmp_path, page, sho
 
 def test_a_gain_is_shown_only_against_a_step_0_that_was_scored_alike(tmp_path, page, show):
     gain = {"gain": 0.2, "gain_se": 0.1}
-    later = score(4, 0.8, way="new", left_out=3, seen=True, **gain)
+    later = score(4, 0.8, way="new", left_out=3, seen=True, excluded=5, trimmed=2, **gain)
     write_run(tmp_path / "run", 4, [score(0, 0.1), score(2, 0.3, **gain), later])
     show()
     old, new = (
@@ -112,6 +113,8 @@ def test_a_gain_is_shown_only_against_a_step_0_that_was_scored_alike(tmp_path, p
     assert (old[0], old[-1]) == ("d (scoring 1 of 2)", "0.200 ± 0.196")
     assert (new[0], new[-1]) == ("d (training questions, scoring 2 of 2)", "none")
     assert "3 left out" in new[2]
+    assert (new[1], old[1]) == ("new · greedy · 2 prompts trimmed", "em · greedy")
+    assert new[4].endswith("at step 4, with 5 episodes lost")
     assert page.locator(".chart").first.locator("polyline").count() == 2
 
 
