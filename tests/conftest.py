@@ -43,6 +43,12 @@ def no_secrets_of_other_tests():
     secrets._recent.clear()
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """Between the tries of a call that has an outage."""
+    monkeypatch.setattr("jaxagents.rollout.outages.PAUSES", (0.05, 0.05))
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from jaxagents.support.hub import model_folder

@@ -14,7 +14,7 @@ class Fork:
 
     width: int
     role: str | None = None
-    """None stands for every call that depends on no other."""
+    """None stands for every trained call that depends on no other trained call."""
     turn: int = 0
     """How many calls of `role` lie on the way to this one."""
 
@@ -45,7 +45,7 @@ BranchingRule = Callable[[Branching], Sequence[Plan]]
 
 
 def fork_on_first(branching: Branching) -> list[Plan]:
-    """FoF: a group of samples at the first role, or else at the start, and one each afterwards."""
+    """FoF: a group of samples at the first role, or else at the first trained call."""
     return [Plan((Fork(branching.group, next(iter(branching.roles), None)),))]
 
 

@@ -37,6 +37,11 @@ class RolloutConfig:
     """Of the weights that sample."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether this is training or evaluation. Elsewhere, no call is made twice."""
+        return self.reward is not None
+
     @cached_property
     def reward_takes_team(self) -> bool:
         return self.reward is not None and "team" in signature(self.reward).parameters
@@ -68,4 +73,5 @@ class RolloutConfig:
         except PromptOverflow as error:
             own = role.max_prompt_tokens != self.default_role.max_prompt_tokens
             key = f"roles.{name}" if own else "role"
-            raise PromptOverflow(f"{error} Raise {key}.max_prompt_tokens for {name!r}.") from None
+            advice = f"Raise {key}.max_prompt_tokens for {name!r}."
+            raise PromptOverflow(f"{error} {advice}", error.limit) from None

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from jaxagents.config.defaults import REQUEST_FIELDS
-from jaxagents.support.web import ServerFailed, ServerUnreachable, Service
+from jaxagents.support.web import ServerFailed, ServerUnreachable, Service, is_rate_limit
 from jaxagents.text.vocabulary import END_THINK, before_stop, call_id, split_thought
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
@@ -99,7 +99,7 @@ class Endpoint:
                 self._gone = error
             if isinstance(error, ServerFailed) and any(name in str(error) for name in self._fields):
                 return Completion(error=f"{error} The role's request_fields says what is sent.")
-            return Completion(error=str(error))
+            return Completion(error=str(error), rate_limited=is_rate_limit(error))
 
     def _body(self, request: Request) -> dict[str, Any]:
         *earlier, last = request.messages()

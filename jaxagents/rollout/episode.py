@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -33,7 +34,10 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
     try:
         await _run_team(state, task)
         if config.reward and not state.outages:
-            episode.reward = await _reward(state, task)
+            _raise_any(state.caused_outages)
+            reward = await _reward(state, task)
+            _raise_any(state.caused_outages)
+            episode.reward = reward
             if config.overlong[0]:
                 episode.reward = _with_overlong_penalties(state, episode.reward)
     except ActionError as error:
@@ -44,6 +48,11 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
         episode.status, episode.error = "excluded", min(state.outages)
     episode.error = masked(episode.error)
     return episode
+
+
+def _raise_any(caught: Sequence[Exception]) -> None:
+    if caught:
+        raise caught[0]
 
 
 async def _run_team(state: EpisodeState, task: Task) -> None:
@@ -91,8 +100,8 @@ async def _score(state: EpisodeState, task: Task) -> object:
     config, reward = state.config, state.config.reward
     assert reward is not None
     if not config.reward_takes_team:
-        scoring = run_tool(reward, (state.episode, task), {}, config.tool_timeout)
-        return await state.replay.scheduler.outside(scoring)
+        once = partial(run_tool, reward, (state.episode, task), {}, config.tool_timeout)
+        return await state.replay.scheduler.outside(state.replay.with_retries("reward", once))
     try:
         team = Team(state.step_aside("reward"), task)
         return await state.without_deadline(reward, state.episode, task, team=team)

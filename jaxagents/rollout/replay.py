@@ -10,15 +10,19 @@ import asyncio
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from types import CellType
 from typing import Any, NamedTuple
 
 from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.outages import RateLimited
 from jaxagents.rollout.scheduler import Pending, Scheduler
+from jaxagents.rollout.tool_state import ToolState
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.engine import Completion, Request
@@ -38,6 +42,23 @@ class Origin(NamedTuple):
     role: str
     place: Place
     parents: Sequence[Call]
+
+
+@dataclass(eq=False)
+class Use:
+    """One episode's use of a tool. If it is the one that runs, others may be served from it."""
+
+    name: str
+    arguments: str
+    run: Callable[[], Awaitable[Any]]
+    state: ToolState | None = None
+    asked_roles: bool = False
+    """Whether the episode's gateway had a request while it ran. The tool may then be the agent."""
+
+
+class _Running(NamedTuple):
+    use: Use
+    task: asyncio.Task
 
 
 class Replay:
@@ -80,7 +101,7 @@ class Replay:
         branches = self._fork(episode, inherited, Origin(request.role, place, parents), turns)
         turn = None
         if self.plan.best_of and self.config.role(request.role).trained:
-            turn = sum(count for role, count in turns.items() if self.config.role(role).trained)
+            turn = self._trained_among(turns)
             branches |= {pair for pair in episode if pair[0] == turn}
 
         def finish(done: Completion) -> Call:
@@ -141,7 +162,7 @@ class Replay:
 
         def checked(done: Completion) -> Call:
             if done.error:
-                raise Outage(done.error)
+                raise (RateLimited if done.rate_limited else Outage)(done.error)
             if role.trained and not (
                 0 < len(done.ids) == len(done.log_probs) == len(done.entropies)
             ):
@@ -156,29 +177,54 @@ class Replay:
             return checked(await self.scheduler.remote(role, self.config.tool_timeout, request))
 
         if role.weights == ENDPOINT:
-            return self.scheduler.spawn(_settled(ask_endpoint))
+            tries = partial(self.with_retries, (role.url, role.model), ask_endpoint, _is_no_limit)
+            return self.scheduler.spawn(_settled(tries))
         pending = Pending(request, checked)
         self.scheduler.request((identity, self.tag), pending)
         return pending
 
-    async def use(
+    async def with_retries(
         self,
-        place: Place,
-        parents: Sequence[Call],
-        name: str,
-        arguments: str,
-        run: Callable[[], Awaitable[Any]],
+        service: Hashable,
+        attempt: Callable[[], Awaitable[Any]],
+        may_repeat: Callable[[Outage], bool] = lambda outage: True,
     ) -> Any:
-        """A tool's result. Each episode gets its own copy, which it may change."""
+        """Makes a call as `Retries.call` does, or just once if the episode is not scored."""
+        if not self.config.is_scored:
+            return await attempt()
+        return await self.scheduler.retries.call(service, attempt, may_repeat)
+
+    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+        """Returns a tool's result. Each episode gets its own copy, which it may change."""
 
         async def copied() -> Any:
-            return copy_of(await run())
+            return copy_of(await use.run())
 
-        def start() -> asyncio.Task:
-            return self.scheduler.spawn(_settled(copied))
+        def start() -> _Running:
+            return _Running(use, self.scheduler.spawn(_settled(copied)))
 
-        task = self._serve(place, _branches_of(parents), f"The use of {name!r}", arguments, start)
+        what = f"The use of {use.name!r}"
+        ran, task = self._serve(place, _branches_of(parents), what, use.arguments, start)
+        if ran is not use and not ran.asked_roles:
+            with suppress(Exception):
+                await self._result_of(task)
+        if ran is not use and ran.asked_roles:  # Its model calls belong to the other episode.
+            return await use.run()
+        self._refuse_missed_state(ran, use)
+        use.state = ran.state  # A rerun of this episode is served what that one changed.
         return copy_of(await self._result_of(task))
+
+    def _refuse_missed_state(self, ran: Use, served: Use) -> None:
+        if ran is served or not (ran.state and served.state):
+            return
+        if (missed := ran.state.missed_by(served.state)) is not None:
+            what = "variable" if isinstance(missed, CellType) else type(missed).__name__
+            message = (
+                f"The tool {ran.name!r} keeps state in a {what} that the episode made. A branch is "
+                "served the tool's result, so its own copy would miss that call. Open what has "
+                "state with team.env, and make a client with none outside the team's function."
+            )
+            raise self.scheduler.crash(UserError(message))
 
     async def _result_of(self, task: asyncio.Task) -> Any:
         waiting = asyncio.shield(task)
@@ -191,7 +237,8 @@ class Replay:
         self, episode: Branches, branches: Branches, origin: Origin, turns: Counter[str]
     ) -> Branches:
         """The branches of a new call. Starts the episodes that its forks give rise to."""
-        mine, role, first = dict(episode), origin.role, not origin.parents
+        mine, role = dict(episode), origin.role
+        first = self.config.role(role).trained and not self._trained_among(turns)
         for index, fork in enumerate(self.plan.forks):
             if not (first if fork.role is None else (fork.role, fork.turn) == (role, turns[role])):
                 continue
@@ -203,6 +250,18 @@ class Replay:
                         self._start_episode(sibling)
             branches |= {(index, mine.get(index, 0))}
         return branches
+
+    def _trained_among(self, turns: Counter[str]) -> int:
+        return sum(count for role, count in turns.items() if self.config.role(role).trained)
+
+    def abandon(self) -> None:
+        """Stops this tree's calls and tools, as no episode will read their results."""
+        for _, served in self._served.values():
+            work = served.task if isinstance(served, _Running) else served
+            if isinstance(work, Pending):
+                self.scheduler.abandon(work)
+            elif isinstance(work, asyncio.Task):
+                work.cancel()
 
     def _serve(
         self, place: Place, branches: Branches, what: str, inputs: Any, make: Callable[[], Any]
@@ -221,6 +280,11 @@ class Replay:
                 )
             )
         return served
+
+
+def _is_no_limit(outage: Outage) -> bool:
+    """An endpoint has already waited for its rate limit, for as long as it may."""
+    return not isinstance(outage, RateLimited)
 
 
 def _branches_of(calls: Sequence[Call]) -> Branches:

@@ -1,11 +1,11 @@
 """Runs a finished episode again, and serves it some of the replies and tool results that it had."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxagents.rollout.replay import Branches, Finish, Replay, copy_of
+from jaxagents.rollout.replay import Branches, Finish, Replay, Use, copy_of
 from jaxagents.rollout.scheduler import Pending
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.types.engine import Completion, Request
@@ -28,7 +28,7 @@ class Rerun(Replay):
         self.tag, self._salt = tag, salt
         self._calls = {was.places[call]: call for call in calls}
         self._uses = {
-            (use.place, use.name, use.arguments): use.result
+            (use.place, use.name, use.arguments): (state.uses[use.place], use.result)
             for use in uses
             if use.pure and not use.error
         }
@@ -41,14 +41,9 @@ class Rerun(Replay):
             return finish(Completion(list(before.reply.ids), reply=replace(before.reply)))
         return self._sample(request, finish, place, branches, self._salt(place, request))
 
-    async def use(
-        self,
-        place: Place,
-        parents: Sequence[Call],
-        name: str,
-        arguments: str,
-        run: Callable[[], Awaitable[Any]],
-    ) -> Any:
-        if (place, name, arguments) in self._uses:
-            return copy_of(self._uses[place, name, arguments])
-        return await super().use(place, parents, name, arguments, run)
+    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+        if (place, use.name, use.arguments) not in self._uses:
+            return await super().use(place, parents, use)
+        ran, result = self._uses[place, use.name, use.arguments]
+        self._refuse_missed_state(ran, use)
+        return copy_of(result)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from jaxagents.config.roles import Role
 from jaxagents.rollout.endpoint import Endpoint
 from jaxagents.rollout.idleness import Idleness
+from jaxagents.rollout.outages import Retries
 from jaxagents.support.threads import in_thread
 from jaxagents.types.engine import Completion, Engine, Request
 from jaxagents.types.errors import Outage, UserError
@@ -50,6 +51,7 @@ class Scheduler:
         """Unless it is `alone`, other steps' rollouts share the event loop."""
         self._engine, self._overlap, self._idleness = engine, overlap, idleness
         self._may_block = alone and not overlap
+        self.retries = Retries()
         self._outside = 0  # Scopes that wait for a tool, and that sampling does not wait for.
         self._running = 0  # Scopes that wait for neither the sampler nor their children.
         self.is_blocked = False
@@ -57,6 +59,7 @@ class Scheduler:
         self._quiet = asyncio.Event()
         self._crash: BaseException | None = None
         self._new: list[tuple[Any, Pending]] = []
+        self._abandoned: list[Pending] = []
         self._tasks: set[asyncio.Task] = set()
         self._endpoints: dict[tuple, tuple[Engine, dict[Request, asyncio.Future]]] = {}
 
@@ -80,7 +83,7 @@ class Scheduler:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def start(self, episode: Coroutine) -> None:
+    def start(self, episode: Coroutine) -> asyncio.Task:
         def finished(task: asyncio.Task) -> None:
             if error := (UserError(_CANCELLED) if task.cancelled() else task.exception()):
                 self.crash(error)
@@ -90,7 +93,9 @@ class Scheduler:
         presence, context = _Presence(), copy_context()
         context.run(_PRESENCE.set, presence)
         self.count_running(1, presence)
-        context.run(self.spawn, episode).add_done_callback(finished)
+        task = context.run(self.spawn, episode)
+        task.add_done_callback(finished)
+        return task
 
     def crash(self, error: BaseException) -> BaseException:
         """Ends the rollout with `error`, even if team code catches it."""
@@ -142,7 +147,8 @@ class Scheduler:
         try:
             while waiting:
                 for request, completion in await in_thread(endpoint.advance):
-                    waiting.pop(request).set_result(completion)
+                    if not (answer := waiting.pop(request)).cancelled():
+                        answer.set_result(completion)
         except Exception as error:
             self.crash(error)
         finally:
@@ -156,6 +162,18 @@ class Scheduler:
             return await asyncio.shield(advancing)
         finally:
             await asyncio.wait([advancing])  # An interrupt must not leave the devices in use.
+
+    def abandon(self, pending: Pending) -> None:
+        """Stops sampling a call whose reply nobody will read."""
+        self._abandoned.append(pending)
+
+    def _drop_abandoned(self, sampling: dict[Request, Pending]) -> None:
+        """An engine with no `cancel` samples them to their end."""
+        cancel = getattr(self._engine, "cancel", None)
+        for pending in self._abandoned:
+            if cancel and sampling.pop(pending.request, None):
+                cancel(pending.request)
+        self._abandoned.clear()
 
     async def run(self) -> None:
         """Returns once every episode has ended."""
@@ -174,6 +192,9 @@ class Scheduler:
                     sampling[pending.request] = pending
                     self._engine.submit(pending.request)
                 self._new.clear()
+                self._drop_abandoned(sampling)
+                if not sampling and self._outside:
+                    continue
                 if not sampling:
                     return
                 with self._idleness.during("sampling"):

@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jaxagents.rollout.asking import Options, request_for
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.replay import Branches, Replay, copy_of
+from jaxagents.rollout.outages import CausedOutage
+from jaxagents.rollout.replay import Branches, Replay, Use, copy_of
 from jaxagents.rollout.tools import blamed
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, Outage, UserError
@@ -48,6 +50,8 @@ class EpisodeState:
         self.config, self.replay, self.branches, self.aside = config, replay, branches, aside
         self.episode = Episode()
         self.outages: list[str] = []
+        self.caused_outages: list[CausedOutage] = []
+        self.uses: dict[Place, Use] = {}
         self.closers: list[Callable[[], Awaitable[Any]]] = []
         self.session: Session | None = None
         self.interrupt: Callable[[], Any] = lambda: None
@@ -64,6 +68,7 @@ class EpisodeState:
         state = EpisodeState(self.config, unforked, frozenset(), aside=True)
         unforked.tag = replay.tag
         state.outages, state.closers = self.outages, self.closers
+        state.caused_outages = self.caused_outages
         CURRENT.set(Scope())
         return state
 
@@ -95,7 +100,7 @@ class EpisodeState:
             scope.is_busy = False
 
     def next_place(self, shared: bool = True) -> tuple[Scope, Place]:
-        """Behind a gateway, branches share only model calls. What is not `shared` may then race."""
+        """Returns the scope and its next place. Behind a gateway, what is not `shared` may race."""
         scope = CURRENT.get(None)
         if shared or not (self.session and scope):
             scope = self.refuse_race(scope)
@@ -123,8 +128,8 @@ class EpisodeState:
     ) -> Call:
         try:
             call = await self.replay.call(self.branches, place, parents, request, shown)
-        except Outage as error:
-            self.outages.append(str(error))
+        except (CausedOutage, Outage) as error:
+            self._note(error)
             raise
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
@@ -140,39 +145,42 @@ class EpisodeState:
         self,
         scope: Scope,
         place: Place,
-        name: str,
-        arguments: str,
-        run: Callable[[], Awaitable[Any]],
+        use: Use,
         unwrap: Callable[[Any], Any] | None = None,
         secrets: tuple[str, ...] = (),
     ) -> Any:
-        """`unwrap` is for an environment's step, whose result depends on its earlier steps."""
+        """Runs a tool or has it served, and notes that in the episode.
+
+        `unwrap` is for an environment's step, whose result depends on its earlier steps.
+        """
+        noted = partial(ToolUse, use.name, arguments=use.arguments, secrets=secrets)
         try:
-            if self.session:
-                result = await run()
-            else:
+            if not self.session:
                 with self._occupying(scope):
-                    result = await self.replay.use(place, scope.latest, name, arguments, run)
+                    result = await self.replay.use(place, scope.latest, use)
+            elif unwrap:  # An agent's branch takes its environment through the same steps.
+                result = await use.run()
+            else:
+                place = self.session.place_of(use)
+                result = await self.replay.use(place, list(self.episode.calls), use)
             result = unwrap(result) if unwrap else result
         except (ActionError, Outage) as error:
-            self.episode.tools.append(
-                ToolUse(name, place, arguments, error=str(error), secrets=secrets)
-            )
-            if isinstance(error, Outage):
-                self.outages.append(str(error))
+            self.episode.tools.append(noted(place, error=str(error)))
+            self._note(error)
             raise
         except UserError as error:
             raise self.replay.scheduler.crash(error) from None
-        use = ToolUse(
-            name,
-            place,
-            arguments,
-            copy_of(result),
-            pure=not (unwrap or self.session),
-            secrets=secrets,
-        )
-        self.episode.tools.append(use)
+        self.uses[place] = use
+        pure = not (unwrap or use.asked_roles)
+        self.episode.tools.append(noted(place, result=copy_of(result), pure=pure))
         return result
+
+    def _note(self, error: Exception) -> None:
+        """Keeps an error that decides the episode's status even if the team catches it."""
+        if isinstance(error, Outage):
+            self.outages.append(str(error))
+        elif isinstance(error, CausedOutage):
+            self.caused_outages.append(error)
 
     async def without_deadline(
         self, function: Callable[..., Awaitable], /, *args: Any, **kwargs: Any

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
@@ -9,9 +10,12 @@ from jaxagents.rollout import tools
 from jaxagents.rollout.asking import Options
 from jaxagents.rollout.credentials import secret_arguments
 from jaxagents.rollout.environment import Environment
+from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.tool_state import ToolState
 from jaxagents.rollout.toolbox import Tool
 from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.support.threads import kind_of
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Passage, Reply, Task
 
@@ -87,14 +91,39 @@ class Team:
         """Calls a blocking or async function under a deadline.
 
         Branches that share this use get its result without running it, so a tool must be pure, or
-        take state and return state. An I/O error or an `Outage` excludes the episode. Any other
-        error is the policy's mistake, and can be caught by its own type or as `ActionError`.
+        take state and return state. What keeps state belongs in `env`.
+
+        In training and evaluation, a call is tried again after an outage: a network's error, a
+        missed deadline or an `Outage`. Any other error is the policy's mistake, and can be caught
+        by its own type or as `ActionError`.
         """
-        run = partial(run_tool, tool, args, kwargs, self._state.config.tool_timeout)
-        scope, place = self._state.next_place(shared=False)
-        shown = describe([args, kwargs])
-        secrets = secret_arguments(tool, args, kwargs, self._task, self._state.episode)
-        return await self._state.use(scope, place, name_of(tool), shown, run, secrets=secrets)
+        is_served = self._state.config.is_scored
+        state = ToolState(tool, (args, kwargs), self._state) if is_served else None
+        return await self._use(tool, args, kwargs, state)
+
+    async def _use(
+        self, tool: Callable[..., Any], args: tuple, kwargs: dict, reach: ToolState | None = None
+    ) -> Any:
+        state = self._state
+        scope, place = state.next_place(shared=False)
+        once = partial(run_tool, tool, args, kwargs, state.config.tool_timeout)
+
+        async def run() -> Any:
+            result = None
+            try:
+                with state.session.watching(use) if state.session else nullcontext():
+                    # Made again, a tool that is the agent would add its model calls twice.
+                    result = await state.replay.with_retries(
+                        kind_of(tool), once, lambda outage: not use.asked_roles
+                    )
+                return result
+            finally:
+                if reach:
+                    reach.note_changes(result)
+
+        use = Use(name_of(tool), describe([args, kwargs]), run, reach)
+        secrets = secret_arguments(tool, args, kwargs, self._task, state.episode)
+        return await state.use(scope, place, use, secrets=secrets)
 
     async def call(self, name: str, arguments: str | Reply) -> Any:
         """Uses one of `tools` as a model asked: with a JSON object, or the tool's one text.
@@ -126,7 +155,7 @@ class Team:
             return list(dict.fromkeys(ranked))
 
         asked = [queries] if isinstance(queries, str | Reply) else queries
-        return await self.use(search, [str(query) for query in asked], k)
+        return await self._use(search, ([str(query) for query in asked], k), {})
 
     async def gather(self, *children: Awaitable[Any]) -> list[Any]:
         """Runs coroutines in parallel, each in a scope of its own, and returns their results."""

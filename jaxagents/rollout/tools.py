@@ -2,19 +2,26 @@
 
 import asyncio
 import dataclasses
+import errno
 import inspect
+import io
 import json
+import shutil
+import socket
+import ssl
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from http.client import HTTPException
 from types import MemberDescriptorType
 from typing import Any, TypeVar
-from urllib.error import HTTPError
 
 import httpx
 import numpy as np
 
-from jaxagents.support.threads import Worker, borrowed_worker, kind_of
+from jaxagents.rollout.outages import MissedDeadline, RateLimited
+from jaxagents.support.threads import Worker, borrowed_worker, kind_of, told_of_queues
+from jaxagents.support.web import is_rate_limit, status_of
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply
 
@@ -22,6 +29,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SERVERS_REFUSALS = (401, 402, 403, 408, 429)
 _IO_ERRORS = (OSError, HTTPException, httpx.TransportError, asyncio.CancelledError, Outage)
+_NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror, socket.herror, ssl.SSLError)
+_LOCAL_ERRORS = (
+    *(FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError),
+    *(ChildProcessError, ProcessLookupError, shutil.Error, io.UnsupportedOperation),
+)
+_OUTAGE_CODES = (
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.EADDRNOTAVAIL, errno.ENOTCONN, errno.ESTALE, errno.EIO, errno.EAGAIN),
+    *(errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE),
+)
+"""The system's codes for a network that fails, or a machine that has run out of something."""
 
 
 class ToolError(ActionError):
@@ -39,8 +57,8 @@ def tool(
     Args:
         timeout: Seconds. By default, `rollout.tool_timeout`.
         score_timeout: Set it where the policy decides how long the tool takes, as with code that it
-            wrote. A timeout is then its mistake, so hanging is no way out of losing.
-        outages: Errors that exclude the episode, as I/O errors do.
+            wrote. A timeout is then an `ActionError` at once, with no further try.
+        outages: Errors that count as outages, as a network's do.
     """
 
     def mark(function: F) -> F:
@@ -55,7 +73,8 @@ def blamed(function: Callable, error: BaseException) -> Outage | ToolError:
     message = f"{name_of(function)} raised {type(error).__name__}: {error}"
     declared = getattr(getattr(function, "func", function), "outages", ())
     is_outage = isinstance(error, declared) or _is_io(error)
-    found = Outage(message) if is_outage else _as_mistake(error, message)
+    kind = RateLimited if is_rate_limit(error) else Outage
+    found = kind(message) if is_outage else _as_mistake(error, message)
     found.__cause__ = error
     return found
 
@@ -64,13 +83,20 @@ def _is_io(error: BaseException) -> bool:
     """HTTP clients have errors of their own, which wrap a transport's or carry a response."""
     if isinstance(error, ExceptionGroup):
         return all(map(_is_io, error.exceptions))
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    status = error.code if isinstance(error, HTTPError) else status
-    if isinstance(status, int):
+    if status := status_of(error):
         return status >= 500 or status in _SERVERS_REFUSALS
-    if isinstance(error, _IO_ERRORS):
+    if isinstance(error, _IO_ERRORS) and not _is_local(error):
         return True
     return error.__cause__ is not None and _is_io(error.__cause__)
+
+
+def _is_local(error: BaseException) -> bool:
+    """Says whether an error is about a file or a program, which a reply may have named wrongly."""
+    if isinstance(error, _LOCAL_ERRORS):
+        return True
+    code = error.errno if isinstance(error, OSError) else None
+    is_outage = isinstance(error, _NETWORK_ERRORS) or code in _OUTAGE_CODES
+    return code in errno.errorcode and not is_outage
 
 
 def _as_mistake(error: BaseException, message: str) -> ToolError:
@@ -113,18 +139,30 @@ async def run_tool(
     default_timeout: float,
     worker: Worker | None = None,
 ) -> Any:
-    """Any other error than ours is `blamed`. The deadline starts once it has a thread."""
+    """Calls a tool once, under its deadline. Any other error than ours is `blamed`.
+
+    The deadline starts once the tool has a thread, and again after it has queued for the sandbox.
+    """
     seconds, scored = getattr(getattr(function, "func", function), "deadline", (0, False))
     seconds = seconds or default_timeout
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     lent = nullcontext(worker) if worker else borrowed_worker(kind_of(function))
+    loop = asyncio.get_running_loop()
+
+    def set_clock(is_queueing: bool) -> None:
+        with suppress(RuntimeError):  # The deadline has passed, and the thread runs on.
+            deadline.reschedule(None if is_queueing else loop.time() + seconds)
+
     try:
         async with asyncio.timeout(seconds if is_async else None) as deadline:
             if is_async:
                 return await function(*args, **kwargs)
             async with lent as thread:
-                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-                result = await thread.run(function, *args, **kwargs)
+                set_clock(False)
+                on_queue = partial(loop.call_soon_threadsafe, set_clock)
+                result = await thread.run(
+                    told_of_queues, on_queue, partial(function, *args, **kwargs)
+                )
             return await result if inspect.isawaitable(result) else result
     except (ActionError, Outage, UserError):
         raise
@@ -133,8 +171,9 @@ async def run_tool(
         if task and task.cancelling():  # A real cancellation, not one that leaked out of the tool.
             raise
         if deadline.expired():
-            kind = ActionError if scored else Outage
-            raise kind(f"{name_of(function)} took over {seconds:g} s") from None
+            message = f"{name_of(function)} took over {seconds:g} s"
+            since = (deadline.when() or loop.time()) - seconds
+            raise (ActionError(message) if scored else MissedDeadline(message, since)) from None
         raise blamed(function, error) from error
 
 

@@ -15,6 +15,7 @@ class LiveCall:
         self.completion = Completion()
         self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
         self.finished = False
+        self.is_cancelled = False
         self.matcher = request.grammar.matcher() if request.grammar else None
         self.slot = 0
         """Of its recurrent state, if the model has one."""

@@ -58,6 +58,13 @@ class Replica:
         self._pool = []
         self.reset()
 
+    def cancel(self, request: Request) -> None:
+        """Drops a request from the queue, or ends its call with the next dispatch."""
+        if request in self.waiting:
+            self.waiting.remove(request)
+        for call in self._live:
+            call.is_cancelled |= call.request is request
+
     def launch(self) -> None:
         """Dispatches the prefill of newly admitted calls and some decode steps, without waiting."""
         if self._in_flight:
@@ -85,6 +92,7 @@ class Replica:
             ids, log_probs, entropies, kept, routes = (values[:n] for values in own)
             more = Completion(ids, log_probs, entropies, kept=kept, routes=routes)
             call.extend(more, self._settings.stop_ids)
+            call.finished |= call.is_cancelled
         self._counts["decoded"] += sum(counts)
         self._counts["decode_slots"] += max(counts) * len(counts)
         finished = [call for call in calls if call.finished]
@@ -95,7 +103,7 @@ class Replica:
                 self._states.release(call)
             self._cache.release(call.request.weights, call.cached_tokens, call.held)
         self._live = [call for call in self._live if not call.finished]
-        return [(call.request, call.completion) for call in finished]
+        return [(call.request, call.completion) for call in finished if not call.is_cancelled]
 
     def _by_base(self, calls: list[LiveCall]) -> list[list[LiveCall]]:
         groups: dict[str, list[LiveCall]] = {}

@@ -100,7 +100,14 @@ class Sampler:
                 f"A call needs a prompt and room for a reply within {self.settings.max_length} "
                 f"tokens, but has {len(request.prompt)} + {request.max_tokens}."
             )
-        self._replicas[request.tree_index % len(self._replicas)].waiting.append(request)
+        self._replica_of(request).waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Stops sampling a submitted request, which `advance` then never returns."""
+        self._replica_of(request).cancel(request)
+
+    def _replica_of(self, request: Request) -> Replica:
+        return self._replicas[request.tree_index % len(self._replicas)]
 
     def advance(self) -> list[tuple[Request, Completion]]:
         finished = []

@@ -31,6 +31,9 @@ class Samplers:
     def submit(self, request: Request) -> None:
         self._by_model[model_of(request.weights)].submit(request)
 
+    def cancel(self, request: Request) -> None:
+        self._by_model[model_of(request.weights)].cancel(request)
+
     def advance(self) -> list[tuple[Request, Completion]]:
         return [done for sampler in self._by_model.values() for done in sampler.advance()]
 

@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import threading
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -107,6 +107,29 @@ async def borrowed_worker(kind: Hashable) -> AsyncIterator[Worker]:
                 _idle.append(worker)
             else:
                 worker.close()
+
+
+_this_thread = threading.local()
+
+
+def told_of_queues(on_queue: Callable[[bool], Any], function: Callable[[], T]) -> T:
+    """Calls `function`, and tells `on_queue` when it starts and stops `queueing`."""
+    _this_thread.on_queue = on_queue
+    try:
+        return function()
+    finally:
+        del _this_thread.on_queue
+
+
+@contextmanager
+def queueing() -> Iterator[None]:
+    """Marks a wait for others' work, which does not count against a tool's deadline."""
+    on_queue = getattr(_this_thread, "on_queue", lambda is_queueing: None)
+    on_queue(True)
+    try:
+        yield
+    finally:
+        on_queue(False)
 
 
 def kind_of(function: Callable[..., Any]) -> Hashable:

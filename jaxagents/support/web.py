@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
+from urllib.error import HTTPError
 
 import httpx
 import tenacity
@@ -29,6 +30,8 @@ class ServerUnreachable(ConnectionError):
 class ServerFailed(OSError):
     """The server answered with an error status."""
 
+    status = 0
+
 
 class BadReply(OSError):
     """The server answered with something other than its protocol's JSON."""
@@ -39,6 +42,19 @@ class Answer(NamedTuple):
     headers: httpx.Headers
     body: bytes
     """It ends soon after the limit on its size."""
+
+
+def status_of(error: BaseException) -> int | None:
+    """Returns the HTTP status that an error of urllib, requests, httpx or a client on them has."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = error.code if isinstance(error, HTTPError) else status
+    return status if isinstance(status, int) else None
+
+
+def is_rate_limit(error: BaseException) -> bool:
+    """Says whether an error, or its cause, is a server's answer of too many requests."""
+    status = error.status if isinstance(error, ServerFailed) else status_of(error)
+    return status == 429 or (error.__cause__ is not None and is_rate_limit(error.__cause__))
 
 
 @cache
@@ -130,7 +146,9 @@ class Service:
         except httpx.DecodingError as error:
             raise BadReply(f"{self.label} sent a reply that is damaged: {error}") from error
         if status != 200:
-            raise ServerFailed(f"{self.label} answered HTTP {status}: {self._shown(body)}")
+            failure = ServerFailed(f"{self.label} answered HTTP {status}: {self._shown(body)}")
+            failure.status = status
+            raise failure
         if len(body) > self._megabytes << 20:
             raise BadReply(f"{self.label} sent over {self._megabytes} MB.")
         try:

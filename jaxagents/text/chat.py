@@ -17,6 +17,10 @@ _OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST
 class PromptOverflow(ActionError):
     """A prompt is too long even without its trimmable text."""
 
+    def __init__(self, message: str, limit: int) -> None:
+        super().__init__(message)
+        self.limit = limit
+
 
 class Prompt(NamedTuple):
     ids: tuple[int, ...]
@@ -69,7 +73,8 @@ class Chat:
         cap = max(lengths, default=0)
         while (excess := len(ids) - limit) > 0:
             if cap == 0:
-                raise PromptOverflow(f"A prompt has {len(ids)} tokens, and the limit is {limit}.")
+                message = f"A prompt has {len(ids)} tokens, and the limit is {limit}."
+                raise PromptOverflow(message, limit)
             while excess > 0 and cap > 0:
                 excess -= sum(length >= cap for length in lengths)
                 cap -= 1

@@ -17,6 +17,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, NamedTuple
 
+from jaxagents.support.threads import queueing
 from jaxagents.types.errors import UserError
 
 UNISOLATED = "JAXAGENTS_RUN_CODE_UNISOLATED"
@@ -87,7 +88,8 @@ def _isolation_problem() -> str:
 @contextmanager
 def _slot() -> Iterator[int]:
     """One program for each core, so that none runs out of time because of the others."""
-    slot = _FREE_SLOTS.get()
+    with queueing():
+        slot = _FREE_SLOTS.get()
     try:
         yield slot
     finally:

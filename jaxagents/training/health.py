@@ -43,6 +43,7 @@ class Health:
         self._called: set[str] = set()
         self._said: set[str] = set()
         self._steps = self._stuck = self._diverged = self._largest_group = 0
+        self._without_calls = self._without_trained_calls = 0
         self._had_signal = False
 
     def check_episodes(self, trees: Sequence[Tree]) -> None:
@@ -91,6 +92,8 @@ class Health:
             self._stuck >= min(_PATIENCE, config.steps) or (hopeless and self._steps == 1)
         ):
             raise UserError(f"The run cannot learn: {cause}")
+        if not cause:
+            self._refuse_silence(episodes, batch)
         self._largest_group = max(self._largest_group, *batch.group_sizes, 0)
         learns = any(np.any(credit.advantage) for credit in credits.values())
         due = config.branching.group == 1 or self._steps >= min(_LONG_PATIENCE, config.steps)
@@ -107,6 +110,20 @@ class Health:
         trained = {call.role for call in batch.calls}
         for why in unused_by_roles(config.to_dict(), trained).values() if self._steps == 1 else ():
             raise UserError(why)
+
+    def _refuse_silence(self, episodes: Sequence[Episode], batch: Batch) -> None:
+        """Stops a team that finishes its episodes without the model, or without a trained role."""
+        config, made_calls = self._config, any(episode.calls for episode in episodes)
+        self._without_calls = 0 if made_calls else self._without_calls + 1
+        self._without_trained_calls = 0 if batch.calls else self._without_trained_calls + 1
+        advice = "If its client or framework caches replies, turn that off."
+        if self._without_calls >= min(_PATIENCE, config.steps):
+            raise UserError(f"The run cannot learn: the team answers with no model call. {advice}")
+        if self._had_signal and self._without_trained_calls >= _LONG_PATIENCE:
+            problem = f"The team has called no trained role for {_LONG_PATIENCE} steps. {advice}"
+            if not any(role.trained for role in roles_of(config)[1].values()):
+                raise UserError(f"{problem} If it calls one rarely, set roles.NAME.weights=policy.")
+            self._once(problem, problem)
 
     def check_update(self, metrics: Mapping[str, Any]) -> None:
         self._diverged = self._diverged + 1 if metrics["non_finite_updates"] else 0

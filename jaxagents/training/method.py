@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -48,9 +49,9 @@ class BoundRule:
                 raise UserError(f"{options_key}.rubric needs {{given}}, and after it {{reply}}.")
             self.annotators.append(partial(grade_trajectories, rubric=rubric))
         if "counterfactual" in self.needs:
-            if (replace := given.get("replace", "sample")) not in ("sample", "noop"):
-                raise unknown(f"{options_key}.replace", replace, ("sample", "noop"))
-            self.annotators.append(partial(outcome_without, replace=replace))
+            if (stand_in := given.get("replace", "sample")) not in ("sample", "noop"):
+                raise unknown(f"{options_key}.replace", stand_in, ("sample", "noop"))
+            self.annotators.append(partial(outcome_without, replace=stand_in))
 
 
 class Method:
@@ -112,6 +113,7 @@ class Method:
     def batch(self, step: int, trees: Sequence[Tree], own: frozenset[int] | None = None) -> Batch:
         config = self._config
         rng = np.random.default_rng([config.seed, step, _CREDIT])
+        trees = list(map(_without_idle_episodes, trees))
         if config.credit.shuffle:
             trees = assignment.with_shuffled_rewards(trees, rng)
         return Batch(trees, rng, config.branching.group, config.credit.advantage, own=own)
@@ -163,3 +165,11 @@ class Method:
 
     def _kl(self, role: str | None) -> float:
         return self._config.roles.to_dict().get(role, {}).get("kl", self._config.loss.kl)
+
+
+def _without_idle_episodes(tree: Tree) -> Tree:
+    """An episode with no call says nothing of the policy, so it is excluded from every baseline."""
+    if all(episode.calls for episode in tree.episodes):
+        return tree
+    episodes = [e if e.calls else replace(e, status="excluded") for e in tree.episodes]
+    return Tree(tree.task, episodes)

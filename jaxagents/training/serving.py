@@ -73,18 +73,18 @@ class Service:
         scheduler, number = self._scheduler, next(self._numbers)
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
 
-        def state(config: RolloutConfig) -> EpisodeState:
-            replay = Replay(scheduler, config, cache(Renderer), Plan(), ("serve", number), number)
-            return EpisodeState(config, replay, frozenset())
+        run, config = (
+            (_run_team, self._for_team) if request.model == TEAM else (_ask_role, self._for_roles)
+        )
+        replay = Replay(scheduler, config, cache(Renderer), Plan(), ("serve", number), number)
 
         async def work() -> None:
             scheduler.detach()  # No caller waits for another's team.
             outcome: Any = HTTPException(500, "The sampler was restarted.")
             try:
-                if request.model == TEAM:
-                    outcome = await _run_team(state(self._for_team), request)
-                else:
-                    outcome = await _ask_role(state(self._for_roles), request)
+                outcome = await run(EpisodeState(config, replay, frozenset()), request)
+            except asyncio.CancelledError:  # The scheduler would take that for a team's fault.
+                replay.abandon()
             except (UserError, ActionError, Outage, HTTPException) as error:
                 outcome = error
             except Exception as error:
@@ -96,8 +96,12 @@ class Service:
                         outcome
                     )
 
-        scheduler.start(work())
-        return await result
+        task = scheduler.start(work())
+        try:
+            return await result
+        except asyncio.CancelledError:  # The caller has left.
+            asyncio.get_running_loop().call_soon(task.cancel)  # By then the task has begun.
+            raise
 
 
 async def _ask_role(state: EpisodeState, asked: ChatRequest) -> Answer:

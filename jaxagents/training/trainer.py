@@ -27,6 +27,7 @@ from jaxagents.credit.assignment import as_credits
 from jaxagents.credit.failures import failure_outcome, lowest_return, score_failures
 from jaxagents.credit.rules import Batch, Credit, Credits
 from jaxagents.credit.table import Target, value_table
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.learning.learner import Anchor, Learner, ScorePack
 from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.learning.prepared import UpdateStats
@@ -93,6 +94,7 @@ class Trainer:
         self._teacher: Score = self._score_by_start
         self._samplers, self._counts = hosts.of(model.sampler_mesh), Counter[str]()
         self._own: frozenset[int] | None = None
+        self._given_by_hand = SeenQuestions()
         self._evals: list[dict[str, Any]] = []
         self._health = Health(setup.config, setup.team)
 
@@ -233,6 +235,7 @@ class Trainer:
         if tasks is not None:
             if not (tasks and all(isinstance(task, Task) for task in tasks)):
                 raise UserError("roll_out takes a list of jaxagents.Task.")
+            self._given_by_hand |= SeenQuestions.of_tasks(tasks)
             pipeline.start(step, self.rollout_config, self._method.rollouts(step, tasks))
         else:
             for later in range(step, max(min(step + pipeline.lag, config.steps), step) + 1):
@@ -358,7 +361,7 @@ class Trainer:
         if not setup.held_out:
             raise UserError("There is no data to evaluate on. Set data.eval.")
         evaluator, history = (
-            setup.evaluator(self._models),
+            setup.evaluator(self._models, setup.questions | self._given_by_hand),
             History(self._evals, self.lowest_reward),
         )
         done = [
@@ -376,7 +379,7 @@ class Trainer:
         model, params = self._models.of(name), self.states[name].params
         if model.lora:
             params = merged(self._bases[model.key], params, model.arch.adapter_scale)
-        export_model(model, params, path)
+        export_model(model, params, path, self._setup.questions | self._given_by_hand)
 
     def _withdraw(self) -> None:
         self.pipeline.withdraw()

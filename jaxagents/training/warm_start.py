@@ -19,7 +19,7 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.weights import cast, load_weights, save_weights
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.log import is_due
+from jaxagents.runs.retention import is_due
 from jaxagents.runs.warm_start import WarmStartFolder
 from jaxagents.support.caches import cache_folder, is_sound, new_entry
 from jaxagents.support.progress import counting, say

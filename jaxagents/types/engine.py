@@ -126,11 +126,13 @@ class Completion:
     reply: Reply | None = None
     """An engine that works in text gives this in place of ids. Such a call cannot be trained."""
     error: str = ""
-    """An outage, which excludes the episode."""
+    """An outage. Unless the prompt is found to cause it, it excludes the episode."""
     kept: list[float] = field(default_factory=list)
     """With top-p or top-k, the probability that each cut left. Log-probs are from before it."""
     routes: list[bytes] = field(default_factory=list)
     """For each token of the prompt and the reply that was fed, its experts in each layer."""
+    rate_limited: bool = False
+    """Whether the `error` is a refusal for the service's load, which no prompt can have caused."""
 
 
 @runtime_checkable

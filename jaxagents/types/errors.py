@@ -24,7 +24,11 @@ class ActionError(Exception):
 
 
 class Outage(Exception):
-    """A tool or a reward failed through no fault of the policy. The episode is excluded."""
+    """A tool or a reward failed through no fault of the policy.
+
+    In training and evaluation the call is tried again. If it keeps failing, the episode is left
+    out of training, unless the same tool answered other calls meanwhile: then the episode fails.
+    """
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -69,11 +69,11 @@ def test_busy_servers_and_broken_connections_are_tried_again(chat):
 @pytest.mark.parametrize(
     ("answer", "tries", "cause"),
     [
-        ((500, b"oops", {}), 3, "HTTP 500: 'oops'"),
-        ((401, b"no", {}), 1, "HTTP 401"),
+        ((500, b"oops", {}), 9, "HTTP 500: 'oops'"),
+        ((401, b"no", {}), 3, "HTTP 401"),
         ((429, b"", {"Retry-After": "3600"}), 1, "HTTP 429"),
-        ((200, b"<html>", {}), 1, "did not send JSON"),
-        ({"choices": []}, 1, "another shape"),
+        ((200, b"<html>", {}), 3, "did not send JSON"),
+        ({"choices": []}, 3, "another shape"),
     ],
 )
 def test_a_failing_endpoint_excludes_the_episode(chat, answer, tries, cause):
@@ -81,6 +81,19 @@ def test_a_failing_endpoint_excludes_the_episode(chat, answer, tries, cause):
         episode = ask(chat, remote(url))
     assert (episode.status, len(sent)) == ("excluded", tries)
     assert cause in episode.error
+
+
+def test_an_endpoint_that_refuses_one_reply_fails_that_episode(chat):
+    def filtered(request):
+        return (400, b"no", {}) if "rude" in str(request.json) else completion("ok")
+
+    async def team(team, task):
+        return await team.ask("helper", task.question)
+
+    with answering(filtered) as (url, _):
+        tasks = list(map(Task, ("kind", "rude", "calm")))
+        trees, _ = roll(chat, team, tasks=tasks, roles={"helper": remote(url)})
+    assert [tree.episodes[0].status for tree in trees] == ["done", "failed", "done"]
 
 
 def test_a_role_says_which_fields_are_sent(chat):

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest, shown_calls
 from jaxagents.rollout.gateway.server import Caller
+from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState, Scope
 from jaxagents.text.prompts import text_of
 from jaxagents.types.engine import Request
@@ -31,6 +32,7 @@ class Conversation:
         self._state, self._scope, self._place = state, scope, place
         self._exchanges: dict[bytes, list[_Exchange]] = {}
         self._equal = Counter[bytes]()
+        self._equal_uses = Counter[bytes]()
         self._asked: set[Place] = set()
         self._returned: list[Call] = []
         self._saying: dict[tuple, list[Call]] = {}
@@ -63,15 +65,22 @@ class Conversation:
         return Answer(replies, len(request.prompt), sum(len(reply.ids) for reply in replies))
 
     def _next_place(self, content: bytes) -> Place:
-        name = hashlib.blake2b(content + str(self._equal[content]).encode(), digest_size=5)
-        self._equal[content] += 1
-        self._asked.add(place := (*self._place, int.from_bytes(name.digest())))
+        self._asked.add(place := (*self._place, _numbered(content, self._equal)))
         return place
+
+    def place_of(self, use: Use) -> Place:
+        """Returns the place of a tool's use, which like a call is known by its content."""
+        name = _numbered(repr((use.name, use.arguments)).encode(), self._equal_uses)
+        return *self._place, self._after(self._returned), name
+
+    def _after(self, calls: Sequence[Call]) -> int:
+        """Returns a number that sorts after the places of `calls`, with 40 bits left for a name."""
+        own = (one.place[-1] >> 40 for one in calls if one.place[:-1] == self._place)
+        return (max(own, default=0) + 1) << 40
 
     async def _call(self, place: Place, parents: Sequence[Call], request: Request) -> Call:
         # The place that is shown sorts a call after its parents, whenever it arrived.
-        own = (one.place[-1] >> 40 for one in parents if one.place[:-1] == self._place)
-        shown = (*self._place, (max(own, default=0) + 1) << 40 | place[-1])
+        shown = (*self._place, self._after(parents) | place[-1])
         call = await self._state.call(self._scope, place, parents, request, shown)
         self._returned.append(call)
         return call
@@ -125,6 +134,13 @@ class Conversation:
 
 class TooManyCalls(ActionError):
     pass
+
+
+def _numbered(content: bytes, equal: Counter[bytes]) -> int:
+    """Returns 40 bits that name this content and how often it has come, and counts it."""
+    name = hashlib.blake2b(content + str(equal[content]).encode(), digest_size=5)
+    equal[content] += 1
+    return int.from_bytes(name.digest())
 
 
 def _saying(text: str, tool_calls: Iterable[Mapping[str, Any]]) -> tuple:

@@ -80,7 +80,11 @@ def chat_app(desk_of: Callable[[str], Desk | None]) -> Starlette:
 
 async def _refusal(request: Request, error: Any) -> Response:
     status, message = 503 if isinstance(error, Outage) else 400, str(error)
-    code = "context_length_exceeded" if isinstance(error, PromptOverflow) else None
+    code = None
+    if isinstance(error, PromptOverflow):
+        # Clients such as litellm know a full context by these words, and not by its code.
+        message = f"This model's maximum context length is {error.limit} tokens. {message}"
+        code = "context_length_exceeded"
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
         code = {401: "invalid_api_key"}.get(status)

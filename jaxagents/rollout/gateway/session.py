@@ -4,17 +4,20 @@ import asyncio
 import contextvars
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
 from jaxagents.rollout.gateway.conversation import Conversation, TooManyCalls
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, chat_app
+from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.tools import blamed
 from jaxagents.support.serving import http_server, listen
 from jaxagents.types.errors import ActionError, Outage, UserError
+from jaxagents.types.tree import Place
 
 _BLOCKED_SECONDS = 30
 _BLOCKED = (
@@ -45,6 +48,9 @@ class Session:
         self._state, self._conversation = state, Conversation(state, *state.next_place())
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         self._in_flight, self._ending = 0, list[Exception]()
+        self._refusal: ActionError | None = None
+        """Why the latest request was refused, if that was the episode's own doing."""
+        self._running_uses: list[Use] = []
         self.gateway = Gateway(_base_url(), f"sk-{secrets.token_urlsafe(24)}")
         _sessions[self.gateway.api_key] = self
         state.replay.scheduler.detach()
@@ -52,6 +58,19 @@ class Session:
 
     def models(self) -> Sequence[str]:
         return sorted({*self._state.config.roles, *self._conversation.roles()})
+
+    def place_of(self, use: Use) -> Place:
+        """Returns where a tool's use stands in the tree, however the agent's tasks have raced."""
+        return self._conversation.place_of(use)
+
+    @contextmanager
+    def watching(self, use: Use) -> Iterator[None]:
+        """Sets `use.asked_roles` if a request arrives meanwhile."""
+        self._running_uses.append(use)
+        try:
+            yield
+        finally:
+            self._running_uses.remove(use)
 
     async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
         scheduler, begun = self._state.replay.scheduler, threading.Event()
@@ -80,11 +99,15 @@ class Session:
         if self.gateway.api_key not in _sessions:
             raise Outage("The episode has ended.")
         self._in_flight += 1
+        self._refusal = None
+        for use in self._running_uses:
+            use.asked_roles = True
         refused = False
         try:
             return await self._conversation.answer(request, caller)
         except (UserError, ActionError) as error:
             refused = True
+            self._refusal = error if isinstance(error, ActionError) else None
             if isinstance(error, TooManyCalls):
                 self._end(error)
             raise
@@ -101,7 +124,8 @@ class Session:
             if self._in_flight:
                 self._timer = self._watch()
             else:
-                self._end(Outage(f"The agent made no request for {seconds:g} s, and did not end."))
+                silence = f"The agent made no request for {seconds:g} s, and did not end."
+                self._end(self._refusal or Outage(silence))
 
         return self._loop.call_later(seconds, check)
 
@@ -124,5 +148,12 @@ class Session:
             self._conversation.check_replay()
         is_ours = isinstance(error, UserError | ActionError | Outage)
         if isinstance(error, Exception | SystemExit) and not is_ours:
-            return blamed(self._state.config.team, error)
+            return self._refusal or self._blamed(error)
         return error
+
+    def _blamed(self, error: BaseException) -> BaseException:
+        """No reply can have caused an error before the first one, so that error stops the run."""
+        found = blamed(self._state.config.team, error)
+        if isinstance(found, Outage) or self._state.episode.calls:
+            return found
+        return error if isinstance(error, Exception) else UserError(str(found))

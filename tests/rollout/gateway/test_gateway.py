@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import asynccontextmanager
 from functools import cache
+from pathlib import Path
 
 import openai
 import pytest
@@ -250,6 +251,45 @@ def test_an_agent_that_hangs_crashes_or_loops_costs_one_episode(chat):
     trees, _ = roll(chat, agent(wayward), tasks=tasks, tool_timeout=2, max_calls=5)
     assert [t.episodes[0].status for t in trees] == ["excluded", "failed", "failed", "done"]
     assert "KeyError" in trees[1].episodes[0].error
+
+
+def test_an_agent_that_cannot_open_what_a_reply_names_fails(chat):
+    async def reader(client, task):
+        return Path(await say(client, "a", "x")).read_text()
+
+    episode = only_episode(chat, reader)
+    assert (episode.status, "FileNotFoundError" in episode.error) == ("failed", True)
+
+
+@pytest.mark.parametrize("error", [KeyError("MY_SETTING"), FileNotFoundError("prompts.yaml")])
+def test_an_agent_that_raises_before_its_first_call_stops_the_run(chat, error):
+    async def unready(client, task):
+        raise error
+
+    with pytest.raises(type(error), match=str(error.args[0])):
+        only_episode(chat, unready)
+
+
+@pytest.mark.parametrize("then", ["raises", "retries"])
+@pytest.mark.parametrize("turns", [0, 1])
+def test_a_full_context_is_told_in_openais_words_and_fails_the_episode(chat, then, turns):
+    told = []
+
+    async def wordy(client, task):
+        for _ in range(turns):
+            await say(client, "a", "x")
+        while True:
+            try:
+                await say(client, "a", "x" * 5000)
+            except openai.BadRequestError as error:
+                told.append(error.body["message"])
+                if then == "raises":
+                    raise
+                await asyncio.sleep(0.2)
+
+    episode = only_episode(chat, wordy, tool_timeout=1, default_role=ROOMY)
+    assert told[0].startswith("This model's maximum context length is 2000 tokens.")
+    assert (episode.status, episode.error.partition(":")[0]) == ("failed", "PromptOverflow")
 
 
 def blocking_agent(base_url, api_key):

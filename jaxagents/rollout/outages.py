@@ -1,0 +1,155 @@
+"""Tries a call again after an outage, and decides whether the service or the reply is to blame.
+
+An episode that meets an outage is left out of training. If a reply could cause that, as by making a
+tool hang, it would escape its score. So a call that fails every time while the same service answers
+others is the reply's fault. No call that succeeded is ever repeated to find that out.
+"""
+
+import asyncio
+import time
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from jaxagents.types.errors import ActionError, Outage
+
+T = TypeVar("T")
+
+PAUSES = (0.2, 1.0)
+"""The seconds before each further try."""
+
+
+class MissedDeadline(Outage):
+    """A call gave no answer. It had been silent `since` that time of the monotonic clock."""
+
+    def __init__(self, message: str, since: float) -> None:
+        super().__init__(message)
+        self.since = since
+
+
+class RateLimited(Outage):
+    """A service refused a call for its load. It may answer others, but no reply is to blame."""
+
+
+class CausedOutage(ActionError):
+    """An outage that followed the reply. The episode fails, even if the team catches this."""
+
+
+class _Answer(NamedTuple):
+    end: float
+    start: float
+
+
+class _Fault(NamedTuple):
+    """A call that failed at every try."""
+
+    first_seen: float
+    last_tried: float
+
+
+@dataclass
+class _Service:
+    """What has become of one rollout's calls to one function or endpoint."""
+
+    answers: list[_Answer] = field(default_factory=list)
+    faults: list[_Fault] = field(default_factory=list)
+    recovered: int = 0
+    """How many calls were answered only at a further try."""
+    running: set[asyncio.Future[None]] = field(default_factory=set)
+
+    def blames_the_reply(self, fault: _Fault) -> bool:
+        """Says whether the service was up while this call kept failing.
+
+        Another call's answer between the first failure and the last try shows that. The last calls
+        of a batch have none after them, and look as if the service had just gone down. They are
+        blamed only if they are about as few as the runs of faults that were shown to be replies'.
+        """
+        if not self.answers or self._is_too_flaky():
+            return False
+        if self._was_up_during(fault):
+            return True
+        ends = [answer.end for answer in self.answers]
+        # Faults with no answer between them are one run.
+        runs = Counter((bisect(ends, f.first_seen), self._was_up_during(f)) for f in self.faults)
+        longest_shown = max((size for (_, was_up), size in runs.items() if was_up), default=0)
+        return runs[bisect(ends, fault.first_seen), False] <= longest_shown + 1
+
+    def _is_too_flaky(self) -> bool:
+        """Says whether so many tries fail at random that chance explains a tenth of the faults."""
+        by_chance = self.recovered * (self.recovered / len(self.answers)) ** len(PAUSES)
+        return by_chance >= len(self.faults) / 10
+
+    def _was_up_during(self, fault: _Fault) -> bool:
+        later = self.answers[bisect(self.answers, (fault.first_seen,)) :]
+        return any(answer.start < fault.last_tried for answer in later)
+
+
+class Retries:
+    """Makes the calls of one rollout to tools, rewards and endpoints."""
+
+    def __init__(self) -> None:
+        self._services: defaultdict[Hashable, _Service] = defaultdict(_Service)
+
+    async def call(
+        self,
+        name: Hashable,
+        attempt: Callable[[], Awaitable[T]],
+        may_repeat: Callable[[Outage], bool] = lambda outage: True,
+    ) -> T:
+        """Returns what the first `attempt` without an outage returns.
+
+        Args:
+            name: The same for all calls to one service.
+            attempt: Makes the call once.
+            may_repeat: Says, after an outage, whether the call can be made again.
+
+        Raises:
+            CausedOutage: Every try failed, while the service answered others.
+            Outage: Every try failed, and that may be the service's fault.
+        """
+        service, ended = self._services[name], asyncio.get_running_loop().create_future()
+        service.running.add(ended)
+        try:
+            first_seen = None
+            for pause in (*PAUSES, None):
+                start = time.monotonic()
+                try:
+                    return await _answered(service, attempt, start, is_retry=bool(first_seen))
+                except Outage as error:
+                    if not may_repeat(error):
+                        raise
+                    outage = error
+                seen = outage.since if isinstance(outage, MissedDeadline) else time.monotonic()
+                first_seen = first_seen or seen
+                await asyncio.sleep(pause or 0)
+            assert first_seen
+            service.faults.append(fault := _Fault(first_seen, start))
+        finally:
+            service.running.remove(ended)
+            ended.set_result(None)
+        if service.running:  # What becomes of these is the evidence.
+            await asyncio.wait(service.running)
+        if not isinstance(outage, RateLimited) and service.blames_the_reply(fault):
+            tries = len(PAUSES) + 1
+            raise CausedOutage(f"{outage} (at all {tries} tries, while other calls were answered)")
+        raise outage
+
+
+async def _answered(
+    service: _Service, attempt: Callable[[], Awaitable[T]], start: float, is_retry: bool
+) -> T:
+    """Makes one try, and notes its answer. An ordinary error is an answer too."""
+
+    def note() -> None:
+        service.answers.append(_Answer(time.monotonic(), start))
+        service.recovered += is_retry
+
+    try:
+        result = await attempt()
+    except ActionError:
+        note()
+        raise
+    note()
+    return result

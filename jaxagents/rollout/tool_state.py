@@ -1,0 +1,118 @@
+"""Finds the state that a branch misses when a tool's result is served to it from the tree.
+
+Each episode runs the team's function anew, and so has its own copy of every object that the
+function makes. A served tool does not run, and leaves that copy as it was. So the objects that a
+tool can reach are noted when it runs, and compared by identity with those of a branch.
+"""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+Route = tuple[Any, ...]
+"""The keys that lead to an object from a call's `tool` or its `arguments`."""
+
+_MOST_OBJECTS, _MOST_ITEMS = 256, 64
+_STATELESS = (str, bytes, int, float, type(None), type, ModuleType)
+_WRAPPERS = (FunctionType, MethodType, BuiltinMethodType, partial, CellType)
+
+
+class ToolState:
+    """The objects that one call of a tool can reach, and which of them hold its state."""
+
+    def __init__(self, tool: Callable[..., Any], arguments: tuple, library: object) -> None:
+        """`library` is the episode's own bookkeeping, which is not the tool's state."""
+        self._objects = _reachable({"tool": tool, "arguments": arguments}, library)
+        self._before = {route: _contents(value) for route, value in self._objects.items()}
+        self._holders: list[Route] = []
+
+    def note_changes(self, result: Any) -> None:
+        """Called once the tool has run. An argument that it returns is served with the result."""
+        returned = set(map(id, _reachable({"result": result}, None).values()))
+        self._holders = [
+            route
+            for route, value in self._objects.items()
+            if not (route[0] == "arguments" and id(value) in returned)
+            and (_may_hide_state(route, value) or not _same(self._before[route], _contents(value)))
+        ]
+        self._before = {}
+
+    def missed_by(self, branch: "ToolState") -> Any | None:
+        """Returns an object with state of which `branch` has a copy of its own, if there is one."""
+        for route in self._holders:
+            on_the_way = (route[:length] for length in range(1, len(route) + 1))
+            if not any(self._objects[part] is branch._objects.get(part) for part in on_the_way):
+                return self._objects[route]
+        return None
+
+
+def _reachable(roots: Mapping[str, Any], library: object) -> dict[Route, Any]:
+    """Returns the nearest objects that could change, each by the first route that leads to it."""
+    found: dict[Route, Any] = {}
+    seen = {id(library)}
+    waiting: deque[tuple[Route, Any]] = deque(((key,), value) for key, value in roots.items())
+    while waiting and len(found) < _MOST_OBJECTS:
+        route, value = waiting.popleft()
+        if id(value) not in seen and not _is_constant(value):
+            seen.add(id(value))
+            found[route] = value
+            waiting += (((*route, key), part) for key, part in _parts(value).items())
+    return found
+
+
+def _is_constant(value: Any) -> bool:
+    if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return True
+    return isinstance(value, _STATELESS)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    """Returns what an object holds, or of a large collection the first items."""
+    if isinstance(value, dict):
+        return dict(list(islice(value.items(), _MOST_ITEMS)))
+    if isinstance(value, list | tuple | set | deque):
+        return dict(enumerate(list(islice(value, _MOST_ITEMS))))
+    if isinstance(value, FunctionType):
+        return dict(enumerate((*(value.__closure__ or ()), *(value.__defaults__ or ()))))
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return {"__self__": value.__self__}
+    if isinstance(value, partial):
+        return {"tool": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # It has no value yet.
+            return {"contents": value.cell_contents}
+    return dict(getattr(value, "__dict__", {}))
+
+
+def _contents(value: Any) -> list[Any]:
+    """Returns what tells whether an object has changed, one level deep."""
+    if isinstance(value, np.ndarray):
+        return [value.flat[: _MOST_ITEMS**2].tobytes()]
+    if isinstance(value, dict | list | set | deque | bytearray):
+        items = value.values() if isinstance(value, dict) else value
+        return [len(value), *list(islice(items, _MOST_ITEMS**2))]
+    return list(_parts(value).values())
+
+
+def _same(before: list[Any], after: list[Any]) -> bool:
+    return len(before) == len(after) and all(
+        a is b or (isinstance(a, bytes | int) and type(a) is type(b) and a == b)
+        for a, b in zip(before, after, strict=True)
+    )
+
+
+def _may_hide_state(route: Route, value: Any) -> bool:
+    """Says whether an object's state may lie where we cannot look, as in a folder or a database."""
+    if isinstance(value, _WRAPPERS) or type(value).__eq__ is not object.__eq__:
+        return False
+    if not hasattr(value, "__dict__"):
+        return True
+    is_the_tool = route[-1] in ("tool", "__self__")
+    return is_the_tool and bool(vars(value))
