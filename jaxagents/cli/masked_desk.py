@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from starlette.exceptions import HTTPException
 
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, Desk
 from jaxagents.support.secrets import masked
+from jaxagents.training.serving import TEAM
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply, ToolCall
 
@@ -33,11 +35,13 @@ class MaskedDesk:
         except (UserError, ActionError, Outage) as error:
             error.args = tuple(masked(error.args))
             raise
-        return answer._replace(replies=list(map(_masked_reply, answer.replies)))
+        return answer._replace(
+            replies=[_masked_reply(reply, request.model) for reply in answer.replies]
+        )
 
 
-def _masked_reply(reply: Reply) -> Reply:
-    calls = (ToolCall.of(call.id, call.name, masked(call.arguments)) for call in reply.calls)
-    return replace(
-        reply, text=masked(reply.text), thinking=masked(reply.thinking), calls=tuple(calls)
-    )
+def _masked_reply(reply: Reply, model: str) -> Reply:
+    """An address that a role wrote holds no secret of ours, and its caller may have to use it."""
+    mask = partial(masked, addresses=model == TEAM)
+    calls = (ToolCall.of(call.id, call.name, mask(call.arguments)) for call in reply.calls)
+    return replace(reply, text=mask(reply.text), thinking=mask(reply.thinking), calls=tuple(calls))

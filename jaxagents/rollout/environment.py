@@ -120,8 +120,8 @@ class Environment:
         if self._worker.is_idle:
             with suppress(ActionError, Outage):
                 await self._close()
-        else:
-            self._worker.close()
+        else:  # It is still at its step, and is closed once that ends.
+            self._worker.close(getattr(self._object, "close", None))
         self._object = self._worker = None
         self._taken, self._was_rebuilt = 0, True
 

@@ -45,6 +45,7 @@ class _Answer(NamedTuple):
 class _Fault(NamedTuple):
     """A call that failed at every try."""
 
+    first_tried: float
     first_seen: float
     last_tried: float
 
@@ -62,11 +63,14 @@ class _Service:
     def blames_the_reply(self, fault: _Fault) -> bool:
         """Says whether the service was up while this call kept failing.
 
-        Another call's answer between the first failure and the last try shows that. The last calls
-        of a batch have none after them, and look as if the service had just gone down. They are
-        blamed only if they are about as few as the runs of faults that were shown to be replies'.
+        An answer after the first failure shows that, if its call began between the first try and
+        the last. The last calls of a batch have none after them, and look as if the service had
+        just gone down. They are blamed only if they are about as few as the runs of faults that
+        were shown to be replies'.
         """
-        if not self.answers or self._is_too_flaky():
+        # A function may answer a few calls without its service, as from a cache.
+        is_mostly_down = len(self.faults) >= 3 * len(self.answers)
+        if is_mostly_down or self._is_too_flaky():
             return False
         if self._was_up_during(fault):
             return True
@@ -83,7 +87,7 @@ class _Service:
 
     def _was_up_during(self, fault: _Fault) -> bool:
         later = self.answers[bisect(self.answers, (fault.first_seen,)) :]
-        return any(answer.start < fault.last_tried for answer in later)
+        return any(fault.first_tried < answer.start < fault.last_tried for answer in later)
 
 
 class Retries:
@@ -112,20 +116,23 @@ class Retries:
         service, ended = self._services[name], asyncio.get_running_loop().create_future()
         service.running.add(ended)
         try:
-            first_seen = None
+            first_tried, first_seen = time.monotonic(), 0.0
             for pause in (*PAUSES, None):
                 start = time.monotonic()
                 try:
-                    return await _answered(service, attempt, start, is_retry=bool(first_seen))
+                    result = await attempt()
                 except Outage as error:
                     if not may_repeat(error):
                         raise
                     outage = error
+                else:
+                    service.answers.append(_Answer(time.monotonic(), start))
+                    service.recovered += bool(first_seen)
+                    return result
                 seen = outage.since if isinstance(outage, MissedDeadline) else time.monotonic()
                 first_seen = first_seen or seen
                 await asyncio.sleep(pause or 0)
-            assert first_seen
-            service.faults.append(fault := _Fault(first_seen, start))
+            service.faults.append(fault := _Fault(first_tried, first_seen, start))
         finally:
             service.running.remove(ended)
             ended.set_result(None)
@@ -135,21 +142,3 @@ class Retries:
             tries = len(PAUSES) + 1
             raise CausedOutage(f"{outage} (at all {tries} tries, while other calls were answered)")
         raise outage
-
-
-async def _answered(
-    service: _Service, attempt: Callable[[], Awaitable[T]], start: float, is_retry: bool
-) -> T:
-    """Makes one try, and notes its answer. An ordinary error is an answer too."""
-
-    def note() -> None:
-        service.answers.append(_Answer(time.monotonic(), start))
-        service.recovered += is_retry
-
-    try:
-        result = await attempt()
-    except ActionError:
-        note()
-        raise
-    note()
-    return result

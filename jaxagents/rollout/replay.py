@@ -72,7 +72,7 @@ class Replay:
         plan: Plan,
         key: tuple,
         tree_index: int,
-        start_episode: Callable[[Branches], None] = lambda branches: None,
+        start_episode: Callable[[Branches], Any] = lambda branches: None,
     ) -> None:
         self.scheduler, self.plan, self.key, self.tree_index = scheduler, plan, key, tree_index
         self.config, self.renderer = config, renderer

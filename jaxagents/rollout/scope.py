@@ -159,10 +159,12 @@ class EpisodeState:
                 with self._occupying(scope):
                     result = await self.replay.use(place, scope.latest, use)
             elif unwrap:  # An agent's branch takes its environment through the same steps.
-                result = await use.run()
+                with self.session.watching(use):
+                    result = await use.run()
             else:
                 place = self.session.place_of(use)
-                result = await self.replay.use(place, list(self.episode.calls), use)
+                with self.session.watching(use):
+                    result = await self.replay.use(place, list(self.episode.calls), use)
             result = unwrap(result) if unwrap else result
         except (ActionError, Outage) as error:
             self.episode.tools.append(noted(place, error=str(error)))

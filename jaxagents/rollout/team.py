@@ -1,8 +1,7 @@
 """The handle through which a team's function calls models, tools and environments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
@@ -98,11 +97,16 @@ class Team:
         by its own type or as `ActionError`.
         """
         is_served = self._state.config.is_scored
-        state = ToolState(tool, (args, kwargs), self._state) if is_served else None
-        return await self._use(tool, args, kwargs, state)
+        reach = ToolState(tool, (args, kwargs), self._state) if is_served else None
+        return await self._use(tool, args, kwargs, kind_of(tool), reach)
 
     async def _use(
-        self, tool: Callable[..., Any], args: tuple, kwargs: dict, reach: ToolState | None = None
+        self,
+        tool: Callable[..., Any],
+        args: tuple,
+        kwargs: dict,
+        service: Hashable,
+        reach: ToolState | None = None,
     ) -> Any:
         state = self._state
         scope, place = state.next_place(shared=False)
@@ -111,11 +115,10 @@ class Team:
         async def run() -> Any:
             result = None
             try:
-                with state.session.watching(use) if state.session else nullcontext():
-                    # Made again, a tool that is the agent would add its model calls twice.
-                    result = await state.replay.with_retries(
-                        kind_of(tool), once, lambda outage: not use.asked_roles
-                    )
+                # Made again, a tool that is the agent would add its model calls twice.
+                result = await state.replay.with_retries(
+                    service, once, lambda _: not use.asked_roles
+                )
                 return result
             finally:
                 if reach:
@@ -155,7 +158,9 @@ class Team:
             return list(dict.fromkeys(ranked))
 
         asked = [queries] if isinstance(queries, str | Reply) else queries
-        return await self._use(search, ([str(query) for query in asked], k), {})
+        texts = [str(query) for query in asked]
+        # A search for nothing never reaches the index, so it must not vouch for it.
+        return await self._use(search, (texts, k), {}, service=("search", bool(texts)))
 
     async def gather(self, *children: Awaitable[Any]) -> list[Any]:
         """Runs coroutines in parallel, each in a scope of its own, and returns their results."""

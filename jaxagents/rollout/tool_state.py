@@ -11,16 +11,25 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
+
+from jaxagents.types.tree import Call, Passage, Reply, Task
 
 Route = tuple[Any, ...]
 """The keys that lead to an object from a call's `tool` or its `arguments`."""
 
 _MOST_OBJECTS, _MOST_ITEMS = 256, 64
-_STATELESS = (str, bytes, int, float, type(None), type, ModuleType)
+_STATELESS = (str, bytes, int, float, type(None), type, ModuleType, Call, Passage, Reply, Task)
 _WRAPPERS = (FunctionType, MethodType, BuiltinMethodType, partial, CellType)
 
 
@@ -31,25 +40,33 @@ class ToolState:
         """`library` is the episode's own bookkeeping, which is not the tool's state."""
         self._objects = _reachable({"tool": tool, "arguments": arguments}, library)
         self._before = {route: _contents(value) for route, value in self._objects.items()}
+        self._changed: set[Route] = set()
         self._holders: list[Route] = []
 
     def note_changes(self, result: Any) -> None:
         """Called once the tool has run. An argument that it returns is served with the result."""
         returned = set(map(id, _reachable({"result": result}, None).values()))
+        self._changed = {
+            route
+            for route, value in self._objects.items()
+            if not _same(self._before[route], _contents(value))
+        }
         self._holders = [
             route
             for route, value in self._objects.items()
-            if not (route[0] == "arguments" and id(value) in returned)
-            and (_may_hide_state(route, value) or not _same(self._before[route], _contents(value)))
+            if (route in self._changed or _may_hide_state(route, value))
+            and not (route[0] == "arguments" and id(value) in returned)
         ]
         self._before = {}
 
     def missed_by(self, branch: "ToolState") -> Any | None:
         """Returns an object with state of which `branch` has a copy of its own, if there is one."""
         for route in self._holders:
+            value, theirs = self._objects[route], branch._objects.get(route)
             on_the_way = (route[:length] for length in range(1, len(route) + 1))
-            if not any(self._objects[part] is branch._objects.get(part) for part in on_the_way):
-                return self._objects[route]
+            is_shared = any(self._objects[part] is branch._objects.get(part) for part in on_the_way)
+            if not is_shared and (route in self._changed or not _equal(value, theirs)):
+                return value
         return None
 
 
@@ -68,9 +85,12 @@ def _reachable(roots: Mapping[str, Any], library: object) -> dict[Route, Any]:
 
 
 def _is_constant(value: Any) -> bool:
-    if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+    """What is hashed by value, such as a path or a date, is taken never to change."""
+    if isinstance(value, _STATELESS):
         return True
-    return isinstance(value, _STATELESS)
+    if isinstance(value, (tuple, *_WRAPPERS)) or dataclasses.is_dataclass(value):
+        return False
+    return type(value).__hash__ not in (None, object.__hash__)
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -88,7 +108,13 @@ def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, CellType):
         with suppress(ValueError):  # It has no value yet.
             return {"contents": value.cell_contents}
-    return dict(getattr(value, "__dict__", {}))
+    slots = (
+        name
+        for kind in type(value).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and "__slots__" in vars(kind)
+    )
+    return {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
 
 
 def _contents(value: Any) -> list[Any]:
@@ -108,11 +134,16 @@ def _same(before: list[Any], after: list[Any]) -> bool:
     )
 
 
+def _equal(one: Any, other: Any) -> bool:
+    with suppress(ValueError, TypeError):  # It holds an array.
+        return bool(one == other)
+    return False
+
+
 def _may_hide_state(route: Route, value: Any) -> bool:
     """Says whether an object's state may lie where we cannot look, as in a folder or a database."""
-    if isinstance(value, _WRAPPERS) or type(value).__eq__ is not object.__eq__:
+    if isinstance(value, (*_WRAPPERS, dict, list, tuple, set, deque, bytearray, np.ndarray)):
         return False
-    if not hasattr(value, "__dict__"):
-        return True
+    is_opaque = not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
     is_the_tool = route[-1] in ("tool", "__self__")
-    return is_the_tool and bool(vars(value))
+    return is_opaque or (is_the_tool and bool(_parts(value)))

@@ -153,13 +153,15 @@ async def run_tool(
         with suppress(RuntimeError):  # The deadline has passed, and the thread runs on.
             deadline.reschedule(None if is_queueing else loop.time() + seconds)
 
+    def on_queue(is_queueing: bool) -> None:
+        loop.call_soon_threadsafe(set_clock, is_queueing)
+
     try:
         async with asyncio.timeout(seconds if is_async else None) as deadline:
             if is_async:
                 return await function(*args, **kwargs)
             async with lent as thread:
                 set_clock(False)
-                on_queue = partial(loop.call_soon_threadsafe, set_clock)
                 result = await thread.run(
                     told_of_queues, on_queue, partial(function, *args, **kwargs)
                 )

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from jaxagents.types.errors import UserError
 
+LOCK = ".lock"
 _LEASE_SECONDS = 120
 _TRANSFERS = 16
 
@@ -52,7 +53,7 @@ class Disk:
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self.path / ".lock", timeout=0).acquire()
+            held = FileLock(self.path / LOCK, timeout=0).acquire()
         except Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
         with held:
@@ -72,7 +73,7 @@ class Bucket:
         self.path.mkdir()
         self._in_step: dict[Path, tuple[int, int]] = {}
         """How each local file looked when it last equalled its object."""
-        self._lease, self._holder = location / ".lock", ""
+        self._lease, self._holder = location / LOCK, ""
         self._at_lease = threading.Lock()  # A read during a renewal could get half of each.
 
     def fetch(self, *patterns: str) -> None:

@@ -28,6 +28,8 @@ class WarmStartFolder:
                 continue
             say(f"Resuming the warm start from step {step}.")
             break
+        if not done and any(line["model"] == self._model for line in read_lines(self._log)):
+            say("The warm start begins anew, as it has no checkpoint with today's settings.")
         if hosts.is_first():
             lines = read_lines(self._log)
             own = (line for line in lines if line["model"] == self._model)

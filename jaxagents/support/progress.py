@@ -7,11 +7,11 @@ as plain lines in a log.
 import json
 import logging
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from rich.console import Console
@@ -52,14 +52,21 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(masked(result)), flush=True)
 
 
-class _MaskingHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(printable(self.format(record)), file=sys.stderr)
-
-
+@cache
 def mask_logging() -> None:
-    """Masks what libraries log, since it may quote an error of the team's."""
-    logging.basicConfig(handlers=[_MaskingHandler()], format="%(message)s")
+    """Masks what libraries log, through any handler, since it may quote an error of the team's."""
+    make_record = logging.getLogRecordFactory()
+
+    def masked_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        with suppress(TypeError, ValueError):  # Logging itself reports a message's bad format.
+            if (shown := printable(text := record.getMessage())) != text:
+                record.msg, record.args = shown, ()
+        if record.exc_info:
+            record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+        return record
+
+    logging.setLogRecordFactory(masked_record)
 
 
 @contextmanager

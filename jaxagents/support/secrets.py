@@ -135,20 +135,21 @@ def remember_for_a_while(secrets: Iterable[str]) -> None:
             del _recent[next(iter(_recent))]
 
 
-def masked(value: Any, more: Collection[str] = ()) -> Any:
+def masked(value: Any, more: Collection[str] = (), addresses: bool = True) -> Any:
     """Returns text or JSON-like data with stars in place of each secret. Text keeps its length.
 
-    It masks the secrets that the process remembers, those in `more`, and the credentials of any
-    address. The result is for showing and storing. Nothing may be computed from it.
+    It masks the secrets that the process remembers, those in `more`, and unless told not to
+    the credentials of any `addresses`. The result is for showing and storing. Nothing may be
+    computed from it.
     """
     if not (whole := "\0".join(_texts_in(value))):
         return value
     with _lock:
         known = {*_configured, *_recent, *more}
     present = {form for secret in known for form in _forms_of(secret) if form in whole}
-    if not present and "://" not in whole:
+    if not present and not (addresses and "://" in whole):
         return value
-    return _with_stars(value, present)
+    return _with_stars(value, present, addresses)
 
 
 def _forms_of(secret: str) -> set[str]:
@@ -170,7 +171,7 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _with_stars(value: Any, secrets: Collection[str]) -> Any:
+def _with_stars(value: Any, secrets: Collection[str], addresses: bool) -> Any:
     def stars(found: re.Match) -> str:
         return "*" * len(found[0])
 
@@ -180,19 +181,19 @@ def _with_stars(value: Any, secrets: Collection[str]) -> Any:
 
     def of_key(key: Any) -> Any:
         # A record must keep its fields, even if a password happens to be the name of one.
-        return key if _FIELD_NAME.fullmatch(str(key)) else _with_stars(key, secrets)
+        return key if _FIELD_NAME.fullmatch(str(key)) else _with_stars(key, secrets, addresses)
 
     if isinstance(value, Mapping):
-        return {of_key(key): _with_stars(item, secrets) for key, item in value.items()}
+        return {of_key(key): _with_stars(item, secrets, addresses) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_stars(item, secrets) for item in value]
+        return [_with_stars(item, secrets, addresses) for item in value]
     if type(value) is int and value >= 10**5 and str(value) in secrets:
         return "*" * len(str(value))
     if not isinstance(value, str):
         return value
     if present := [secret for secret in secrets if secret in value]:
         value = re.sub(_any_of(present), stars, value)
-    return _ADDRESS.sub(in_address, value)
+    return _ADDRESS.sub(in_address, value) if addresses else value
 
 
 @contextmanager

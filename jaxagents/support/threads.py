@@ -41,7 +41,10 @@ class Worker:
         finally:
             self.is_idle = future.done()
 
-    def close(self) -> None:
+    def close(self, last: Callable[[], Any] | None = None) -> None:
+        """Lets the thread end, after the work that it has and then a `last` call."""
+        if last:
+            self._jobs.put((last, Future()))
         self._jobs.put(None)
 
     def _work(self) -> None:

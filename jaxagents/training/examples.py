@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import holds_function
-from jaxagents.config.source import files_digest
+from jaxagents.config.source import function_digest
 from jaxagents.data.chats import CHATS, read_conversation
 from jaxagents.data.mixing import TaskStream
 from jaxagents.data.sources import read_records
@@ -51,7 +51,7 @@ def _from_function(section: Any, config: RolloutConfig) -> Examples:
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
-    return Examples(of_step, files_digest([resolve("warm_start.source", section.source)]))
+    return Examples(of_step, function_digest(resolve("warm_start.source", section.source)))
 
 
 def demonstrations_of_step(section: Any, step: int) -> list[Demonstration]:

@@ -33,10 +33,19 @@ def changed_scores(
         return None
     today = evaluate(None)
     changes = _changes(today.items, stored)
+    if is_no_change(changes):
+        return None
+    if is_clear_change(changes):
+        return today
     # A judge on a server, or rounding on an accelerator, may never give the same scores twice.
-    repeats = is_no_change(_changes(today.items, sample.items))
-    has_changed = not is_no_change(changes) if repeats else is_clear_change(changes)
-    return today if has_changed else None
+    differing = [
+        item["index"]
+        for item in today.items
+        if not is_no_change(_changes([item], [stored[item["index"]]]))
+    ]
+    again = [*sample.items, *evaluate(differing).items]
+    repeats = all(is_no_change(_changes([item], [today.items[item["index"]]])) for item in again)
+    return today if repeats else None
 
 
 def _changes(items: Items, before: Items) -> list[float]:

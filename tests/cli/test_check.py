@@ -6,9 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from jaxagents.backends.cpu.backend import Rehearsal
 from jaxagents.cli import check, main
+from jaxagents.cli.bench.shapes import QWEN3_0_6B
+from jaxagents.cli.check import kernels
 from jaxagents.cli.check.resume import compared
 from jaxagents.cli.check.steps import fault_in
+from jaxagents.models.sharding import one_device_mesh
 from tests.offline import hide_other_packages
 from tests.quick import command
 
@@ -81,6 +85,16 @@ def test_steps_fail_on_no_update_a_wrong_result_or_a_fall_back(changes, cause):
     assert fault_in(GOOD, True, 0.1) == ""
     assert cause in fault_in(GOOD | changes, True, 0.1)
     assert bool(fault_in(GOOD | changes, False, 0.1)) == (cause != "fell back")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_right_gradient_passes_in_an_accelerators_type_at_the_real_width(dtype, monkeypatch):
+    monkeypatch.setattr(Rehearsal, "usual_dtype", lambda self, arch: dtype)
+    monkeypatch.setattr("jaxagents.training.model.make_meshes", lambda **_: [one_device_mesh()] * 2)
+    result = kernels._gradient(QWEN3_0_6B | {"num_hidden_layers": 1, "vocab_size": 1024}, 128)
+    assert (result["passed"], result["dtype"]) == (True, dtype)
+    assert 0 < result["off_by"] < 0.03
 
 
 def test_a_resume_fails_on_no_steps_a_fresh_start_or_other_figures():

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import tempfile
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.config.roles import Role
+from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.counterfactual import outcome_without
+from jaxagents.rollout.runner import Rollout, roll_out
 from tests.rollout.gateway.test_gateway import blocking_agent, client_of, say
-from tests.scripted import roll
+from tests.scripted import Scripted, roll
 
 
 class Cart:
@@ -35,6 +38,30 @@ class Folder:
 
     def add(self, item):
         self.path.rmdir()
+
+
+@dataclass
+class Shell:
+    folder: str = field(default_factory=tempfile.mkdtemp)
+
+    def add(self, item):
+        Path(self.folder).rmdir()
+
+
+@dataclass(slots=True, frozen=True)
+class Notes:
+    items: list = field(default_factory=list)
+
+    def add(self, item):
+        self.items.append(item)
+
+
+@dataclass(frozen=True)
+class Reader:
+    file: Path
+
+    def name(self, item):
+        return str(self.file)
 
 
 def with_a_closure():
@@ -68,6 +95,8 @@ STATEFUL = {
     "built-in method": lambda: [].append,
     "partial": lambda: partial(Cart.add, Cart()),
     "on disk": lambda: Folder().add,
+    "dataclass": lambda: Shell().add,
+    "frozen, with slots": lambda: Notes().add,
     "closure": with_a_closure,
     "variable": with_a_variable,
     "database": with_a_database,
@@ -120,6 +149,7 @@ def test_shared_and_stateless_objects_are_served(chat):
         return lambda text: len(known)
 
     tools = [lambda: Calculator().length, lambda: "-".join, reading_a_local, lambda: shared.add]
+    tools.append(lambda: Reader(Path("a") / "b").name)
     for make_tool in [*tools, lambda: lambda text: shared.add(text)]:
         (tree,), _ = roll(chat, using_first(make_tool), ja.Fork(3, "second"))
         assert len({episode.result for episode in tree.episodes}) == 1
@@ -127,10 +157,6 @@ def test_shared_and_stateless_objects_are_served(chat):
 
 
 def test_a_counterfactual_replay_loses_no_state_either(chat):
-    from jaxagents.rollout.config import RolloutConfig
-    from jaxagents.rollout.runner import Rollout, roll_out
-    from tests.scripted import Scripted
-
     config = RolloutConfig(using_first(STATEFUL["method"]), lambda *_: 1.0, {"": chat})
     annotator = partial(outcome_without, replace="sample")
     rollout = Rollout(ja.Task("q"), (), annotators_of=lambda role: [annotator] * (role == "second"))

@@ -167,6 +167,64 @@ def test_a_service_that_comes_back_after_the_last_try_fails_nobody(chat):
     assert statuses(roll(chat, team, tasks=EIGHT)[0]) == ["excluded"] * 4 + ["done"] * 4
 
 
+def test_a_few_answers_that_needed_no_service_do_not_vouch_for_it(chat):
+    async def judged(episode, task):
+        if task.question not in ("7", "31"):  # Those two are malformed, and need no judge.
+            raise ConnectionError
+        return 0.0
+
+    assert Counter(statuses(roll(chat, using(str), tasks=MANY, reward=judged)[0])) == {
+        "excluded": 38,
+        "done": 2,
+    }
+
+    async def down(queries, k):
+        raise ConnectionError
+
+    async def searching(team, task):
+        await team.search([task.question] * (int(task.question) % 2))
+
+    trees, _ = roll(chat, searching, tasks=EIGHT, open_search=lambda: down)
+    assert statuses(trees) == ["done", "excluded"] * 4
+
+
+def test_calls_that_were_under_way_when_a_service_went_down_do_not_vouch_for_it(chat):
+    async def service(question):
+        if int(question) >= 30:
+            raise ConnectionError
+        await asyncio.sleep(0.02)
+
+    assert statuses(roll(chat, using(service), tasks=MANY)[0]) == ["done"] * 30 + ["excluded"] * 10
+
+
+def test_behind_the_gateway_a_tool_has_its_own_deadline_and_tries(chat):
+    async def work(question):
+        await asyncio.sleep(9 * (question == "2"))
+
+    async def team(team, task):
+        await team.gateway()
+        await team.use(work, task.question)
+
+    assert failing(roll(chat, team, tasks=EIGHT, tool_timeout=0.3)[0]) == {"2": "failed"}
+
+
+def test_an_environment_that_missed_its_deadline_is_still_closed(chat):
+    closed = threading.Semaphore(0)
+
+    class Slow:
+        def step(self):
+            time.sleep(0.4)
+
+        def close(self):
+            closed.release()
+
+    async def team(team, task):
+        await team.env(Slow).step()
+
+    assert statuses(roll(chat, team, tool_timeout=0.2)[0]) == ["excluded"]
+    assert [closed.acquire(timeout=5) for _ in range(3)] == [True] * 3
+
+
 def test_a_rate_limit_or_a_flaky_service_fails_nobody(chat):
     async def limited(question):
         if question in "25":

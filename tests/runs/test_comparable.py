@@ -119,6 +119,14 @@ def test_after_an_edit_to_the_source_a_change_in_a_single_task_shows():
     assert has_changed(lambda n: n == 499, items_with(lambda n: 0), whole=True)
 
 
+def test_one_task_that_rounding_flips_once_is_no_change():
+    flips = [1]
+    assert not has_changed(
+        lambda n: n == 499 and bool(flips and flips.pop()), items_with(lambda n: 0), whole=True
+    )
+    assert not flips
+
+
 def with_bonus(episode, task, *, bonus=0.0, unused=0):
     return higher_is_better(episode, task) + bonus
 

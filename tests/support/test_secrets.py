@@ -1,8 +1,11 @@
 import json
+import logging
 import traceback
 
 import pytest
 
+from jaxagents.cli.masked_desk import _masked_reply
+from jaxagents.support.progress import mask_logging
 from jaxagents.support.secrets import (
     HIDDEN,
     could_be,
@@ -14,6 +17,7 @@ from jaxagents.support.secrets import (
     without_secrets,
 )
 from jaxagents.types.errors import UserError
+from jaxagents.types.tree import Reply
 
 
 @pytest.mark.parametrize(
@@ -103,3 +107,20 @@ def test_a_hidden_place_takes_any_value_and_the_rest_must_be_equal():
     assert could_be(stored, {"url": "http://me:new@host/a", "key": "chat_history"})
     assert not could_be(stored, {"url": "http://me:new@host/b", "key": "chat_history"})
     assert not could_be(stored, {"url": "http://me:new@host/a"})
+
+
+def test_an_address_that_a_role_wrote_reaches_the_caller_whole():
+    remember(["made-up-key-5518203"])
+    reply = Reply("ssh://git@host/a?key=title made-up-key-5518203")
+    assert _masked_reply(reply, "writer").text == "ssh://git@host/a?key=title " + "*" * 19
+    assert "title" not in _masked_reply(reply, "team").text
+
+
+def test_a_users_own_log_handler_works_and_is_masked(caplog):
+    remember(["made-up-key-7740912"])
+    mask_logging()
+    try:
+        raise ValueError("made-up-key-7740912")
+    except ValueError:
+        logging.getLogger("a.library").exception("no luck with %s", "made-up-key-7740912")
+    assert (caplog.text.count("*" * 19), "ValueError: ***" in caplog.text) == (3, True)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jaxagents import Outage
+from jaxagents.rollout.outages import MissedDeadline
 from jaxagents.rollout.tools import run_tool
 from jaxagents.support import threads
 from jaxagents.types.tree import Task
@@ -74,4 +74,4 @@ def test_a_call_past_its_deadline_or_cancelled_gives_its_place_up(two_threads, r
         assert await asyncio.wait_for(run_tool(work, (False,), {}, 30), 30) == "done"
         return await asyncio.gather(*hung, return_exceptions=True)
 
-    assert list(map(type, asyncio.run(main()))) == [Outage] * 4
+    assert list(map(type, asyncio.run(main()))) == [MissedDeadline] * 4

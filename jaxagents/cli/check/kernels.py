@@ -63,7 +63,12 @@ def _trials(backend: Backend, work: Workload) -> Iterator[Result]:
 def _gradient(shape: Mapping[str, Any], length: int) -> Result:
     """Compares the gradient of this device's usual path with the portable path's in float32."""
     role = {"max_prompt_tokens": length - 64, "max_tokens": 64}
-    common = {"backend": "accelerator", "role": role, "learner.pack_tokens": [length + 128]}
+    common = {
+        "backend": "accelerator",
+        "role": role,
+        "learner.pack_tokens": [length + 128],
+        "loss.importance_cap": 0.0,  # By default it differs between the two compute types.
+    }
     portable = {"model": {"dtype": "float32", "fused_attention": False}}
     usual, exact = (
         open_models(shape, build_config(common, changes), needs=()).main

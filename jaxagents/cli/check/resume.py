@@ -12,6 +12,7 @@ from etils import epath
 from jaxagents.cli.bench.workloads import continuation, noisy_reward
 from jaxagents.cli.check.summary import Report, Result
 from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.storage import LOCK
 from jaxagents.support import hosts, progress
 from jaxagents.training.stages import train
 from jaxagents.types.errors import UserError
@@ -74,6 +75,9 @@ def check_resume(report: Report, folder: str, before: Mapping[int, list[float]])
     def on_step(metrics: Mapping[str, Any]) -> None:
         after[metrics["step"]] = [metrics[key] for key in _COMPARED]
 
+    if hosts.is_first():  # A bucket's lock outlives the killed process by two minutes.
+        (epath.Path(folder) / LOCK).unlink(missing_ok=True)
+    hosts.meet()
     try:
         train(_CONFIG, folder, on_step=on_step)
         hosts.meet()

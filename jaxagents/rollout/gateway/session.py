@@ -65,12 +65,13 @@ class Session:
 
     @contextmanager
     def watching(self, use: Use) -> Iterator[None]:
-        """Sets `use.asked_roles` if a request arrives meanwhile."""
+        """Sets `use.asked_roles` if a request arrives meanwhile. A tool has its own deadline."""
         self._running_uses.append(use)
         try:
             yield
         finally:
             self._running_uses.remove(use)
+            self._restart_timer()
 
     async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
         scheduler, begun = self._state.replay.scheduler, threading.Event()
@@ -113,15 +114,19 @@ class Session:
             raise
         finally:
             self._in_flight -= 1
-            if not (refused or self._timer.cancelled()):  # Refusals alone keep no agent alive.
-                self._timer.cancel()
-                self._timer = self._watch()
+            if not refused:  # Refusals alone keep no agent alive.
+                self._restart_timer()
+
+    def _restart_timer(self) -> None:
+        if not self._timer.cancelled():
+            self._timer.cancel()
+            self._timer = self._watch()
 
     def _watch(self) -> asyncio.TimerHandle:
         seconds = self._state.config.tool_timeout
 
         def check() -> None:
-            if self._in_flight:
+            if self._in_flight or any(not use.asked_roles for use in self._running_uses):
                 self._timer = self._watch()
             else:
                 silence = f"The agent made no request for {seconds:g} s, and did not end."
