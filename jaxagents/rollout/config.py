@@ -43,6 +43,10 @@ class RolloutConfig:
         return self.reward is not None
 
     @cached_property
+    def trains_a_role(self) -> bool:
+        return any(role.trained for role in (self.default_role, *self.roles.values()))
+
+    @cached_property
     def reward_takes_team(self) -> bool:
         return self.reward is not None and "team" in signature(self.reward).parameters
 

@@ -36,6 +36,11 @@ class RateLimited(Outage):
 class CausedOutage(ActionError):
     """An outage that followed the reply. The episode fails, even if the team catches this."""
 
+    def __init__(self, outage: Outage) -> None:
+        tries = len(PAUSES) + 1
+        super().__init__(f"{outage} (at all {tries} tries, while other calls were answered)")
+        self.outage = outage
+
 
 class _Answer(NamedTuple):
     end: float
@@ -139,6 +144,5 @@ class Retries:
         if service.running:  # What becomes of these is the evidence.
             await asyncio.wait(service.running)
         if not isinstance(outage, RateLimited) and service.blames_the_reply(fault):
-            tries = len(PAUSES) + 1
-            raise CausedOutage(f"{outage} (at all {tries} tries, while other calls were answered)")
+            raise CausedOutage(outage)
         raise outage

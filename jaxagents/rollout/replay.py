@@ -239,6 +239,8 @@ class Replay:
         """The branches of a new call. Starts the episodes that its forks give rise to."""
         mine, role = dict(episode), origin.role
         first = self.config.role(role).trained and not self._trained_among(turns)
+        if not self.config.trains_a_role:
+            first = not origin.parents
         for index, fork in enumerate(self.plan.forks):
             if not (first if fork.role is None else (fork.role, fork.turn) == (role, turns[role])):
                 continue

@@ -129,8 +129,7 @@ class EpisodeState:
         try:
             call = await self.replay.call(self.branches, place, parents, request, shown)
         except (CausedOutage, Outage) as error:
-            self._note(error)
-            raise
+            raise self._noted(error) from error.__cause__
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
         return call
@@ -153,7 +152,7 @@ class EpisodeState:
 
         `unwrap` is for an environment's step, whose result depends on its earlier steps.
         """
-        noted = partial(ToolUse, use.name, arguments=use.arguments, secrets=secrets)
+        record = partial(ToolUse, use.name, arguments=use.arguments, secrets=secrets)
         try:
             if not self.session:
                 with self._occupying(scope):
@@ -167,22 +166,24 @@ class EpisodeState:
                     result = await self.replay.use(place, list(self.episode.calls), use)
             result = unwrap(result) if unwrap else result
         except (ActionError, Outage) as error:
-            self.episode.tools.append(noted(place, error=str(error)))
-            self._note(error)
-            raise
+            self.episode.tools.append(record(place, error=str(error)))
+            raise self._noted(error) from error.__cause__
         except UserError as error:
             raise self.replay.scheduler.crash(error) from None
         self.uses[place] = use
         pure = not (unwrap or use.asked_roles)
-        self.episode.tools.append(noted(place, result=copy_of(result), pure=pure))
+        self.episode.tools.append(record(place, result=copy_of(result), pure=pure))
         return result
 
-    def _note(self, error: Exception) -> None:
-        """Keeps an error that decides the episode's status even if the team catches it."""
+    def _noted(self, error: Exception) -> Exception:
+        """Returns the error to raise, and keeps any that decides the status even if caught."""
+        if isinstance(error, CausedOutage) and not (self.episode.calls or self.aside):
+            error = error.outage  # There is no reply yet to blame.
         if isinstance(error, Outage):
             self.outages.append(str(error))
         elif isinstance(error, CausedOutage):
             self.caused_outages.append(error)
+        return error
 
     async def without_deadline(
         self, function: Callable[..., Awaitable], /, *args: Any, **kwargs: Any

@@ -88,6 +88,7 @@ def test_an_endpoint_that_refuses_one_reply_fails_that_episode(chat):
         return (400, b"no", {}) if "rude" in str(request.json) else completion("ok")
 
     async def team(team, task):
+        await team.ask("policy", "x")
         return await team.ask("helper", task.question)
 
     with answering(filtered) as (url, _):

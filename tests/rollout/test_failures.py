@@ -54,7 +54,7 @@ def hangs_on_0():
 
 def test_a_tool_that_never_answers_costs_only_its_episode(chat, hangs_on_0):
     trees, _ = roll(chat, using(tool(timeout=0.4)(hangs_on_0)), tasks=EIGHT)
-    assert statuses(trees) == ["failed"] + ["done"] * 7
+    assert statuses(trees) == ["excluded"] + ["done"] * 7
     assert "took over 0.4 s" in trees[0].episodes[0].error
 
 
@@ -83,8 +83,8 @@ def test_a_timeout_that_the_policy_caused_is_scored(chat, hangs_on_0):
     ],
 )
 def test_an_outage_and_a_malformed_action_differ(chat, error, status):
-    trees, _ = roll(chat, using(fails_on_0(error)), Fork(2), tasks=EIGHT[:1])
-    assert statuses(trees) == [status]
+    trees, _ = roll(chat, using(fails_on_0(error)), Fork(2), tasks=EIGHT[:2])
+    assert statuses(trees) == [status, "done", "done"]
 
 
 def test_an_outage_that_the_team_catches_still_excludes(chat):
@@ -99,7 +99,7 @@ def test_an_outage_that_the_team_catches_still_excludes(chat):
 
 def test_a_user_may_declare_an_error_an_outage(chat):
     declared = tool(outages=LookupError)(fails_on_0(KeyError()))
-    assert statuses(roll(chat, using(declared), tasks=EIGHT[:1])[0]) == ["excluded"]
+    assert statuses(roll(chat, using(declared), tasks=EIGHT[:2])[0]) == ["excluded", "done"]
 
 
 @pytest.mark.parametrize("caught", [ValueError, json.JSONDecodeError, ActionError])
@@ -199,8 +199,9 @@ def test_choices_that_cannot_be_offered_fail_their_episode(chat, choices):
 
 def test_frequent_outages_stop_the_run_with_their_cause(chat):
     refuse_outages([tree_of_outcomes([1, None, 0])], 0.5)
-    trees, _ = roll(chat, using(fails_on_0(OSError("disk gone"))), tasks=[EIGHT[0]] * 2)
-    trees.append(tree_of_outcomes([1]))
+    trees, _ = roll(
+        chat, using(fails_on_0(OSError("disk gone"))), tasks=[EIGHT[0]] * 2 + EIGHT[1:2]
+    )
     with pytest.raises(UserError, match=r"2 of 3 episodes.*OSError: disk gone"):
         refuse_outages(trees, 0.5)
 

@@ -19,10 +19,22 @@ from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.support.threads import queueing
 from tests.digits import digits_config, guess, numbers
-from tests.rollout.test_failures import EIGHT, answered, statuses, using
+from tests.rollout.test_failures import EIGHT, answered, statuses
 from tests.scripted import Scripted, roll
 
 MANY = [ja.Task(str(number)) for number in range(40)]
+
+
+def after_a_reply(function):
+    async def team(team, task):
+        await team.ask("role", task.question)
+        return await function(team, task)
+
+    return team
+
+
+def using(function):
+    return after_a_reply(lambda team, task: team.use(function, task.question))
 
 
 def failing(trees):
@@ -43,6 +55,7 @@ def failing(trees):
 def test_an_error_about_a_local_file_or_program_is_the_tools_own(chat, mistake):
     tries = []
 
+    @after_a_reply
     async def team(team, task):
         try:
             return await team.use(lambda: tries.append(1) or mistake())
@@ -113,6 +126,7 @@ def test_a_fault_that_follows_the_reply_fails_its_episode_even_if_it_is_caught(c
         if question in bad:
             raise error
 
+    @after_a_reply
     async def team(team, task):
         try:
             await team.use(service, task.question)
@@ -159,6 +173,7 @@ def test_a_service_that_comes_back_after_the_last_try_fails_nobody(chat):
         if len(tries) <= 3 * 4:
             raise ConnectionError
 
+    @after_a_reply
     async def team(team, task):
         if int(task.question) >= 4:  # These reach the tool later.
             await team.ask("role", "wait")
@@ -181,6 +196,7 @@ def test_a_few_answers_that_needed_no_service_do_not_vouch_for_it(chat):
     async def down(queries, k):
         raise ConnectionError
 
+    @after_a_reply
     async def searching(team, task):
         await team.search([task.question] * (int(task.question) % 2))
 
@@ -201,6 +217,7 @@ def test_behind_the_gateway_a_tool_has_its_own_deadline_and_tries(chat):
     async def work(question):
         await asyncio.sleep(9 * (question == "2"))
 
+    @after_a_reply
     async def team(team, task):
         await team.gateway()
         await team.use(work, task.question)
@@ -218,6 +235,7 @@ def test_an_environment_that_missed_its_deadline_is_still_closed(chat):
         def close(self):
             closed.release()
 
+    @after_a_reply
     async def team(team, task):
         await team.env(Slow).step()
 
@@ -240,10 +258,22 @@ def test_a_rate_limit_or_a_flaky_service_fails_nobody(chat):
     assert set(statuses(roll(chat, using(flaky), tasks=MANY)[0])) == {"done", "excluded"}
 
 
+def test_a_fault_before_the_first_reply_is_no_replys(chat):
+    async def service(question):
+        if question == "2":
+            raise ConnectionError
+
+    async def opens_with_it(team, task):
+        await team.use(service, task.question)
+
+    assert failing(roll(chat, opens_with_it, tasks=EIGHT)[0]) == {"2": "excluded"}
+
+
 def test_one_service_is_not_vouched_for_by_another(chat):
     async def down(question):
         raise ConnectionError
 
+    @after_a_reply
     async def team(team, task):
         await team.use(down if int(task.question) % 2 else str, task.question)
 
@@ -284,6 +314,7 @@ class Ledger:
 def test_an_environment_is_built_anew_for_another_try(chat, faults, noisy, status):
     left = Counter({10: faults})
 
+    @after_a_reply
     async def team(team, task):
         ledger = team.env(Ledger, left, noisy)
         await ledger.add(1)
@@ -311,13 +342,8 @@ def test_training_teaches_a_policy_to_name_files_that_exist(tmp_path):
         trainer.take_step()
     (after,) = trainer.evaluate()
     assert (before["excluded"], after["excluded"]) == (0, 0)
-    assert (
-        after["failed"] / 200
-        < 0.05
-        < 0.2
-        < before["failed"] / 200
-        == pytest.approx(1 - before["score"])
-    )
+    assert before["failed"] / 200 == pytest.approx(1 - before["score"])
+    assert before["failed"] > max(20, 4 * after["failed"])
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """Steps in flight, and devices set apart for sampling."""
 
 import threading
+import time
 
 import jax
 import numpy as np
@@ -128,7 +129,7 @@ def test_devices_apart_train_the_weights_that_shared_ones_do(tmp_path, monkeypat
 
 def test_idle_time_is_put_down_to_its_cause():
     async def waiting(team, task):
-        await team.use(threading.Event().wait, 0.3)
+        await team.use(time.sleep, 0.3)
         return "2" + (await team.ask("second", task.question, choices=["4", "5", "6"])).text
 
     metrics = ja.Trainer.from_recipe(config(0, team=waiting)).take_step().metrics
