@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # constraints.txt has the oldest JAX that pyproject.toml allows, and this is the newest.
-NEWEST_JAX := 0.12.2
+NEWEST_JAX := 0.12.1
 # What `check` and `bench` need, beyond the usual stack of JAX and transformers.
 WHEELS := annotated-types bm25s frostwork ml-collections pydantic pydantic-core tenacity \
 	tensorboardx typing-extensions typing-inspection w3lib

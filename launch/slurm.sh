@@ -4,6 +4,7 @@
 #
 #   [NODES=2] [GPUS=8] [TIME=12:00:00] launch/slurm.sh [--dry-run] RECIPE --workdir DIR ...
 #
+# On a new cluster, first run `srun jaxagents check --distributed --workdir DIR` in such a job.
 # DIR is on gs:// or a file system that all nodes share. SBATCH_PARTITION and the like apply.
 set -euo pipefail
 submit=(sbatch)

@@ -4,6 +4,7 @@
 #   TPU=name ZONE=zone launch/tpu.sh [--dry-run] RECIPE --workdir DIR ...
 #
 # Each worker needs jaxagents with its `tpu` extra on its PATH, and DIR is usually on gs://.
+# On a new TPU, first run `jaxagents check --distributed --workdir DIR` on every worker.
 # Output goes to ~/jaxagents.log on each. After a preemption, give the same command again.
 set -euo pipefail
 run=(gcloud)

@@ -1,5 +1,7 @@
 """Turns a row's logits into its next token."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -50,6 +52,14 @@ def _likeliest(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Ar
     return ranks >= threshold[:, None]
 
 
+def running_sums(masses: jax.Array) -> jax.Array:
+    """Returns the cumulative sums of each row, as one reduction.
+
+    With jax 0.12 on a GPU, `cumsum` of a sharded row becomes a loop, or fails to compile.
+    """
+    return jnp.where(jnp.tri(masses.shape[1], dtype=bool), masses[:, None], 0).sum(-1)
+
+
 def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array:
     """Inverts the distribution function, first over blocks of tokens and then within one.
 
@@ -63,7 +73,9 @@ def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array
     blocks = jnp.pad(weights, ((0, 0), (0, -size % block))).reshape(rows, -1, block)
 
     def invert(masses: jax.Array, share: jax.Array) -> tuple[jax.Array, jax.Array]:
-        above = jnp.cumsum(masses, -1)
+        above = jax.lax.platform_dependent(
+            masses, cpu=partial(jnp.cumsum, axis=1), default=running_sums
+        )
         point = share[:, None] * above[:, -1:]
         # Rounding must never land on a token with no mass.
         last = masses.shape[1] - 1 - jnp.argmax(masses[:, ::-1] > 0, -1)

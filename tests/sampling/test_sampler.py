@@ -345,12 +345,14 @@ def test_a_greedy_row_takes_the_first_of_its_likeliest_tokens():
     assert draw(logits, np.float32([0.9, 0.9]), np.array([True, False])).tolist() == [40, 92]
 
 
-def test_draws_invert_the_distribution_function():
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+def test_draws_invert_the_distribution_function(platform, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, **ways: ways[platform](x))
     logits = np.random.default_rng(0).normal(size=103).astype(np.float32)
     logits[[0, 50, 101, 102]] = -1e30
     uniforms = np.array([0, *(np.arange(4000) + 0.5) / 4000, 1 - 2**-24], np.float32)
     rows, greedy = np.tile(logits, (len(uniforms), 1)), np.zeros(len(uniforms), bool)
-    drawn = np.asarray(jax.jit(draw)(rows, uniforms, greedy))
+    drawn = np.asarray(jax.jit(partial(draw))(rows, uniforms, greedy))
     assert (drawn[0], drawn[-1]) == (1, 100)
     shares = np.bincount(drawn[1:-1], minlength=103) / 4000
     np.testing.assert_allclose(shares, np.exp(log_softmax(logits)), atol=3e-4)
