@@ -19,8 +19,8 @@ LAYERS, PACK = 2, 32_768
 KERNEL = {"cuda": "@__cudnn$fmha", "tpu": "@tpu_custom_call"}
 
 
-def lowered(platform, mesh, overrides, shape=MODEL_OF["0.6b"]):
-    arch = read_architecture(shape | {"num_hidden_layers": LAYERS})
+def lowered(platform, mesh, overrides, shape=MODEL_OF["0.6b"], layers=LAYERS):
+    arch = read_architecture(shape | {"num_hidden_layers": layers})
     backend = Backend("gpu" if platform == "cuda" else "tpu", 60 << 30, present=False)
     placement = Placement(build_config("mhgpo", overrides), arch, make_mesh(*mesh), backend, ())
     assert max(placement.pack_tokens) == PACK
@@ -85,7 +85,7 @@ def test_a_tpu_gets_ragged_products_whose_rows_do_not_grow_with_the_experts():
 
 @pytest.mark.slow
 def test_a_hybrid_lowers_for_a_tpu():
-    programs = lowered(
-        "tpu", (1, 2, 2), {"lora.rank": 8}, QWEN3_5_9B | {"full_attention_interval": 2}
-    )
+    # Two periods, as a prefill needs only the keys and values of its last layer.
+    shape = QWEN3_5_9B | {"full_attention_interval": 2}
+    programs = lowered("tpu", (1, 2, 2), {"lora.rank": 8}, shape, layers=4)
     assert all(KERNEL["tpu"] in text for text in programs.values())

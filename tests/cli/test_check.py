@@ -6,10 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from jaxagents.backends.backend import Backend
 from jaxagents.backends.cpu.backend import Rehearsal
+from jaxagents.backends.devices import DEVICES
 from jaxagents.cli import check, main
 from jaxagents.cli.bench.shapes import QWEN3_0_6B
-from jaxagents.cli.check import kernels
+from jaxagents.cli.check import kernels, steps
 from jaxagents.cli.check.resume import compared
 from jaxagents.cli.check.steps import fault_in
 from jaxagents.models.sharding import one_device_mesh
@@ -97,12 +99,41 @@ def test_a_right_gradient_passes_in_an_accelerators_type_at_the_real_width(dtype
     assert 0 < result["off_by"] < 0.03
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("device", "workload"),
+    [
+        ("h100", "search-8b"),
+        ("l4", "search-1.7b"),
+        ("t4", "search-0.6b with LoRA"),
+        ("tpu-v5e", "search-1.7b"),
+    ],
+)
+def test_each_device_gets_the_largest_workload_that_fits(device, workload, monkeypatch):
+    device, results = DEVICES[device], []
+    memory = int(device.gigabytes * 2**30 * (0.75 if device.platform == "gpu" else 1))
+    backend = Backend(device.platform, memory, device.has_bfloat16, present=False)
+    for module in ("jaxagents.training.model", "jaxagents.cli.check.steps"):
+        monkeypatch.setattr(f"{module}.local_backend", lambda name: backend)
+    monkeypatch.setattr("jaxagents.training.model.make_meshes", lambda **_: [one_device_mesh()] * 2)
+    monkeypatch.setattr(steps, "matmul_rates", lambda dtype: [0.6 * device.flops])
+
+    def planned(workload, setup, models):
+        return GOOD | {"fused_attention": models.fused_attention(), "tasks": workload.tasks}
+
+    monkeypatch.setattr(steps, "time_steps", planned)
+    steps.check_steps(results.append)
+    (result,) = results
+    assert (result["passed"], result["workload"]) == (True, workload)
+    assert (result["tasks"] == 24) == device.is_hopper
+
+
 def test_a_resume_fails_on_no_steps_a_fresh_start_or_other_figures():
-    steps = {step: [0.1 * step, 1.0] for step in range(1, 7)}
-    resumed = {step: steps[step] for step in (4, 5, 6)}
-    assert compared(steps, resumed)["repeats_exactly"]
-    for after in ({}, steps, resumed | {5: [0.5, 1.1]}):
-        assert not compared(steps, after)["passed"]
+    before = {step: [0.1 * step, 1.0] for step in range(1, 7)}
+    resumed = {step: before[step] for step in (4, 5, 6)}
+    assert compared(before, resumed)["repeats_exactly"]
+    for after in ({}, before, resumed | {5: [0.5, 1.1]}):
+        assert not compared(before, after)["passed"]
 
 
 def test_a_stage_that_fails_is_named_and_fails_the_command(monkeypatch, capsys):

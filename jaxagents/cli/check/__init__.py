@@ -7,6 +7,7 @@ fails one stage and not the command. This process therefore never imports JAX.
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 import traceback
@@ -95,6 +96,8 @@ def _run_stage(
 ) -> None:
     from jaxagents.support import hosts
 
+    # Libraries of collectives write to standard output, which is kept for the command's JSON.
+    os.dup2(2, 1)
     try:
         if distributed:
             hosts.connect()
