@@ -138,8 +138,9 @@ def test_a_damaged_entry_of_the_cache_is_rebuilt(tmp_path, monkeypatch):
     )
 
 
+# Orbax splits a checkpoint into files by timing, so the first limit is far below their usual size.
 @pytest.mark.parametrize(
-    ("job", "limit"), [("train", 300_000), ("train", 2000), ("export", 300_000)]
+    ("job", "limit"), [("train", 64_000), ("train", 2000), ("export", 300_000)]
 )
 @pytest.mark.long
 def test_a_write_that_fails_is_one_line_with_its_file(finished_run, tmp_path, job, limit):
