@@ -65,9 +65,8 @@ def keep_compiled_programs() -> None:
 
 def _hosts_can_keep_programs(folder: str) -> bool:
     if jax.default_backend() == "cpu":
-        return (
-            False  # With jax 0.12, CPU hosts hang in the collectives of a program from the cache.
-        )
+        # With jax 0.12, CPU hosts hang in the collectives of a program from the cache.
+        return False
     if hosts.see_one_folder(folder):
         return True
     say(

@@ -79,7 +79,7 @@ class Footprint:
         self, config: ConfigDict, key: str, work: Workload, lora: Lora | None, backend: Backend
     ) -> None:
         self._config, self._key, self._work, self._lora = config, key, work, lora
-        self._logit_rows, self._backend = backend.logit_rows, backend
+        self._backend = backend
         self._plain_experts = backend.grouped_product(work) is grouped
         arch, heads, tensor = work.arch, work.heads, work.mesh.shape["tensor"]
         self._size = np.dtype(work.dtype).itemsize
@@ -172,7 +172,7 @@ class Footprint:
             + self._blocks(tokens) * (arch.layers if remat == "none" else 1),
             "attention": self._attention(tokens),
             "logits": self._head_rows
-            * (3 * 4 * min(tokens, self._logit_rows) + arch.width * copies),
+            * (3 * 4 * min(tokens, self._backend.logit_rows) + arch.width * copies),
         }
 
     def _blocks(self, tokens: int) -> int:

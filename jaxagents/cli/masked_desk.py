@@ -41,7 +41,10 @@ class MaskedDesk:
 
 
 def _masked_reply(reply: Reply, model: str) -> Reply:
-    """An address that a role wrote holds no secret of ours, and its caller may have to use it."""
+    """Returns a reply with its secrets masked. Addresses are masked only in the team's answer.
+
+    An address that a role wrote holds no secret of ours, and its caller may have to use it.
+    """
     mask = partial(masked, addresses=model == TEAM)
     calls = (ToolCall.of(call.id, call.name, mask(call.arguments)) for call in reply.calls)
     return replace(reply, text=mask(reply.text), thinking=mask(reply.thinking), calls=tuple(calls))

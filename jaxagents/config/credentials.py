@@ -38,7 +38,10 @@ def refuse_unknown_secrets(config: Mapping[str, Any]) -> None:
 
 
 def _declared(settings: Mapping[str, Any]) -> list[str]:
-    """The config may not have been checked yet."""
+    """Returns the names in `redact`.
+
+    The config may not have been checked yet.
+    """
     names = settings.get("redact")
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 

@@ -54,7 +54,10 @@ class SeenQuestions:
 
 
 def _sentences(text: str) -> list[str]:
-    """A line and a label such as "Question:" count as sentences too."""
+    """Splits a text into sentences.
+
+    A line and a label such as "Question:" count as sentences too.
+    """
     return [sentence for sentence in _END_OF_A_SENTENCE.split(text) if sentence.strip()]
 
 

@@ -66,7 +66,10 @@ class WindowedAttention:
         return cls(PLAIN, mesh, heads_axis, depth, _PORTABLE_BLOCK, mask_size, is_portable=True)
 
     def depth_bucket(self, depth: int) -> int | None:
-        """A fused kernel stops at each window's length, so only plain JAX gains from buckets."""
+        """Returns the bucket that holds `depth`, or None with a fused kernel.
+
+        A fused kernel stops at each window's length, so only plain JAX gains from buckets.
+        """
         return fitting(depth, length_buckets(self.depth)) if self.is_portable else None
 
     def shape(self, tokens: int) -> tuple[int, int, int]:

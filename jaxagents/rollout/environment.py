@@ -115,7 +115,10 @@ class Environment:
             self._has_diverged = True
 
     async def _discard(self) -> None:
-        """After an outage the object's state is unknown, so a further try builds a new one."""
+        """Closes and forgets the object.
+
+        After an outage the object's state is unknown, so a further try builds a new one.
+        """
         assert self._worker is not None
         if self._worker.is_idle:
             with suppress(ActionError, Outage):

@@ -177,7 +177,9 @@ class Replay:
             return checked(await self.scheduler.remote(role, self.config.tool_timeout, request))
 
         if role.weights == ENDPOINT:
-            tries = partial(self.with_retries, (role.url, role.model), ask_endpoint, _is_no_limit)
+            tries = partial(
+                self.with_retries, (role.url, role.model), ask_endpoint, _is_worth_retrying
+            )
             return self.scheduler.spawn(_settled(tries))
         pending = Pending(request, checked)
         self.scheduler.request((identity, self.tag), pending)
@@ -284,8 +286,11 @@ class Replay:
         return served
 
 
-def _is_no_limit(outage: Outage) -> bool:
-    """An endpoint has already waited for its rate limit, for as long as it may."""
+def _is_worth_retrying(outage: Outage) -> bool:
+    """Says whether to try an endpoint again, which is after any outage but a rate limit.
+
+    An endpoint has already waited for its rate limit, for as long as it may.
+    """
     return not isinstance(outage, RateLimited)
 
 

@@ -168,7 +168,10 @@ class Scheduler:
         self._abandoned.append(pending)
 
     def _drop_abandoned(self, sampling: dict[Request, Pending]) -> None:
-        """An engine with no `cancel` samples them to their end."""
+        """Cancels the abandoned calls that are being sampled.
+
+        An engine with no `cancel` samples them to their end.
+        """
         cancel = getattr(self._engine, "cancel", None)
         for pending in self._abandoned:
             if cancel and sampling.pop(pending.request, None):

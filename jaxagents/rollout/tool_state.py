@@ -44,7 +44,10 @@ class ToolState:
         self._holders: list[Route] = []
 
     def note_changes(self, result: Any) -> None:
-        """Called once the tool has run. An argument that it returns is served with the result."""
+        """Notes which objects hold the state of the tool, once it has run.
+
+        An argument that it returns is served with the result.
+        """
         returned = set(map(id, _reachable({"result": result}, None).values()))
         self._changed = {
             route
@@ -85,7 +88,10 @@ def _reachable(roots: Mapping[str, Any], library: object) -> dict[Route, Any]:
 
 
 def _is_constant(value: Any) -> bool:
-    """What is hashed by value, such as a path or a date, is taken never to change."""
+    """Says whether a value cannot hold state.
+
+    What is hashed by value, such as a path or a date, is taken never to change.
+    """
     if isinstance(value, _STATELESS):
         return True
     if isinstance(value, (tuple, *_WRAPPERS)) or dataclasses.is_dataclass(value):

@@ -145,7 +145,10 @@ def updated_tree(tree: dict[str, Any], secrets: Collection[str] = ()) -> dict[st
 
 
 def _with_masked_calls_marked(tree: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 did not say which calls had lost text to masking, so their stars must tell."""
+    """Returns the tree with `masked` set on each call whose text was masked.
+
+    Format 2 did not say which calls had lost text to masking, so their stars must tell.
+    """
 
     def prompt_of(call: Mapping[str, Any]) -> str:
         pieces, length = [], None
@@ -164,7 +167,10 @@ def _with_masked_calls_marked(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(tree: dict[str, Any], secrets: Collection[str]) -> dict[str, Any]:
-    """It held every prompt whole, tool uses in each episode, and the keys that tools were given."""
+    """Converts a tree of format 1.
+
+    It held every prompt whole, tool uses in each episode, and the keys that tools were given.
+    """
     given = [use["arguments"] for one in tree["episodes"] for use in one["tools"]]
     tree = masked(tree, {*secrets, *distinctive(secrets_in(given))})
     calls = tree["calls"]

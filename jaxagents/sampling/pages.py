@@ -67,9 +67,12 @@ class PoolInPages(ABC):
         pool = LayerPool(_write(pool.keys, tokens.slots, k), _write(pool.values, tokens.slots, v))
         return self._attend_on_device(q, k, v, pool, tokens, window), pool
 
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page)
+
     def _table(self, paths: Sequence[np.ndarray], rows: int, length: int = 0) -> np.ndarray:
         """Returns [rows, pages]: each path's pages for `length` tokens, by default for the most."""
-        width = -(-(length or self.max_length) // self.page)
+        width = self._pages_for(length or self.max_length)
         table = np.full((rows, width), SCRATCH, np.int32)
         for row, path in zip(table, paths, strict=False):
             row[: len(path)] = path[:width]
@@ -82,7 +85,8 @@ def tokens_in(pool: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def _write(pool: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    """It scatters rows of a flat view, since XLA would transpose the pool for any other scatter."""
+    """Returns the pool with `new` [tokens, kv_heads, size] written at the tokens' `slots`."""
+    # It scatters rows of a flat view, since XLA would transpose the pool for any other scatter.
     _, heads, page, size = pool.shape
     rows = (slots[:, None] // page * heads + jnp.arange(heads)) * page + slots[:, None] % page
     return pool.reshape(-1, size).at[rows.ravel()].set(new.reshape(-1, size)).reshape(pool.shape)

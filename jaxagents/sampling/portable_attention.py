@@ -64,9 +64,6 @@ class PortableAttention(PoolInPages):
             first += len(path)
         return listed
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page)
-
     def _attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
     ) -> jax.Array:

@@ -126,7 +126,10 @@ class Identity:
         self.store_ways(held_out)
 
     def _once_regular(self) -> list[int]:
-        """Another `checkpoint.every` must not turn earlier checkpoints into ones to delete."""
+        """Returns the saved steps that were regular under an earlier config, and are not today.
+
+        Another `checkpoint.every` must not turn earlier checkpoints into ones to delete.
+        """
         before, now = self._folder.stored()["config"], self._setup.config
         steps = (step for step in self._folder.checkpoints.steps() if step)
         kept = (s for s in steps if s in self._before.once_regular or is_regular(s, before))

@@ -89,7 +89,10 @@ class Run:
         self._has_stalled = False
 
     def _seen_questions(self) -> SeenQuestions:
-        """A resume needs neither the warm start's file nor the run that this one started from."""
+        """Returns the questions that this run's weights have seen, or will see.
+
+        A resume needs neither the warm start's file nor the run that this one started from.
+        """
         if not self._resumes:
             return self._setup.questions
         return seen_by_run(self._folder, self._config) | self._setup.training_questions

@@ -168,7 +168,10 @@ class Method:
 
 
 def _without_idle_episodes(tree: Tree) -> Tree:
-    """An episode with no call says nothing of the policy, so it is excluded from every baseline."""
+    """Returns the tree with each episode that made no model call marked as excluded.
+
+    An episode with no call says nothing of the policy, so it is excluded from every baseline.
+    """
     if all(episode.calls for episode in tree.episodes):
         return tree
     episodes = [e if e.calls else replace(e, status="excluded") for e in tree.episodes]

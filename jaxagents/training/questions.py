@@ -106,7 +106,10 @@ def _seen_by_models(config: ConfigDict) -> SeenQuestions:
 
 
 def _runs_a_users_function(config: ConfigDict) -> bool:
-    """A demo's warm start invents new facts for each example, so it gives no answer away."""
+    """Says whether the warm start takes its examples from a function that is not a demo's.
+
+    A demo's warm start invents new facts for each example, so it gives no answer away.
+    """
     source = config.warm_start.source
     if not (config.warm_start.steps and holds_function("warm_start.source", source)):
         return False

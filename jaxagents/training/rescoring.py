@@ -49,7 +49,10 @@ def changed_scores(
 
 
 def _changes(items: Items, before: Items) -> list[float]:
-    """A task that lost an episode to an outage says nothing of how it is scored."""
+    """Returns the change in score of each task that had no outage in either evaluation.
+
+    A task that lost an episode to an outage says nothing of how it is scored.
+    """
 
     def without_outages(some: Items) -> Items:
         return [item for item in some if not item.get("excluded")]

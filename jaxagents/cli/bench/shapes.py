@@ -34,9 +34,8 @@ class Shaped:
     def cut(self, width: int | None = None, layers: int | None = None) -> "Shaped":
         """Returns the same workload on a narrower or shallower model, with the same vocabulary."""
         model = dict(self.model)
-        if (width is not None and (width < 32 or width % 32)) or (
-            layers is not None and layers < 1
-        ):
+        has_bad_width = width is not None and (width < 32 or width % 32 != 0)
+        if has_bad_width or (layers is not None and layers < 1):
             raise UserError("--width must be a positive multiple of 32, and --layers at least 1.")
         if layers:
             model["num_hidden_layers"] = layers

@@ -59,7 +59,7 @@ def train_until_killed(report: Report, folder: str) -> None:
 
 
 def _wait_for_checkpoint(folder: str) -> None:
-    """A checkpoint is written in the background."""
+    """Waits until the checkpoint of step `SAVED`, which is written in the background, exists."""
     deadline = time.monotonic() + _SAVE_SECONDS
     while SAVED not in RunFolder(folder).checkpoints.steps():
         if time.monotonic() > deadline:

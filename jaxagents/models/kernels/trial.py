@@ -78,9 +78,8 @@ def _forked_trie(length: int) -> tuple[np.ndarray, np.ndarray]:
         ends = np.append(ends, np.full(count, len(ends) + count))
         depths = np.append(depths, fork + np.arange(count))
     padding = len(ends) + 1 + np.arange(5)
-    return np.append(ends, padding).astype(np.int32), np.append(depths, 0 * padding).astype(
-        np.int32
-    )
+    ends, depths = np.append(ends, padding), np.append(depths, np.zeros_like(padding))
+    return ends.astype(np.int32), depths.astype(np.int32)
 
 
 def grouped_fault(product: GroupedProduct, outputs: int, inputs: int) -> str:

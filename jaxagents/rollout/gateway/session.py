@@ -157,7 +157,10 @@ class Session:
         return error
 
     def _blamed(self, error: BaseException) -> BaseException:
-        """No reply can have caused an error before the first one, so that error stops the run."""
+        """Returns what to raise for an agent's own error: an outage, a failure, or the error.
+
+        No reply can have caused an error before the first one, so that error stops the run.
+        """
         found = blamed(self._state.config.team, error)
         if isinstance(found, Outage) or self._state.episode.calls:
             return found
