@@ -1,8 +1,6 @@
 """What Hugging Face checkpoints call each weight."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -31,8 +29,12 @@ _WITH_OUTPUT_NORMS = {
     "mlp_output_norm": "post_feedforward_layernorm",
 }
 _BARE = {"delta_offset": "linear_attn.dt_bias", "delta_speed": "linear_attn.A_log"}
-# Towers for images, heads that guess further ahead, and frequencies that the config determines.
-_UNNEEDED = r"(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\..*|.*rotary_emb\.inv_freq"
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+"""The tensors that hold all of a layer's experts, and the matrices whose rows each one joins."""
+VISION_MODULES = r"(model\.)?(vision_tower|visual|multi_modal_projector)\..*"
+"""A pattern for the name of anything that only serves images."""
+# Multi-token prediction heads are not run, and the config determines RoPE's frequencies.
+_UNNEEDED = rf"{VISION_MODULES}|(model\.)?mtp\..*|.*rotary_emb\.inv_freq"
 
 
 def module_of(name: str, arch: Architecture) -> str:
@@ -58,8 +60,3 @@ def in_text_model(name: str) -> str | None:
     if re.fullmatch(_UNNEEDED, name):
         return None
     return re.sub(r"^(model\.)?language_model\.", r"\1", name)
-
-
-def text_model_path(config: Mapping[str, Any]) -> str:
-    """Where the layers are in the model that transformers makes for generating text."""
-    return "model.language_model" if config.get("model_type") in ("gemma3", "mistral3") else "model"

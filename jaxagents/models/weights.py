@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,13 @@ from safetensors.numpy import save_file
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params, param_shapes, stacks
 from jaxagents.models.sharding import param_shardings
-from jaxagents.models.tensor_names import in_text_model, module_of, stored_names
+from jaxagents.models.tensor_names import (
+    FUSED_EXPERTS,
+    VISION_MODULES,
+    in_text_model,
+    module_of,
+    stored_names,
+)
 from jaxagents.support.hub import read_json
 from jaxagents.types.errors import UserError
 
@@ -29,7 +36,7 @@ def load_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: Any = jnp.
     """Reads each device's share of each tensor straight onto that device."""
     shapes = param_shapes(arch)
     with ExitStack() as files:
-        stored = _open_tensors(folder, files)
+        stored = _split_fused_experts(_open_tensors(folder, files), arch, folder)
         _check_tensors(stored, shapes, arch, folder)
 
         def load(path: tuple, shape: Any, sharding: Any) -> jax.Array:
@@ -62,6 +69,52 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
             raise UserError(f"Cannot read the weights in {folder / name}: {error}") from error
         keys = {in_text_model(key): key for key in file.keys() if file_of.get(key, name) == name}  # noqa: SIM118
         tensors |= {own: file.get_slice(key) for own, key in keys.items() if own}
+    return tensors
+
+
+@dataclass(frozen=True)
+class _ExpertMatrix:
+    """One expert's matrix inside a fused tensor. It reads like a tensor of its own, lazily."""
+
+    fused: Any
+    expert: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        """Returns the matrix's shape, as a safetensors slice does."""
+        return [len(self.rows), self.fused.get_shape()[2]]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = self.rows[index[0]]
+        return self.fused[self.expert, rows.start : rows.stop, index[1]]
+
+
+def _split_fused_experts(stored: dict, arch: Architecture, folder: Path) -> dict[str, Any]:
+    """Returns `stored` with each fused tensor replaced by the experts' matrices that it holds."""
+    tensors = dict(stored)
+    for name, fused in stored.items():
+        module, _, kind = name.rpartition(".")
+        if not (arch.experts and module.endswith(".experts") and kind in FUSED_EXPERTS):
+            continue
+        parts, rows, columns = FUSED_EXPERTS[kind], arch.experts.width, arch.width
+        if kind == "down_proj":
+            rows, columns = columns, rows
+        if fused.get_shape() != (wanted := [arch.experts.total, len(parts) * rows, columns]):
+            raise UserError(
+                f"The model in {folder} has fused experts of shape {fused.get_shape()} in {name}. "
+                f"By its config.json, [experts, outputs, inputs] is {wanted}."
+            )
+        matrices = {
+            f"{module}.{expert}.{part}.weight": _ExpertMatrix(
+                fused, expert, range(place * rows, (place + 1) * rows)
+            )
+            for expert in range(arch.experts.total)
+            for place, part in enumerate(parts)
+        }
+        if matrices.keys() & stored.keys():
+            raise UserError(f"The model in {folder} holds {module} both fused and one by one.")
+        del tensors[name]
+        tensors |= matrices
     return tensors
 
 
@@ -120,9 +173,18 @@ def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
 
 
 def save_adapter(
-    adapter: Params, arch: Architecture, folder: Path, base: str | None, inside: str = "model"
+    adapter: Params, arch: Architecture, folder: Path, base: str | None, vision: bool = False
 ) -> None:
-    """Writes a LoRA adapter as peft does, for the model `base`, whose layers are `inside`."""
+    """Writes a LoRA adapter as peft does.
+
+    Args:
+        adapter: The trained A and B matrices.
+        arch: The architecture of the text model.
+        folder: An existing folder.
+        base: The hub name or folder of the checkpoint that the adapter goes on, if it has one.
+        vision: Whether that checkpoint has a vision tower, which nests its text model deeper.
+    """
+    inside = "model.language_model" if vision else "model"
     tensors, modules = {}, set()
     for first, stack in enumerate(stacks(adapter["layers"])):
         for key, leaf in stack.items():
@@ -130,7 +192,8 @@ def save_adapter(
             for period, matrix in enumerate(np.asarray(leaf)):
                 module = f"{inside}.layers.{period * arch.period + first}.{module_of(name, arch)}"
                 tensors[f"base_model.model.{module}.lora_{half.upper()}.weight"] = matrix.copy()
-                modules.add(module.rpartition(".")[2])
+                # peft would take a bare `up_proj` to mean the experts too.
+                modules.add(module_of(name, arch) if arch.experts else module.rpartition(".")[2])
                 rank = matrix.shape[half == "b"]
     config = {
         "peft_type": "LORA",
@@ -140,6 +203,15 @@ def save_adapter(
         "lora_alpha": rank * arch.adapter_scale,
         "target_modules": sorted(modules),
     }
+    if vision:
+        # A tower's projections may have the same names as the text model's.
+        config["exclude_modules"] = VISION_MODULES
+        # With a task type, peft's Auto classes would load Qwen3.5's text model, whose keys differ.
+        config["task_type"] = None
+        config["auto_mapping"] = {
+            "parent_library": "transformers",
+            "base_model_class": "AutoModelForImageTextToText",
+        }
     _save(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 

@@ -17,7 +17,7 @@ from jaxagents.config.roles import FROZEN, kind_of, model_names, model_of, own_m
 from jaxagents.config.unused import refuse_unused_servers
 from jaxagents.data.seen import SeenQuestions
 from jaxagents.models.decoder import Params
-from jaxagents.models.tensor_names import text_model_path
+from jaxagents.models.families import has_vision
 from jaxagents.models.weights import save_adapter
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
@@ -120,8 +120,10 @@ class TrainedTeam:
         weights = self._read(lambda stored: stored.trained(name))
         with building(path) as draft:
             # The export of step 0 is a text model, whatever else the original held.
-            inside = text_model_path(read_json(model.folder / "config.json") if base else {})
-            save_adapter(weights, model.arch, draft, base, inside)
+            vision = base is not None and has_vision(read_json(model.folder / "config.json"))
+            if vision:
+                say(f"The adapter goes on {base} as AutoModelForImageTextToText loads it.")
+            save_adapter(weights, model.arch, draft, base, vision)
 
     def _unscored(self, tasks: Sequence[Task]) -> tuple[RolloutConfig, RolloutConfig]:
         """With the roles' own temperatures, and with those that the whole team answers with."""

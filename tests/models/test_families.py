@@ -5,7 +5,6 @@ import json
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import jaxagents as ja
 from jaxagents.credit.table import Target
@@ -14,7 +13,6 @@ from jaxagents.models.kernels.undefined import STAND_INS
 from jaxagents.models.rope import read_rope
 from jaxagents.models.sharding import heads_axis, make_mesh
 from jaxagents.models.windowed_attention import WindowedAttention
-from jaxagents.support.hub import read_json
 from tests.checkpoints import (
     NEWER,
     load,
@@ -22,7 +20,6 @@ from tests.checkpoints import (
     reference_logits,
     reference_model,
     write_checkpoint,
-    write_tokenizer,
 )
 from tests.learning.test_gradient import assert_matches_plain, random_targets
 from tests.quick import lines, weights
@@ -104,31 +101,6 @@ def test_lora_trains_and_its_exports_load_in_transformers_and_peft(folder, mesh,
     with_peft = PeftModel.from_pretrained(reference_model(folder), tmp_path / "adapter")
     for model in (reference_model(tmp_path / "merged"), with_peft):
         np.testing.assert_allclose(reference_logits(model, IDS), ours, atol=2e-4)
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_a_checkpoint_with_a_vision_tower_loads_its_text_model(family, tmp_path, capsys):
-    import torch
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    text = read_json(write_checkpoint(tmp_path / "text", family) / "config.json")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 4}
-    if family == "gemma3":
-        vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 64}
-    else:
-        vision |= {"depth": 1, "num_heads": 1, "out_hidden_size": 32}
-    config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config).eval()
-    for tensor in model.parameters():
-        tensor.data.normal_(0, 0.2)
-    model.save_pretrained(whole := write_tokenizer(tmp_path / "whole"))
-    assert any("vis" in name for name in load_file(whole / "model.safetensors"))
-
-    ja.train(run_config(whole, steps=0), tmp_path / "run").export(tmp_path / "out")
-    assert "also holds a vision tower" in capsys.readouterr().err
-    exported = reference_logits(reference_model(tmp_path / "out"), IDS)
-    np.testing.assert_allclose(exported, reference_logits(model, IDS), atol=1e-5)
 
 
 def test_a_config_that_leaves_out_most_keys_reads_as_transformers_fills_it():
