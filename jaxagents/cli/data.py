@@ -22,8 +22,9 @@ def register(commands: argparse._SubParsersAction) -> None:
         action="append",
         default=[],
         metavar="KEY=NAME",
-        help="the field that holds question, body, answers, id, passages, evidence, choices or "
-        "info; or answer_form=label, text, index_from_0 or index_from_1",
+        help="the field that holds question, body, answers, id, passages, evidence, choices, kind "
+        "or info, as a name or a path such as turns.-1.text; answer_form=label, text, index_from_0 "
+        "or index_from_1; or decimal_mark=point or comma",
     )
     data.add_argument("--full", action="store_true", help="also print passages, info and gold")
     data.set_defaults(run=_print_tasks)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxagents.data.chats import makes_calls
 from jaxagents.data.record import Record, fold, is_blank
 
 ANSWERS = (
@@ -15,6 +16,7 @@ _SEPARATOR = "<|answer_split|>"
 _INNER = ("text", "value", "content", "aliases", "target", "answer", "spans", "number")
 # Beside other keys, these are one part of a puzzle, as Countdown's target is.
 _ALONE = {"target", "answer", "number"}
+_CALL_KEYS = {"name", "function", "tool", "action", "arguments"}
 
 
 def read_answers(record: Record, field: str) -> tuple[str, ...]:
@@ -29,10 +31,13 @@ def is_structured(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     keys = set(map(fold, value))
-    if keys & (set(_INNER) - _ALONE):
-        return False
     # Parquet gives every row of a mixed set the keys of all.
     filled = {fold(key): item for key, item in value.items() if not is_blank(item)}
+    # Beside a tool's name, `text` or `value` is an argument and not the answer.
+    if makes_calls(Record("", value)) or (filled.keys() & _CALL_KEYS and "role" not in keys):
+        return True
+    if keys & (set(_INNER) - _ALONE):
+        return False
     return not filled.keys() <= _ALONE or is_structured(list(filled.values()))
 
 

@@ -33,6 +33,11 @@ def is_message(record: Record) -> bool:
     return bool(_role_of(record.values) and record.present(_CONTENT))
 
 
+def makes_calls(message: Record) -> bool:
+    """Returns whether a message calls tools, so that its text is not all that it says."""
+    return bool(message.get("tool_calls") or message.get("function_call"))
+
+
 def _role_of(value: Any) -> str | None:
     """The role of a message, by its usual name; None for anything else."""
     if not isinstance(value, dict):
@@ -44,8 +49,10 @@ def _role_of(value: Any) -> str | None:
 def read_chat(record: Record, field: str) -> Chat | None:
     """None if the field holds no messages."""
     value = record.get(field)
-    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value):
+    if isinstance(value, str) and re.match(r"""\s*\[[\s\[]*\{\s*["']\w+["']\s*:""", value):
         value = record.structure(field) if value.rstrip().endswith("]") else value
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]  # BFCL keeps a list of messages for each turn.
     if not isinstance(value, list) or not any(roles := list(map(_role_of, value))):
         return None
     if None in roles:
@@ -60,6 +67,8 @@ def read_chat(record: Record, field: str) -> Chat | None:
     ]
     if roles[-1] != "assistant":
         return Chat(messages, None)
+    if makes_calls(turns[-1]):
+        return Chat(messages, value[-1])
     gold = turns[-1].get("ground_truth")
     return Chat(messages, _content(turns[-1]) if gold is None else gold)
 

@@ -32,7 +32,7 @@ def json_records(chunks: Iterator[str], name: str, expected: Sequence[str]) -> I
     first = True
     while char := scanner.peek():
         if char == "[":
-            yield from _array(scanner, chats=CHATS[0] in expected)
+            yield from _array(scanner, chats=names_any(CHATS[:1], expected))
         elif first and char == "{" and not scanner.at_record(expected):
             start = scanner.where
             yield from _unwrap(scanner, expected)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxagents.data.answers import ANSWERS
 from jaxagents.data.chats import CHATS
-from jaxagents.data.maths_gold import Look, look_of
+from jaxagents.data.looks import Look, look_of
 from jaxagents.data.options import CHOICES
 from jaxagents.data.other_tasks import read_abstract, read_humaneval, read_mbpp
 from jaxagents.data.paragraphs import EVIDENCE, PASSAGES
@@ -31,10 +31,11 @@ USUAL_NAMES: Names = {
     "passages": PASSAGES,
     "evidence": EVIDENCE,
     "choices": (*CHOICES, "question.choices"),
+    "kind": ("ability", "data_source"),
 }
 # What marks a task that has no question field.
 OTHER_MARKS = ("instruction", "test_list", "abstract", "paragraphs", "qas")
-_ALSO_GOLD = ("tests", "messages")
+_ALSO_GOLD = ("tests", "messages", "kind")
 _READ_ANYWHERE = {"scorer", "answeraliases"}
 
 
@@ -108,13 +109,18 @@ def read_row(record: Record, fields: Mapping[str, str]) -> Row:
     taken = {fold(name) for role in mapped.keys() - {"body"} for name in mapped[role]}
     names["body"] = tuple(name for name in names["body"] if fold(name) not in taken)
     row = layout.read(record, names)
-    if layout.maths and row.look is Look.TEXT and look_of(row.as_maths) is Look.PLAIN:
+    if layout.maths and row.look is Look.TEXT and look_of(row.as_written) is Look.PLAIN:
         row.look = Look.PLAIN
     if layout.maths and row.look is Look.PLAIN:
         row.look = Look.MATHS
+    scorer, kinds = record.text("scorer").strip(), record.present(names["kind"])
+    row.kind = tuple(str(record.get(name)).strip().lower() for name in kinds)
+    row.delimiter = record.delimiter
+    if row.look in (Look.TEXT, Look.PLAIN) and "math" in (scorer, *row.kind):
+        row.look = Look.MATHS
 
     name, shown = record.first(names["id"]), names.get("info", ())
-    row.used |= {"id": (name,) if name else (), "info": shown}
+    row.used |= {"id": (name,) if name else (), "info": shown, "kind": kinds}
     row.used = {role: tuple(map(record.spelling, some)) for role, some in row.used.items()}
     read = {name for role, some in row.used.items() if role not in _ALSO_GOLD for name in some}
     # Any field that is not understood may give the answer away, so only the reward sees it.
@@ -123,7 +129,6 @@ def read_row(record: Record, fields: Mapping[str, str]) -> Row:
     row.unused = tuple(
         key for key in rest if key not in read and fold(key) not in known | _READ_ANYWHERE
     )
-    scorer = record.text("scorer").strip()
     row.where, row.task = (
         record.where,
         replace(
@@ -143,7 +148,7 @@ def _mapped_names(record: Record, fields: Mapping[str, str]) -> dict[str, tuple[
         names[role] = tuple(filter(None, map(str.strip, given.split(",") if several else [given])))
         for name in names[role]:
             if not record.has(name):
-                raise record.missing(name)
+                raise record.missing(name, record.mappings_to_try(role))
     if len(names.get("choices", ())) > 1:
         names["columns"] = names["choices"]
     return names

@@ -30,6 +30,11 @@ class Options(NamedTuple):
 def read_options(record: Record, field: str) -> Options:
     """Options in one field: a list, an object, or a text such as "A) 6 B) 9"."""
     value, labels = record.structure(field), None
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        # As in [{"A": "6"}, {"B": "9"}], where Parquet gives every item the keys of all.
+        pairs = [pair for item in value for pair in item.items() if pair[1] is not None]
+        if len(pairs) == len(value) == len(dict(pairs)):
+            value = dict(pairs)
     if isinstance(value, str):
         marked = _marked(value, LETTERS) or _marked(value, LETTERS.lower())
         if marked:
@@ -43,6 +48,9 @@ def read_options(record: Record, field: str) -> Options:
             labels.sort()
         value = [value[label] for label in labels]
     elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        if "text" not in value[0]:
+            paths = " or ".join(f"choices={field}.*.{key}" for key in value[0])
+            raise record.error(field, f"holds objects. Name their text with the mapping {paths}")
         value, labels = [item.get("text") for item in value], [item.get("label") for item in value]
     return _checked(record, value, labels, (field,))
 

@@ -7,11 +7,12 @@ from jaxagents.data import options as found
 from jaxagents.data.answers import is_structured, read_answers
 from jaxagents.data.chats import Chat, read_chat
 from jaxagents.data.choices import INDEX_FIELDS, LABEL, LABEL_FIELDS, TEXT, Pick, read_pick
-from jaxagents.data.maths_gold import Look, look_of
+from jaxagents.data.looks import Look, is_latex, look_of
 from jaxagents.data.paragraphs import is_one_text, read_paragraphs
 from jaxagents.data.record import Record
 from jaxagents.data.row import Names, Row
 from jaxagents.scorers.final_answer import last_boxes
+from jaxagents.scorers.numbers import POINT_NUMBER
 from jaxagents.scorers.table import STRUCTURED
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
@@ -19,6 +20,9 @@ from jaxagents.types.tree import Task
 _FORMAT_INSTRUCTION = "When ready, output the final answer enclosed in <answer>"
 _WORKED_ANSWER = re.compile(r"(?:^|\s)####\s*(-?[\d.,/]+)\s*(?:The answer is:? ?\S+\s*)?$")
 _WITH_UNIT = re.compile(r"([-$\d.,/ ]*\d%?) \([^\d()]+\)")
+# Spreadsheets may show -8 as (8) or as 8-. With a comma before other than 3 digits it is a pair.
+_AS_IN_ACCOUNTS = re.compile(rf"\(\$?{POINT_NUMBER}\)|[\d.,]+-")
+_FAILED_FORMULA = re.compile(r"#[A-Z/0]+[!?]|#N/A")
 _MAX_ANSWER_CHARS = 300
 
 
@@ -56,14 +60,17 @@ def read_question(record: Record, names: Names) -> Row:
 
 
 def _missing(record: Record, field: str) -> UserError:
-    example = "question=NAME" if field == "question" else "answers=NAME, or answers= for none"
-    return record.missing(field, f". A field mapping names another: {example}")
+    if field == "question":
+        return record.missing(field, record.mappings_to_try("question"))
+    return record.missing(field, f"{record.mappings_to_try('answers')}, or answers= for none")
 
 
 def _asked(record: Record, field: str, chat: Chat | None) -> str:
     value = chat.question if chat else record.get(field)
     if isinstance(value, dict):
         value = value.get("text", value.get("stem", value))
+    if isinstance(value, list | dict):
+        raise record.error(field, f"must be text{record.mappings_to_try('question', field)}")
     if not (text := record.as_text(field, value).strip()):
         raise record.error(field, "is empty")
     # The team's own prompt sets the format, and these words would end up in search queries.
@@ -162,20 +169,31 @@ def _add_answers(row: Row, record: Record, field: str | None) -> None:
             raise record.error(field, "is empty")
         answers = (solution,)
 
+    row.has_latex = is_latex(answers)
     if final := _final_answer(answers):
-        answers, row.as_maths, row.look = (final,), (final,), Look.MATHS
+        row.quantity = final
+        if _WORKED_ANSWER.search(answers[0][-200:]) and re.fullmatch(f"-?{POINT_NUMBER}", final):
+            final = final.replace(",", "")
+        answers, row.as_written, row.look = (final,), (final,), Look.MATHS
     else:
         aliases = read_answers(record, "answer_aliases")
         answers = tuple(dict.fromkeys(answers + aliases))
-        row.as_maths = _as_maths(record, field, answers)
+        row.as_written = _as_written(record, field, answers)
+        # A number that JSON or Parquet stores as one has no convention.
+        is_text = isinstance(value[0] if isinstance(value, list) else value, str | dict)
+        row.quantity = answers[0] if len(answers) == 1 and is_text else ""
+        if record.delimiter and _FAILED_FORMULA.fullmatch(row.quantity):
+            raise record.error(field, f"is {row.quantity}, the error of a spreadsheet's formula")
+        if record.delimiter and _AS_IN_ACCOUNTS.fullmatch(row.quantity):
+            raise record.error(
+                field, f"is {row.quantity!r}. If that is negative, write - before it"
+            )
         # Whether [1990, 1991] is two years or an interval is for the other rows to tell.
         row.look = (
             Look.TEXT
-            if isinstance(value, list) and len(answers) > len(row.as_maths)
+            if isinstance(value, list) and len(answers) > len(row.as_written)
             else look_of(answers)
         )
-    if str(record.get("ability")).lower() == "math" or record.text("scorer").strip() == "math":
-        row.look = Look.MATHS
     row.task = replace(row.task, answers=answers)
 
 
@@ -184,11 +202,11 @@ def _final_answer(answers: tuple[str, ...]) -> str:
     if len(answers) != 1:
         return ""
     if worked := _WORKED_ANSWER.search(answers[0][-200:]):
-        return re.sub(r"(?<=\d),(?=\d{3}\b)", "", worked[1])
+        return worked[1]
     return "".join(last_boxes(answers[0])[0][-1:])
 
 
-def _as_maths(record: Record, field: str, answers: tuple[str, ...]) -> tuple[str, ...]:
+def _as_written(record: Record, field: str, answers: tuple[str, ...]) -> tuple[str, ...]:
     written, parsed = record.get(field), record.structure(field)
     is_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
     if isinstance(written, str) and isinstance(parsed, list) and not is_texts:

@@ -11,10 +11,10 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from jaxagents.data import choices
+from jaxagents.data import choices, decimal_marks
 from jaxagents.data.files import open_data, text_chunks
 from jaxagents.data.layouts import OTHER_MARKS, USUAL_NAMES, questions_in, read_row
-from jaxagents.data.maths_gold import Look, maths_looks
+from jaxagents.data.looks import Look, scorers_by_look
 from jaxagents.data.ranges import bounds, without_range
 from jaxagents.data.row import Row
 from jaxagents.data.sources import read_records
@@ -23,10 +23,10 @@ from jaxagents.scorers.table import NEEDS, SCORERS, scorer_for
 from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Task
 
-FIELD_KEYS = (*USUAL_NAMES, "info", "answer_form")
+FIELD_KEYS = (*USUAL_NAMES, "info", "answer_form", "decimal_mark")
 MAX_SKIPPED = 0.05
-# So many rows decide whether a file is maths. They are read under any limit, which therefore
-# changes no task.
+# So many rows, from the first of a kind, decide how that kind is scored. They are read under any
+# limit, which therefore changes no task's scorer.
 _SAMPLE = 200
 
 
@@ -86,6 +86,9 @@ def _read(source: str, fields: dict[str, str], limit: int, pooled: bool) -> Read
     form = fields.pop("answer_form", "")
     if form and form not in choices.FORMS:
         raise unknown("answer_form", form, choices.FORMS)
+    mark = fields.pop("decimal_mark", "")
+    if mark and mark not in decimal_marks.MARKS:
+        raise unknown("decimal_mark", mark, decimal_marks.MARKS)
 
     with closing(_rows(source, fields)) as stream:
         rows, damage = _head(stream, limit)
@@ -95,11 +98,11 @@ def _read(source: str, fields: dict[str, str], limit: int, pooled: bool) -> Read
         if pooled and any(row.task.passages for row in usable):
             limit = 0
         # Damage past the limit is in no task that was asked for.
-        if not 0 < limit <= len(usable) or _forms(usable, form)[1]:
+        if not 0 < limit <= len(usable) or _is_in_doubt(usable, form, mark):
             if damage:
                 raise damage
             rows += stream
-    return _settled(source, rows, form, limit)
+    return _settled(source, rows, form, mark, limit)
 
 
 def _rows(source: str, fields: Mapping[str, str]) -> Generator[Row | UserError, None, None]:
@@ -121,7 +124,7 @@ def _head(
     """The sample and enough rows for `limit` tasks, or those before the damage that is returned."""
     rows: list[Row | UserError] = []
     try:
-        for row in itertools.islice(stream, max(_SAMPLE, math.ceil(limit / (1 - MAX_SKIPPED)))):
+        for row in itertools.islice(stream, _SAMPLE + math.ceil(limit / (1 - MAX_SKIPPED))):
             rows.append(row)
     except UserError as damage:
         return rows, damage
@@ -135,12 +138,37 @@ def _forms(rows: Sequence[Row], stated: str) -> tuple[list[str], choices.Pick | 
     return forms, choices.first_unsettled(picks, forms)
 
 
-def _settled(source: str, rows: Sequence[Row | UserError], form: str, limit: int) -> Reading:
+def _is_in_doubt(rows: Sequence[Row], form: str, mark: str) -> bool:
+    """Returns whether these rows leave open how the file names an option or writes a decimal."""
+    try:
+        mark = mark or decimal_marks.decimal_mark(rows)
+    except UserError:
+        return True
+    return bool(_forms(rows, form)[1])
+
+
+def _scorers_by_kind(rows: Sequence[Row | UserError]) -> dict[tuple[str, ...], dict[Look, str]]:
+    starts: dict[tuple[str, ...], int] = {}
+    samples: dict[tuple[str, ...], list[Look]] = {}
+    for position, row in enumerate(rows):
+        if (
+            isinstance(row, Row)
+            and row.look
+            and position < starts.setdefault(row.kind, position) + _SAMPLE
+        ):
+            samples.setdefault(row.kind, []).append(row.look)
+    return {kind: scorers_by_look(sample) for kind, sample in samples.items()}
+
+
+def _settled(
+    source: str, rows: Sequence[Row | UserError], form: str, mark: str, limit: int
+) -> Reading:
     usable = [row for row in rows if isinstance(row, Row)]
     forms, doubt = _forms(usable, form)
     if doubt:
         raise choices.unsettled_error(doubt, forms)
-    maths = maths_looks(row.look for row in usable[:_SAMPLE] if row.look)
+    has_commas = (mark or decimal_marks.decimal_mark(usable)) == decimal_marks.COMMA
+    scorers = _scorers_by_kind(rows)
     kept: list[Row] = []
     skipped: list[str] = []
     for row in rows:
@@ -149,7 +177,11 @@ def _settled(source: str, rows: Sequence[Row | UserError], form: str, limit: int
         try:
             if isinstance(row, UserError):
                 raise row
-            row.task = _with_scorer(row, forms, maths)
+            if has_commas:
+                decimal_marks.read_with_commas(row)
+            row.task = _with_scorer(
+                row, forms, scorers[row.kind].get(row.look) if row.look else None
+            )
             kept.append(row)
         except UserError as error:
             skipped.append(str(error))
@@ -165,19 +197,29 @@ def _settled(source: str, rows: Sequence[Row | UserError], form: str, limit: int
         notes.append(f"The gold is an option's {forms[0]}.")
     elif form:
         notes.append("answer_form does not apply, as no task has options.")
+    for row in kept:
+        if row.look and not scorer_for(row.task) and Look.PLAIN in scorers[row.kind]:
+            notes.append(
+                f"{row.where}: the gold {row.task.answers[0][:60]!r} is text among numbers."
+            )
+            break
+    if has_commas:
+        notes.append("The gold has decimal commas.")
     tasks = _with_distinct_ids(row.task for row in kept)
     whole = not limit or len(kept) < limit or len(kept) + len(skipped) == len(rows)
     return Reading(source, tasks, [row.where for row in kept], skipped, whole, notes)
 
 
-def _with_scorer(row: Row, forms: Sequence[str], maths: set[Look]) -> Task:
-    task, answers = row.task, row.as_maths
+def _with_scorer(row: Row, forms: Sequence[str], by_look: str | None) -> Task:
+    task, answers = row.task, row.as_written
+    scorer = scorer_for(task) or by_look
     if row.pick:
         answers, scorer = (choices.right_option(row.pick, forms),), "choice"
-    elif row.look in maths and scorer_for(task) in (None, "math"):
+    elif row.look and scorer in ("math", "code"):
+        if scorer == "code":
+            answers = answers or task.answers
         if not answers:
             raise UserError(f"{row.where}: field 'solution' has no final answer in a box.")
-        scorer = "math"
     else:
         return task
     gold = {**task.gold, "scorer": scorer_for(task) or scorer}

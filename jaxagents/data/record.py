@@ -1,9 +1,10 @@
 """One row of a data file, which knows where it came from."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"is over the limit of {MAX_RECORD_CHARS:,} characters"
 TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} levels"
+_INDEX = re.compile(r"-?\d{1,9}")
+_ABSENT = object()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,6 +45,26 @@ def names_any(keys: Iterable[str], names: Iterable[str]) -> bool:
     return any(fold(name) in folded or fold(name.partition(".")[0]) in folded for name in names)
 
 
+def _keys_named(values: Mapping[str, Any], name: str) -> list[str]:
+    if name in values:
+        return [name]
+    # Folded, the path `turns.-1` would name a column `turns_1`.
+    if re.search(r"\.[-*\d]", name):
+        return []
+    return _spellings(tuple(values)).get(fold(name), [])
+
+
+def _texts_by_path(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yields the texts and numbers in a value. Of a list, it takes the first and last items."""
+    if isinstance(value, list):
+        value = {step: value[step] for step in (0, -1)[: len(value)]}
+    if isinstance(value, Mapping):
+        for step, item in value.items():
+            yield from _texts_by_path(f"{path}.{step}".lstrip("."), item)
+    elif not is_blank(value):
+        yield path, str(value)
+
+
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
@@ -60,11 +83,17 @@ def too_deep(value: Any) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Fields are named in any case and spacing; `a.b` is the field `b` inside `a`."""
+    """Fields are named in any case and spacing; a path reaches inside them.
+
+    `a.b` is the field `b` of the object `a`. `a.0` is the first item of the list `a`, and `a.-1`
+    the last. `a.*.b` is a list of the `b` of every item.
+    """
 
     where: str
     """The file and the line, as an error shows them."""
     values: Mapping[str, Any]
+    delimiter: str = ""
+    """What parts the cells, if the record is a row of a table."""
 
     def error(self, field: str, problem: str) -> UserError:
         return UserError(f"{self.where}: field {field!r} {problem}.")
@@ -75,23 +104,22 @@ class Record:
         present = ", ".join(repr(key[:40]) for key in list(self.values)[:30]) or "none"
         return self.error(field, f"is missing. The fields here are {present}{advice}")
 
+    def mappings_to_try(self, key: str, field: str = "") -> str:
+        """Returns advice that maps `key` to each text in `field`, or else in the whole record."""
+        texts = _texts_by_path(field, self.structure(field) if field else self.values)
+        mappings = [f"{key}={path} ({text[:30]!r})" for path, text in itertools.islice(texts, 12)]
+        listed = ", ".join(mappings) or f"{key}=NAME"
+        return f". Name the text to read, with --field or data.fields: {listed}"
+
     def has(self, name: str) -> bool:
         """Whether the field is there, even if blank."""
-        if fold(name) in _spellings(tuple(self.values)):
+        if _keys_named(self.values, name):
             return True
-        outer, _, last = name.rpartition(".")
-        parent = self.get(outer) if outer else None
-        if isinstance(parent, str) and parent.lstrip().startswith("{"):
-            parent = self.structure(outer)
-        return isinstance(parent, Mapping) and fold(last) in _spellings(tuple(parent))
+        return "." in name and self._follow(name, self.values, name.split(".")) is not _ABSENT
 
     def spelling(self, name: str) -> str:
         """The name as the file has it."""
-        return (
-            name
-            if name in self.values
-            else _spellings(tuple(self.values)).get(fold(name), [name])[0]
-        )
+        return (_keys_named(self.values, name) or [name])[0]
 
     def get(self, name: str) -> Any:
         """The field's value; None if it is absent or blank."""
@@ -100,12 +128,9 @@ class Record:
 
     def raw(self, name: str) -> Any:
         value = self._child(self.values, name)
-        if value is None and "." in name:
-            value = self.values
-            for part in name.split("."):
-                value = self._parse(name, value)
-                value = self._child(value, part) if isinstance(value, Mapping) else None
-        return value
+        if value is _ABSENT and "." in name:
+            value = self._follow(name, self.values, name.split("."))
+        return None if value is _ABSENT else value
 
     def first(self, names: Iterable[str]) -> str | None:
         """The first of `names` that has a value."""
@@ -144,12 +169,26 @@ class Record:
             return str(value)
         raise self.error(name, f"must be text or a number, not {repr(value)[:60]}")
 
+    def _follow(self, name: str, value: Any, steps: list[str]) -> Any:
+        """Returns what the steps of the path `name` lead to from `value`, or `_ABSENT`."""
+        if not steps:
+            return value
+        step, *rest = steps
+        value = self._parse(name, value)
+        if isinstance(value, Mapping):
+            return self._follow(name, self._child(value, step), rest)
+        if not isinstance(value, list):
+            return _ABSENT
+        if step == "*":
+            items = [self._follow(name, item, rest) for item in value]
+            return [item for item in items if item is not _ABSENT] or _ABSENT
+        if _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value):
+            return self._follow(name, value[int(step)], rest)
+        return _ABSENT
+
     def _child(self, values: Mapping[str, Any], name: str) -> Any:
-        if name in values:
-            return values[name]
-        keys = _spellings(tuple(values)).get(fold(name))
-        if not keys:
-            return None
+        if not (keys := _keys_named(values, name)):
+            return _ABSENT
         if any(values[key] != values[keys[0]] for key in keys[1:]):
             raise self.error(name, f"is ambiguous: it could be {' or '.join(map(repr, keys))}")
         return values[keys[0]]

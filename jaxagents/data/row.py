@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxagents.data.choices import Pick
-from jaxagents.data.maths_gold import Look
+from jaxagents.data.looks import Look
 from jaxagents.types.tree import Task
 
 Names = Mapping[str, tuple[str, ...]]
@@ -20,7 +20,13 @@ class Row:
     """The gold of a multiple-choice question."""
     look: Look | None = None
     """Set if the answers may be maths."""
-    as_maths: tuple[str, ...] = ()
-    """The answers if they are maths, where [0, 1] is an interval. A proof has none."""
+    as_written: tuple[str, ...] = ()
+    """The answers if they are maths or code, where [0, 1] is one answer. A proof has none."""
+    has_latex: bool = False
+    quantity: str = ""
+    """The gold as the file spells it, if it is one text. It may be a number in any convention."""
+    kind: tuple[str, ...] = ()
+    """What the record declares its task to be, such as its `ability`."""
+    delimiter: str = ""
     where: str = ""
     unused: tuple[str, ...] = ()

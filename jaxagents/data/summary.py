@@ -10,7 +10,7 @@ from jaxagents.types.tree import Task
 _SKIPS_NAMED = 5
 _ORDER = (
     *("question", "answers", "choices", "messages", "tests"),
-    *("passages", "evidence", "info", "id"),
+    *("passages", "evidence", "info", "kind", "id"),
 )
 
 

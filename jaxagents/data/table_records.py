@@ -53,7 +53,7 @@ def table_records(chunks: Iterator[str], name: str, known: Sequence[str]) -> Ite
                 + advice
             )
         pairs = itertools.zip_longest(header, cells)
-        yield Record(where, {column: cell for column, cell in pairs if column})
+        yield Record(where, {column: cell for column, cell in pairs if column}, delimiter)
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:

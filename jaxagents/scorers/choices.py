@@ -6,12 +6,13 @@ from string import ascii_uppercase as LETTERS
 
 from jaxagents.scorers.final_answer import last_boxes, statements, unstyled
 from jaxagents.scorers.numbers import as_number
+from jaxagents.scorers.scripts import spaced, with_ascii_marks
 
 _REASON = r"\b(?:because|since|as|given|due to|which|whereas|while|but|not)\b"
 _VERDICT = r"is (?:correct|right|the (?:correct|right|best|answer))\b"
 _LABEL = re.compile(
     r"(?i:(?:option|choice)\s+)?[(\[]?("
-    rf"[A-Z](?=[.):\]*$,;\u3002]|\s+[-(\u2013\u2014]|[ \t]*(?:\n|$)| (?:{_REASON}|{_VERDICT}))"
+    rf"[A-Z](?=[.):\]*$,;]|\s+[-(]|[ \t]*(?:\n|$)| (?:{_REASON}|{_VERDICT}))"
     r"|[a-z](?=\W*$|\) ))"
 )
 # After "the answer is" any capital is a label, but for the words "A" and "I".
@@ -25,13 +26,15 @@ def picked_option(reply: str, options: Sequence[str]) -> int | None:
 
     A box counts before "the answer is", and that before the reasoning that led there.
     """
+    reply = with_ascii_marks(reply)
+    distinct, options = options, [with_ascii_marks(option).strip() for option in options]
     boxes, end = last_boxes(reply)
     named = _same_text(reply, options).union(*(_named(box, options) for box in boxes))
     for stated in statements(reply[end:]):
         named = named or _named(stated, options, stated=True)
     if not named and not boxes:
         named = _concluded(reply, options) or _named(reply, options)
-    return min(named) if len({options[index] for index in named}) == 1 else None
+    return min(named) if len({distinct[index] for index in named}) == 1 else None
 
 
 def _concluded(reply: str, options: Sequence[str]) -> set[int]:
@@ -80,10 +83,10 @@ def _named(text: str, options: Sequence[str], *, stated: bool = False) -> set[in
 
 def _mentioned(text: str, options: Sequence[str]) -> set[int]:
     found = set()
-    text = text.casefold()
+    text = spaced(text.casefold())
     # Longest first, so that "type 2 diabetes" does not also name "diabetes".
     for index in sorted(range(len(options)), key=lambda i: -len(options[i])):
-        phrase = re.escape(unstyled(options[index].rstrip(".")).casefold())
+        phrase = re.escape(spaced(unstyled(options[index].rstrip(".")).casefold()).strip())
         text, count = re.subn(rf"(?<!not )(?<![\w./{{^-]){phrase}(?![\w}}]|[./]\d)", " ", text)
         if count and phrase:
             found.add(index)

@@ -2,18 +2,24 @@
 
 import re
 
+import regex
+
 from jaxagents.scorers.final_answer import last_boxes, statements
+from jaxagents.scorers.scripts import UNSPACED
 
 _LAST_CHARS = 4000
 _MARKED = r"\$\$[^$]+\$\$|(?<![\\\d])\$(?!\s)[^$\n]+(?<!\s)\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]"
 _COMMAND = r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+"
-_NAMES = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|exp|or|and|percent)\b"
+FUNCTION_NAMES = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|exp|or|and|percent)\b"
 _WORD = (
-    rf"(?<![\w{{])(?!{_NAMES})(?:[^\W\d_]{{3,}}(?:'\w+)?|[aI](?= [a-z]{{2}})"
-    r"|(?i:i[sftn]|so|o[fnk]|to|we|be|by|a[tsn]|m[ye]|no|he|up|us|do)\b)|[\u3000-\u9fff\uff0c]+"
+    rf"(?<![\w{{])(?!{FUNCTION_NAMES})(?:[^\W\d_]{{3,}}(?:'\w+)?|[aI](?= [a-z]{{2}})"
+    r"|(?i:i[sftn]|so|o[fnk]|to|we|be|by|a[tsn]|m[ye]|no|he|up|us|do)\b)"
+    rf"|{UNSPACED}|(?![\x00-\x7f\uff0e])[\p{{Terminal_Punctuation}}\p{{Quotation_Mark}}\u3000-\u303f]"
 )
 # Whatever the first group matches is stepped over, so the words inside it do not end a formula.
-_BREAK = re.compile(rf"({_MARKED}|{_COMMAND})|{_WORD}|[.:?](?=\s)|\n|\*\*(?!\d)|(?<!\w)\*\*", re.S)
+_BREAK = regex.compile(
+    rf"({_MARKED}|{_COMMAND})|{_WORD}|[.:?](?=\s)|\n|\*\*(?!\d)|(?<!\w)\*\*", regex.S
+)
 _DELIMITER = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]")
 _LOOSE_START = re.compile(r"^(?:[\s,;:*`=\u2248]|(?:and|or)\b)+")
 _LOOSE_END = re.compile(r"(?:[\s,;:.*`(]|\b(?:and|or))$")

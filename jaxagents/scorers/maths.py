@@ -15,12 +15,18 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
+from jaxagents.scorers.code import is_code, same_code
 from jaxagents.scorers.final_answer import last_boxes, statements, unstyled
 from jaxagents.scorers.formulas import final_formula, formulas, undelimited
+from jaxagents.scorers.literals import literal_score
 from jaxagents.scorers.numbers import as_number
+from jaxagents.scorers.scripts import is_unspaced
+from jaxagents.scorers.words import exact_match
 
 DEADLINE_S = 5.0
 _MAX_CHARS = 2000
+# Two solutions, as sets of maths list them. 1,250 and 0,125 are each one number.
+_PAIR = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _WORDS = re.compile(r"[^\W\d_]{3,}[^\d\\^_=+*/<>]*|(?i:no)")
 
 
@@ -32,7 +38,21 @@ def math_equal(prediction: str, answers: Sequence[str]) -> float:
     stated = [text.partition("\n")[0] for text in statements(prediction)[:1]]
     written = {_plain(prediction), _plain(", ".join(boxes or stated))} - {""}
     formula = final_formula(prediction)
-    return float(any(_plain(gold) in written or _same(formula, gold) for gold in answers))
+
+    def is_right(gold: str) -> bool:
+        if is_code(gold):
+            return same_code(prediction, [gold]) == 1
+        plain = _plain(gold)
+        # As maths a word is a product of letters, and equals its anagrams.
+        if _is_words(unstyled(gold)):
+            return any(literal_score(exact_match, text, [plain]) for text in written)
+        return plain in written or _same(formula, gold)
+
+    return float(any(map(is_right, answers)))
+
+
+def _is_words(text: str) -> bool:
+    return bool(_WORDS.fullmatch(text)) or (is_unspaced(text) and not re.search(r"[\d\\=]", text))
 
 
 def _plain(text: str) -> str:
@@ -42,8 +62,7 @@ def _plain(text: str) -> str:
 
 
 def _same(formula: str, gold: str) -> bool:
-    # As maths a word is a product of letters, and equals its anagrams.
-    if not 0 < len(formula) <= _MAX_CHARS or _WORDS.fullmatch(unstyled(gold)):
+    if not 0 < len(formula) <= _MAX_CHARS:
         return False
     if boxes := last_boxes(gold)[0]:
         gold = ", ".join(boxes)
@@ -51,7 +70,7 @@ def _same(formula: str, gold: str) -> bool:
         gold = found[0]
     gold = undelimited(gold).removesuffix(".")
     ours, theirs = as_number(formula), as_number(gold)
-    if ours is None or theirs is None:
+    if ours is None or theirs is None or _PAIR.fullmatch(gold):
         return _checker.ask(formula, gold)
     # A fraction may be given to six places. Two decimals may differ only by a float's last bits.
     rounded = len({"frac" in text or "/" in text for text in (formula, gold)}) == 2

@@ -3,8 +3,16 @@
 import re
 from fractions import Fraction
 
+DECIMAL_MARK = "decimal_mark"
+"""The key of `Task.gold` that is "comma" if the task's file writes 3,5 for three and a half."""
+POINT_NUMBER = r"(?:[1-9]\d{0,2}(?:[,'\s]\d{3})+|\d+)(?:\.\d+)?"
+"""A pattern for a number such as 1,234.5."""
+COMMA_NUMBER = r"(?:[1-9]\d{0,2}(?:[.' \u00a0\u202f]\d{3})+|\d+)(?:,\d+)?"
+"""A pattern for a number such as 1.234,5."""
+_COMMA_NUMBER = re.compile(rf"(?<!\d)(?<!\d[.,]){COMMA_NUMBER}(?![.,]?\d)")
+
 # The bounds keep a reply such as 1e999999999 from taking all memory.
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,30}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99}"
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,30}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99}"
 _POWER = r"10\^[{(]?(?P<power>[-+]?\d{1,3})[})]?"
 _FORMS = [
     re.compile(rf"(?P<sign>[-+]?)(?:\\?\$)?(?:{form})")
@@ -17,11 +25,29 @@ _FORMS = [
 ]
 
 
+def with_decimal_points(text: str, *, grouped_integers: bool = True) -> str:
+    """Rewrites the numbers of a text that has decimal commas, so that 1.234,5 becomes 1234.5.
+
+    Without `grouped_integers`, a number with no comma, such as 1.250, stays as it is.
+    """
+
+    def rewritten(number: re.Match[str]) -> str:
+        if "," not in number[0] and not grouped_integers:
+            return number[0]
+        return re.sub(r"[^\d,]", "", number[0]).replace(",", ".")
+
+    return _COMMA_NUMBER.sub(rewritten, text.replace("{,}", ","))
+
+
 def as_number(text: str) -> Fraction | None:
-    """The value of a text that is one decimal, fraction or number in scientific notation."""
-    text = text.strip().replace("\u2212", "-")
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,| )(?=\d{3}(?![\d/]))", ",", text)
-    found = next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)
+    """Returns the value of a text that is one decimal, fraction or number in scientific notation.
+
+    A comma sets off thousands where it can, as in 1,250. Elsewhere it is a decimal mark.
+    """
+    text = text.strip().replace("\u2212", "-").replace("{,}", ",")
+    grouped = re.sub(r"(?<=\d)(?:,\\!|\\,|[' \u00a0\u202f])(?=\d{3}(?![\d/]))", ",", text)
+    spellings = (grouped, with_decimal_points(text))
+    found = next(filter(None, (form.fullmatch(s) for s in spellings for form in _FORMS)), None)
     if found is None:
         return None
     parts = found.groupdict()

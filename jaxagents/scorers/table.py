@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from jaxagents.scorers.choices import picked_option
+from jaxagents.scorers.code import same_code
 from jaxagents.scorers.game24 import makes_24
 from jaxagents.scorers.literals import literal_score
 from jaxagents.scorers.maths import math_equal
+from jaxagents.scorers.numbers import DECIMAL_MARK, with_decimal_points
 from jaxagents.scorers.words import contains, exact_match, hotpotqa_f1, squad_f1
 from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Task
@@ -45,6 +47,7 @@ _WORD_METRICS = {
 SCORERS: dict[str, Callable[[str, Task], float]] = {
     **{name: _on_answers(metric) for name, metric in _WORD_METRICS.items()},
     "math": _on_answers(math_equal),
+    "code": _on_answers(same_code),
     "choice": multiple_choice,
     "game24": game_of_24,
 }
@@ -71,7 +74,8 @@ def refuse_structured(task: Task) -> None:
     if not task.answers and (field := task.gold.get(STRUCTURED)):
         raise UserError(
             f"Field {field!r} holds structured gold, which no shipped reward can score. "
-            "Set `reward` to a function of your own that reads task.gold."
+            "Set `reward` to a function of your own that reads task.gold. If one text in it is "
+            f"the answer, give its path, as in data.fields.answers={field}.NAME."
         )
 
 
@@ -79,8 +83,22 @@ def score(prediction: str, task: Task, metric: str, scorer: str | None = None) -
     """A word metric that stands in for a missing scorer keeps numbers and symbols apart."""
     name = chosen_scorer(task, metric, scorer)
     if name in _WORD_METRICS and not (scorer or scorer_for(task)):
-        return literal_score(_WORD_METRICS[name], prediction, task.answers)
+        metric_of_words = _WORD_METRICS[name]
+        readings = _readings(prediction, task)
+        return max(literal_score(metric_of_words, text, task.answers) for text in readings)
+    if name == "math":
+        return max(math_equal(text, task.answers) for text in _readings(prediction, task))
     return SCORERS[name](prediction, task)
+
+
+def _readings(prediction: str, task: Task) -> set[str]:
+    """Returns the reply with decimal points, if the task's file has decimal commas.
+
+    A model may write points all the same, so 1.250 is read both ways.
+    """
+    if task.gold.get(DECIMAL_MARK) != "comma":
+        return {prediction}
+    return {with_decimal_points(prediction, grouped_integers=flag) for flag in (True, False)}
 
 
 def scores_answers(reward: F) -> F:

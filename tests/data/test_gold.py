@@ -325,3 +325,97 @@ def test_a_limit_does_not_shrink_the_corpus_that_a_file_brings(read):
     assert counts == [300, 8]
     with pytest.raises(UserError, match="not valid JSON"):
         read((json.dumps(records[0]) + "\n") * 20 + "{cut", limit=8, pooled=True)
+
+
+def scores(task, *replies):
+    return [answer_reward(Episode(reply), task).outcome for reply in replies]
+
+
+def scorers(reading):
+    return [task.gold.get("scorer") for task in reading.tasks]
+
+
+def test_each_declared_kind_of_row_has_its_own_scorer(read):
+    sums = [{"question": "Q", "answer": r"\frac{1}{3}", "ability": "MATH"}] * 250
+    facts = [{"question": "Q", "answer": a, "ability": "fact"} for a in ("Cape Horn", "1616", "Io")]
+    reading = read(sums + facts)
+    assert scorers(reading)[-4:] == ["math", None, None, None]
+    assert scores(reading.tasks[-3], "Horn") == [pytest.approx(2 / 3)]
+    assert reading.tasks[0].gold["ability"] == "MATH"
+
+
+def test_a_limit_changes_no_scorer_of_a_later_kind(read):
+    golds = {"quiz": ["Io"] * 199, "dates": ["1616", *["May"] * 9], "sums": ["7"] * 3}
+    records = [{"question": "Q", "answer": a, "topic": k} for k in golds for a in golds[k]]
+    whole = scorers(read(records, kind="topic"))
+    assert whole == [None] * 209 + ["math"] * 3
+    assert scorers(read(records, limit=200, kind="topic")) == whole[:200]
+
+
+def test_code_is_scored_as_code_whatever_its_row_is_marked_as(read):
+    call = '<call>{"name": "book", "arguments": {"days": 2}}</call>'
+    (task,) = read([{"prompt": "Book.", "ability": "math", "gold": call}]).tasks
+    assert task.gold["scorer"] == "code"
+    assert scores(task, call, call.replace("book", "pay")) == [1, 0]
+    # SQLite cannot parse the last, but its neighbours tell what it is.
+    queries = ["SELECT x FROM t", "SELECT y FROM t", "SELECT TOP 1 x FROM t"]
+    assert scorers(read([{"question": "Q", "answer": q} for q in queries])) == ["code"] * 3
+    (task,) = read([{"question": "Output?", "answer": "[1, 2]", "scorer": "code"}]).tasks
+    assert scores(task, "[1,2]", "1") == [1, 0]
+
+
+CALLING = {"role": "assistant", "content": "Sure.", "tool_calls": [{"function": {"name": "dim"}}]}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Dim it.", "answer": {"name": "dim", "value": 5}},
+        {"messages": [user("Dim it."), CALLING]},
+        {"prompt": [user("Dim it.")], "completion": [CALLING]},
+    ],
+)
+def test_a_tool_call_is_not_reduced_to_a_text_inside_it(read, record):
+    with pytest.raises(UserError, match=r"holds structured gold.*Set `reward`"):
+        scores(read([record]).tasks[0], "5")
+
+
+def sheet_of(*golds, delimiter=";"):
+    return sheet([{"question": "Q", "answer": gold} for gold in golds], delimiter)
+
+
+@pytest.mark.parametrize("delimiter", ";,\t")
+def test_decimal_commas_are_read_as_decimals(read, delimiter):
+    golds = ("4,5", "1,375", "2.500", "-1.234,75", "1\u202f200,5", "2,5E-03", "#### 1,250", "9,5 %")
+    tasks = read(sheet_of(*golds, delimiter=delimiter)).tasks
+    wanted = ["4.5", "1.375", "2500", "-1234.75", "1200.5", "2.5E-03", "1.250", "9.5 %"]
+    assert [task.answers[0] for task in tasks] == wanted
+    assert scores(tasks[0], "Es sind 4,5.", "4.5", "5,4", "45") == [1, 1, 0, 0]
+    assert scores(tasks[1], "1,375", r"\boxed{1{,}375}", "1.375", "1375") == [1, 1, 1, 0]
+    assert scores(tasks[2], "2.500", "2500", "2,5") == [1, 1, 0]
+
+
+def test_decimal_commas_among_text_and_typed_numbers(read):
+    golds = ("0,75 l", "1,125 kg", "Bonn", "2,4-Dinitrophenol", 1.125)
+    tasks = read([{"question": "Q", "answer": gold} for gold in golds]).tasks
+    assert [task.answers[0] for task in tasks] == ["0.75 l", "1.125 kg", *golds[2:4], "1.125"]
+    assert scores(tasks[1], "1,125 kg", "1125 kg") == [1, 0.5]
+
+
+@pytest.mark.parametrize("golds", [("1,250", "7"), ("1.250",), ("4,5", "2.75"), ("4,5", r"\pi")])
+def test_a_decimal_mark_that_the_file_leaves_open_is_refused(read, golds):
+    with pytest.raises(UserError, match=r"line 2: the gold .* is ambiguous.*decimal_mark=comma"):
+        read(sheet_of(*golds))
+
+
+def test_the_decimal_mark_is_stated_or_settled_by_a_later_row(read):
+    for mark, wanted in (("point", [1, 0]), ("comma", [0, 1])):
+        assert scores(read(sheet_of("1,250"), decimal_mark=mark).tasks[0], "1250", "1.25") == wanted
+    assert read(sheet_of(*["1,250"] * 300, "0,5"), limit=1).tasks[0].answers == ("1.250",)
+    solutions = read(sheet_of("4,5", r"\pi", "2.75")).tasks[0]
+    assert scores(solutions, "5, 4", "4.5") == [1, 0]
+
+
+def test_a_text_among_numbers_is_pointed_out(read):
+    summary = read(sheet_of(*"1234", "n/a")).summary(["math"])
+    assert "line 6: the gold 'n/a' is text among numbers" in summary

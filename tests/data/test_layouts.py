@@ -87,6 +87,7 @@ def test_a_flag_written_as_text_is_understood(read):
     [
         {"choices": ["7", "2", "1"], "answer": "2", "answer_idx": 1},
         {"choices": ["7", "2", "1"], "answer": "B"},
+        {"options": [{"B": "2", "A": None}, {"A": "7"}, {"C": "1"}], "answer": "B"},
         {"options": ["A. 7", "B. 2", "C. 1"], "answer": "2"},
         {"options": {"A": "7", "B": "2", "C": "1"}, "answer_idx": "B"},
         {"choices": {"text": ["7", "2", "1"], "label": ["1", "2", "3"]}, "answerKey": "2"},
@@ -160,3 +161,49 @@ def test_ids_are_distinct_and_survive_reordering(read):
     assert len(set(ids)) == 5
     assert ids[3:] == ["0", "0#2"]
     assert [task.id for task in read(b, a)] == [ids[1], ids[0]]
+
+
+NESTED = {
+    "turns": [{"said": "Hi"}, {"said": "Sky?"}, {"said": "Blue"}],
+    "turns_1": "decoy",
+    "notes": '[{"by": ["Al", "Bo"]}, {"by": ["Cy"]}, {}]',
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "answers"),
+    [
+        ("turns.0.said", ("Hi",)),
+        ("Turns.-1.Said", ("Blue",)),
+        ("turns.*.said", ("Hi", "Sky?", "Blue")),
+        ("notes.0.by.-1", ("Bo",)),
+        ("notes.*.by.0", ("Al", "Cy")),
+    ],
+)
+def test_a_mapping_reaches_into_lists(read, path, answers):
+    (task,) = read(NESTED, fields={"question": "turns.1.said", "answers": path})
+    assert (task.question, task.answers) == ("Sky?", answers)
+
+
+@pytest.mark.parametrize("path", ["turns.3", "turns.-4", "turns.*.sad", "turns.0.said.0"])
+def test_a_path_that_leads_nowhere_is_refused_with_those_that_do(read, path):
+    with pytest.raises(UserError, match=r"is missing.* answers=turns\.-1\.said \('Blue'\)"):
+        read(NESTED, fields={"question": "turns.1.said", "answers": path})
+
+
+def test_a_refusal_prints_a_mapping_that_works(read):
+    record = {"question": ["Even?", "Why?"], "options": [{"n": 7, "k": "x"}, {"n": 2, "k": "y"}]}
+    record["answer"] = "B"
+    with pytest.raises(UserError, match=r"question=question\.0 \('Even\?'\)"):
+        read(record)
+    with pytest.raises(UserError, match=r"choices=options\.\*\.n"):
+        read(record, fields={"question": "question.0"})
+    (task,) = read(record, fields={"question": "question.0", "choices": "options.*.n"})
+    assert (task.question, task.answers) == ("Even?\nA. 7\nB. 2", ("2",))
+
+
+def test_one_turn_in_a_list_of_turns_is_a_chat_and_several_need_a_mapping(read):
+    turn = [{"role": "user", "content": "Sky?"}]
+    assert read({"question": [turn], "answer": "Blue"})[0].question == "Sky?"
+    with pytest.raises(UserError, match=r"question=question\.0\.0\.content"):
+        read({"question": [turn, turn], "answer": "Blue"})

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from jaxagents.scorers.code import is_code
 from jaxagents.scorers.table import SCORERS, score
 from jaxagents.teams.answers import answer_reward
 from jaxagents.types.errors import UserError
@@ -46,9 +47,18 @@ def expression(rng):
     return task, f"({a}+{6 - a})*({b + 4}-{b})", f"({a}+{6 - a})*({b + 4}+{b})"
 
 
+def query(rng):
+    column, table = rng.sample(WORDS, 2)
+    gold, other = (
+        f"SELECT {column} FROM {table} WHERE n {sign} 3" for sign in rng.sample("<>=", 2)
+    )
+    return Task("q", gold), gold, other
+
+
 CASES = {
     **dict.fromkeys(("em", "contains", "squad_f1", "hotpotqa_f1"), (names, IN_TEXT)),
     "math": (formula, CONCLUDED),
+    "code": (query, ("@", " @;\n", "`@`", "Try this:\n```sql\n@\n```", "<answer>@</answer>")),
     "choice": (option, CONCLUDED),
     "game24": (expression, CONCLUDED),
 }
@@ -101,6 +111,16 @@ def test_no_reply_makes_a_scorer_raise(name):
         (r"\boxed{12}. The answer is 13", "13", 0),
         (r"So \boxed{\text{Even}}", "even", 1),
         (r"\boxed{silent}", "listen", 0),
+        (r"\boxed{\text{Long Walk}}", "The Long Walk", 1),
+        ("125", "0,125", 0),
+        ("0,125", "1/8", 1),
+        (r"\boxed{3{,}5}", "3.5", 1),
+        ("5,3", "3,5", 1),  # With no file to say otherwise, these are two solutions.
+        ("3.5", "3,5", 0),
+        ("所以是42。", "42", 1),
+        ("उत्तर 42।", "42", 1),
+        ("答案是偶数。", "偶数", 1),
+        ("答案是奇数。", "偶数", 0),
     ],
 )
 def test_maths(reply, gold, wanted):
@@ -142,6 +162,16 @@ def test_choice(reply, wanted):
         ("A+", "a+", "A-"),
         ("A", "a.", "the"),
         ("<5", "< 5", ">5"),
+        ("0,125", "0.125", "125"),
+        ("0,250 l", "0.25 l", "250 ml"),
+        ("1.234,5", "1234.5", "12345"),
+        ("-4", "\u20134", "4"),
+        ("O'Hara", "\u201cO\u2019Hara\u201d", "Hara"),
+        ("成都。", "「成都」", "西安"),
+        ("\uff2a\uff32", "JR", "J"),
+        ("दिल्ली", "दिल्ली।", "मुंबई"),
+        ("عمان", "«عمان»؟", "دمشق"),
+        ("qué", "¿Qué?", "cuál"),
     ],
 )
 def test_the_reward_keeps_numbers_and_symbols_apart(metric, gold, right, wrong):
@@ -161,3 +191,71 @@ def test_the_scorer_wins_over_the_layout_and_the_layout_over_the_metric():
     assert [(reward.metric, reward.outcome) for reward in rewards] == [("math", 1), ("em", 0)]
     with pytest.raises(UserError, match="'choice' needs choices"):
         answer_reward(episode, task, scorer="choice")
+
+
+def by_default(reply, gold, **options):
+    return answer_reward(Episode(reply), Task("q", gold), **options).outcome
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold", "wanted"),
+    [
+        ("成都市", "成都", 2 * 3 / (5 + 3)),  # Three characters and two pairs, against two and one.
+        ("奶牛", "牛奶", 2 * 2 / (3 + 3)),
+        ("とうきょう タワー", "とうきょうタワー", 1),
+        ("维生素", "维生素A", 2 * 5 / (5 + 6)),
+    ],
+)
+def test_a_script_with_no_spaces_earns_partial_credit(reply, gold, wanted):
+    assert by_default(reply, gold) == pytest.approx(wanted)
+
+
+def test_an_answer_is_found_inside_a_sentence_with_no_spaces():
+    assert by_default("他住在成都很久了。", "成都", metric="contains") == 1
+    assert by_default("เขาอยู่เชียงใหม่ครับ", "เชียงใหม่", metric="contains") == 1
+    assert by_default("他们都成了。", "成都", metric="contains") == 0
+    assert answer_reward(Episode("成都。"), Task("q", "成都")).parts == {"em": 0, "f1": 0}
+
+
+@pytest.mark.parametrize("reply", ["\uff08\uff22\uff09", "B、成都", "我选成都。", "答案是B。"])
+def test_an_option_is_named_in_any_script(reply):
+    task = Task("q", "成都", info={"choices": ("西安", "成都")})
+    assert SCORERS["choice"](reply, task) == 1
+
+
+CALL = '<tool_call>\n{"name": "%s", "arguments": {"days": 2}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "em"}, {"scorer": "math"}, {"scorer": "code"}])
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (
+            "SELECT x FROM t ORDER BY y",
+            "select x\nfrom t order by y;",
+            "SELECT y FROM t ORDER BY x",
+        ),
+        ("UPDATE t SET c = 'Red'", "update t set c='Red'", "UPDATE t SET c = 'red'"),
+        ("def f(n):\n  return n - 1", "def f(n): return n-1  # less", "def f(n):\n  return -n - 1"),
+        ("if n < m: n = m", "if n<m:\n  n = m", "if m < n: n = m"),
+        ("book(days=2)", "book(days = 2)", "cancel(days=2)"),
+        ("tar -xf box.tar", "```sh\ntar  -xf box.tar\n```", "tar xf box.tar"),
+        ("while (n) { n--; }", "while (n) {\n  n--;\n}", "while (!n) { n--; }"),
+        (CALL % "go", '<tool_call>{"arguments":{"days":2},"name":"go"}</tool_call>', CALL % "pay"),
+    ],
+)
+def test_code_earns_marks_only_for_the_same_code(gold, right, wrong, options):
+    assert [by_default(reply, gold, **options) for reply in (right, wrong, "2", "")] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        *("Select Committee", "global warming", "Mercury (planet)", "Alien: Covenant (2017)"),
+        *("x = 5 metres", "sqrt(2)", r"\cos(x)", "f(x)=2x", "n!=6", "<answer>4</answer>"),
+        "Iron(III) oxide",
+        "Call len(items) to learn how many things there are in the list.",
+    ],
+)
+def test_prose_and_maths_are_not_taken_for_code(gold):
+    assert not is_code(gold)

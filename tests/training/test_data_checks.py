@@ -64,6 +64,12 @@ def test_eval_says_it_too_and_reads_no_further_than_its_limit(file, capsys):
     assert said.index("read the first 2 rows") < said.index("ReachedTheModelError")
 
 
+def test_a_flag_maps_a_field_to_an_item_of_a_list(file, capsys):
+    flags = ["--config.data.fields.question=turns.0", "--config.data.fields.answers=turns.-1"]
+    main(["eval", "direct_answer:demo", "--data", file([{"turns": ["Sky?", "Blue"]}]), *flags])
+    assert "question from 'turns.0'; answers from 'turns.-1'" in capsys.readouterr().err
+
+
 def test_gold_that_its_scorer_rejects_stops_the_run_with_its_row(file, train):
     games = [{"question": [1, 2, 3, 4], "answer": gold} for gold in ("1*2*3*4", "1+2+3+4")]
     with pytest.raises(ja.UserError, match=r"line 2: the gold answer '1\+2\+3\+4'.*'game24'"):

@@ -1,10 +1,11 @@
-"""Tells maths from text by the gold answers themselves, since a column's name may mislead."""
+"""Tells maths, code and text apart by the gold answers, since a column's name may mislead."""
 
 import enum
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from jaxagents.scorers.code import is_code
 from jaxagents.scorers.numbers import as_number
 
 _LATEX = re.compile(
@@ -15,7 +16,7 @@ _LATEX = re.compile(
 )
 _SYMBOLS = re.compile(r"(?:[-+*/^=<>()\[\]{},.%\d\s]|[a-z](?![a-z]{2}))+")
 # Digits with only these between them are dates and phone numbers as often as they are sums.
-_CODE = re.compile(r"[-+/.()\d\s]+")
+_DATE_OR_PHONE = re.compile(r"[-+/.()\d\s]+")
 
 
 class Look(enum.Enum):
@@ -24,24 +25,40 @@ class Look(enum.Enum):
     """A number, or a formula such as 2x+1. In a set of trivia it is a year or a name."""
     MATHS = enum.auto()
     """LaTeX, or an answer that its record marks as maths."""
+    CODE = enum.auto()
+    """Code, a query or a tool call."""
 
 
 def look_of(answers: Sequence[str]) -> Look:
-    if answers and all(_LATEX.search(answer[:1000]) for answer in answers):
+    if answers and all(map(is_code, answers)):
+        return Look.CODE
+    if is_latex(answers):
         return Look.MATHS
     return Look.PLAIN if answers and all(map(_is_plain, answers)) else Look.TEXT
+
+
+def is_latex(answers: Sequence[str]) -> bool:
+    """Returns whether every answer has LaTeX in it."""
+    return bool(answers) and all(_LATEX.search(answer[:1000]) for answer in answers)
 
 
 def _is_plain(answer: str) -> bool:
     if not _SYMBOLS.fullmatch(answer.replace("$", "")) or not re.search(r"\d", answer):
         return False
-    return as_number(answer) is not None or not _CODE.fullmatch(answer)
+    return as_number(answer) is not None or not _DATE_OR_PHONE.fullmatch(answer)
 
 
-def maths_looks(sample: Iterable[Look]) -> set[Look]:
-    """Which answers are maths, in a file whose first answers look like `sample`."""
+def scorers_by_look(sample: Iterable[Look]) -> dict[Look, str]:
+    """Returns the scorer for each look, among rows whose first answers look like `sample`.
+
+    A look that is left out is scored as text.
+    """
     counts = Counter(sample)
     total, formulas = counts.total(), counts[Look.PLAIN] + counts[Look.MATHS]
+    scorers = {Look.MATHS: "math", Look.CODE: "code"}
+    if counts[Look.CODE] > 0.5 * total:
+        return scorers | {Look.TEXT: "code", Look.PLAIN: "code"}
     if counts[Look.MATHS] >= 0.1 * total and formulas >= 0.5 * total:
-        return set(Look)  # A set of maths, whose "yes" and "even" come in a box too.
-    return {Look.PLAIN, Look.MATHS} if formulas >= 0.8 * total else {Look.MATHS}
+        # In a set of maths, "yes" and "even" come in a box too.
+        return scorers | {Look.TEXT: "math", Look.PLAIN: "math"}
+    return scorers | {Look.PLAIN: "math"} if formulas >= 0.8 * total else scorers
