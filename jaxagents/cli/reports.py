@@ -57,7 +57,7 @@ def _report(args: argparse.Namespace) -> None:
 def _compare(args: argparse.Namespace) -> None:
     from jaxagents.cli.studies.runner import Arm, grid, run_all
     from jaxagents.cli.studies.shipped import STUDIES
-    from jaxagents.runs.comparison import as_table, compare, notes_on
+    from jaxagents.runs import comparison
     from jaxagents.runs.report.page import report_file, write_comparison
     from jaxagents.support.progress import print_json, say, show_table
 
@@ -72,12 +72,14 @@ def _compare(args: argparse.Namespace) -> None:
     named = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
     seeds = list(dict.fromkeys(args.seeds))
     arms = run_all(grid(named, varied), seeds, workdir, args.overrides, args.jobs)
-    rows = compare(arms)
+    rows = comparison.compare(arms)
     for row in rows:
         print_json(row)
     page = report_file(workdir)
     write_comparison(arms, page)
-    show_table(as_table(rows))
-    for note in notes_on(rows):
-        say(note)
+    show_table(comparison.runs_as_table(rows))
+    show_table(comparison.as_table(rows))
+    say(comparison.caption(rows))
+    for sentence in (*comparison.notes_on(rows), *comparison.verdicts_of(rows)):
+        say(sentence)
     say(f"Report: {page}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from jaxagents.runs.formats import read_stored
@@ -57,6 +58,20 @@ def known(lines: Iterable[Mapping[str, Any]], name: str) -> list[float]:
     """A metric's values, from the lines that have one."""
     values = (line.get(name) for line in lines)
     return [value for value in values if value is not None and math.isfinite(value)]
+
+
+def compile_seconds(metrics: Sequence[Mapping[str, Any]]) -> float | None:
+    """Returns how much of these steps' time went to compiling, or None if the logs cannot tell.
+
+    If step 1 did not log `time/compile`, the estimate for it is its time beyond the median step's.
+    """
+    logged = sum(known(metrics, "time/compile"))
+    if not metrics or known(metrics[:1], "time/compile"):
+        return logged
+    step_seconds = known(metrics, "time/step")
+    if len(step_seconds) < 2:
+        return None
+    return logged + max(step_seconds[0] - median(step_seconds[1:]), 0)
 
 
 @dataclass
@@ -143,6 +158,42 @@ class LoggedRun:
         """Summed over the steps, and over those of the run that trained its teacher."""
         stage_one = read_json(self.path / "teacher.json")
         return sum(known((stage_one, *self.metrics), metric))
+
+    @property
+    def compile_seconds(self) -> float | None:
+        """The part of `total("time/step")` that went to compiling, or None if it is unknown."""
+        seconds = compile_seconds(self.metrics)
+        teacher = read_json(self.path / "teacher.json")
+        return None if seconds is None else seconds + teacher.get("time/compile", 0)
+
+    @property
+    def logged_compiling(self) -> bool:
+        """Whether `compile_seconds` was measured throughout, and so is no estimate."""
+        starts = (read_json(self.path / "teacher.json"), *self.metrics[:1])
+        return all(known([line], "time/compile") for line in starts if "time/step" in line)
+
+    @cached_property
+    def unfinished(self) -> str:
+        """How far the run has come, such as `step 3 of 20`, or an empty string once it has ended.
+
+        A run ends at `steps`, at `token_budget` or by `eval.patience`, with a last evaluation.
+        """
+        step, budget = len(self.metrics), self.config["token_budget"]
+        tokens = sum(known(self.metrics, "tokens"))
+        if step >= self.config["steps"] or 0 < budget <= tokens or self._has_stalled():
+            is_scored = any(line["step"] == step for line in self.evals)
+            awaits_score = not is_scored and (self.evals or self.config["data"]["eval"])
+            return f"step {step}, before its last evaluation" if awaits_score else ""
+        if budget:
+            return f"step {step}, with {tokens:,} of {budget:,} tokens"
+        return f"step {step} of {self.config['steps']}"
+
+    def _has_stalled(self) -> bool:
+        if not (self.config["eval"]["patience"] and self.scores):
+            return False
+        best_step = self.best_line()["step"]
+        since_best = sum(line["step"] > best_step for line in self.first_set())
+        return since_best >= self.config["eval"]["patience"]
 
     @property
     def peak_gb(self) -> float | None:

@@ -16,7 +16,7 @@ from jaxagents.credit.influence import Estimate, gain_of_the_best, variance_betw
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.resampling import Probe, start_probes
 from jaxagents.rollout.runner import Rollout, roll_out
-from jaxagents.runs.diagnosis import keep, verdict
+from jaxagents.runs.diagnosis import concerns, keep, verdict
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.signs import warnings_so_far
 from jaxagents.support.progress import counting
@@ -180,4 +180,4 @@ def _of_role(role: str, is_trained: bool, trials: Sequence[_Trial]) -> dict[str,
     for name, estimate in estimates.items():
         row[name], row[f"{name}_ci"] = estimate or (None, None)
     row["varied"] = fmean(varied or [0])
-    return row | {"verdict": verdict(row)}
+    return row | {"verdict": verdict(row), "healthy": not concerns(row)}

@@ -4,10 +4,34 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
+
+import jax.monitoring
 
 from jaxagents.learning.learner import Learner
 from jaxagents.rollout.idleness import Idleness
 from jaxagents.support import hosts
+
+_compile_spans: list[tuple[float, float]] = []
+"""The start and the end of each time that JAX traced, lowered or compiled, since the step began."""
+
+
+def _note_compile_span(event: str, duration_secs: float, **details: Any) -> None:
+    if event.startswith("/jax/core/compile/"):
+        end = time.perf_counter()
+        _compile_spans.append((end - duration_secs, end))
+
+
+jax.monitoring.register_event_duration_secs_listener(_note_compile_span)
+
+
+def _compile_seconds(since: float) -> float:
+    """Returns how long anything was compiling. Spans that nest or overlap count once."""
+    seconds, counted_until = 0.0, since
+    for start, end in sorted(_compile_spans):
+        seconds += max(end - max(start, counted_until), 0.0)
+        counted_until = max(counted_until, end)
+    return seconds
 
 
 class StepClock:
@@ -16,6 +40,8 @@ class StepClock:
         self._seconds: dict[str, float] = {}
         self._waits: dict[str, float] = {}
         self._traffic, self._packing = dict(hosts.traffic), self._packed()
+        self._start = time.perf_counter()
+        _compile_spans.clear()
         idleness.take()
 
     @contextmanager
@@ -29,11 +55,13 @@ class StepClock:
         """The learner's are this host's, and the sampler's a mean over the hosts that sample."""
         received, waited = (hosts.traffic[n] - self._traffic[n] for n in ("bytes", "seconds"))
         own = [self._idleness.take(), received, self._packed() - self._packing]
-        idle, all_received, packing = zip(*hosts.share(own), strict=True)
+        own.append(_compile_seconds(self._start))
+        idle, all_received, packing, compiling = zip(*hosts.share(own), strict=True)
         # A host that only learns waits for its episodes by waiting for other hosts.
         for_hosts = self._waits["rollout"] if hosts.index() in samplers else 0.0
         seconds = self._seconds | {
             "packing": max(packing),
+            "compile": max(compiling),
             "learner_idle/rollout": self._seconds["rollout"] - for_hosts,
             "learner_idle/hosts": waited - self._waits["rollout"] + for_hosts,
             **{f"sampler_idle/{on}": fmean(idle[host][on] for host in samplers) for on in idle[0]},

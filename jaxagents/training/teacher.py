@@ -12,6 +12,7 @@ from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.logged import compile_seconds
 from jaxagents.runs.references import Reference
 from jaxagents.support import hosts
 from jaxagents.support.files import writing
@@ -104,6 +105,8 @@ def check_teacher(source: str, step: int | None, setup: Setup, students: Models)
         stored = StoredWeights(Models(folder.checked_models(theirs), theirs), folder, step)
         taken = folder.metrics_until(step)
         record |= {cost: sum(line[cost] for line in taken) for cost in ("tokens", "time/step")}
+        if (compiling := compile_seconds(taken)) is not None:
+            record["time/compile"] = compiling
     model = Model(stored.models.main.folder if stored else find_model(source), config, key=None)
     for key in sorted(setup.method.students()):
         if not model.chat.vocabulary.agrees_with(students[key].chat.vocabulary):

@@ -150,7 +150,7 @@ class TrainedTeam:
         if self._folder is None:
             return None
         self._folder.fetch_logs()
-        page = html.escape(render([self._folder.path]))
+        page = html.escape(render(self._folder.path))
         style = "width: 100%; height: 720px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 

@@ -60,7 +60,7 @@ def test_an_untrained_teams_shares_of_the_variance_are_found():
     for row, influence, headroom in ((a, 2 / 3, 2 * 7 / 16), (b, 1 / 3, 7 / 16)):
         assert abs(row["influence"] - influence) < 1.5 * row["influence_ci"] < 0.2
         assert abs(row["headroom"] - headroom) < 1.5 * row["headroom_ci"] < 0.2
-        assert (row["contribution"], row["verdict"]) == (None, "")
+        assert (row["contribution"], row["healthy"]) == (None, True)
 
 
 @pytest.mark.slow
@@ -69,13 +69,13 @@ def test_an_ignored_role_is_told_from_a_decisive_one(tmp_path, capsys):
     assert (adviser["influence"], adviser["headroom"]) == (0, 0)
     assert "no influence" in adviser["verdict"]
     assert abs(chooser["influence"] - 1) < 1.5 * chooser["influence_ci"]
-    assert chooser["verdict"] == ""
+    assert chooser["verdict"].startswith("It can learn")
 
     ja.train(config(), tmp_path)
     found = ja.diagnose(tmp_path, data=TASKS[70:])
     adviser, chooser = by_role(found).values()
     assert (adviser["contribution"], "learned nothing" in adviser["verdict"]) == (0, True)
-    assert (chooser["contribution"] > 0.4, chooser["verdict"]) == (True, "")
+    assert (chooser["contribution"] > 0.4, chooser["healthy"]) == (True, True)
     assert main(["report", str(tmp_path)]) == 0
     assert adviser["verdict"] in (tmp_path / "report.html").read_text()
 
@@ -114,13 +114,13 @@ def test_a_part_that_stays_at_zero_is_named_only_if_the_score_rises():
 
 
 @pytest.mark.slow
-def test_a_healthy_run_gets_no_warning_and_no_verdict(tmp_path, capsys):
+def test_a_healthy_run_gets_no_warning_and_no_concern(tmp_path, capsys):
     own = ["--config.mesh.fsdp=1"]
     assert main(["train", "selfplay:demo", f"--workdir={tmp_path}", "--config.steps=15", *own]) == 0
     assert main(["diagnose", str(tmp_path), "--tasks", "40", "--replies", "2", *own]) == 0
     out, said = capsys.readouterr()
     assert "Warning" not in said
-    assert [row["verdict"] for row in json.loads(out.splitlines()[-1])["roles"]] == ["", ""]
+    assert [row["healthy"] for row in json.loads(out.splitlines()[-1])["roles"]] == [True, True]
     assert "Contribution" in said
     assert "training tasks of world:nim/train" in (tmp_path / "report.html").read_text()
 
@@ -132,4 +132,4 @@ def test_the_first_demo_ends_well_and_every_role_has_a_part_in_it(tmp_path, caps
     assert first["score"] < 0.3 < 0.85 < last["score"]
     assert "Warning" not in capsys.readouterr().err
     roles = ja.diagnose(tmp_path, data="world:test", replies=2)["roles"]
-    assert [(row["contribution"] > 0.1, row["verdict"]) for row in roles] == [(True, "")] * 3
+    assert [(row["contribution"] > 0.1, row["healthy"]) for row in roles] == [(True, True)] * 3

@@ -138,6 +138,26 @@ def test_idle_time_is_put_down_to_its_cause():
     assert "lag" not in metrics
 
 
+def test_a_step_logs_how_long_it_compiled_and_counts_nested_spans_once():
+    def slow_to_trace(x):
+        time.sleep(0.3)
+        return x
+
+    async def compiling_once(team, task):
+        if fresh:
+            fresh.pop()(1.0)
+        return "2" + (await team.ask("second", task.question, choices=["4", "5", "6"])).text
+
+    fresh = []
+    trainer = ja.Trainer.from_recipe(config(0, team=compiling_once))
+    for _ in range(2):  # These compile the sampler and the update.
+        trainer.take_step()
+    fresh.append(jax.jit(lambda x: jax.jit(lambda y: jax.jit(slow_to_trace)(y))(x)))
+    nested = trainer.take_step().metrics
+    assert 0.3 <= nested["time/compile"] <= nested["time/rollout"]
+    assert trainer.take_step().metrics["time/compile"] == 0
+
+
 @pytest.mark.parametrize(
     ("mesh", "cause"),
     [

@@ -35,18 +35,18 @@ def warnings_of(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     for name in sorted({name for line in metrics[:span] for name in line}):
         owner, _, kind = name.rpartition("/")
         trained = any(known(metrics[:span], f"{owner}/{n}") for n in ("reward", "trained_tokens"))
-        if (
-            owner.startswith("roles/")
-            and kind in _SIGNS
-            and trained
-            and not (solved and kind in ("entropy", "kl"))
-        ):
+        if owner.startswith("roles/") and kind in _SIGNS and trained:
             early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
             if not math.isnan(early + late) and _SIGNS[kind][0](early, late):
                 found.append(
                     f"{owner.removeprefix('roles/')}: {kind.replace('_', ' ')} went from "
                     f"{early:.2f} to {late:.2f}, so {_SIGNS[kind][1]}."
                 )
+                if solved and kind in ("entropy", "kl"):
+                    found[-1] += (
+                        f" The reward has risen to {mean('reward', metrics[-span:]):.2f}, so this "
+                        "may only mean that it has learned its job."
+                    )
     rewards = [mean("reward", metrics[n : n + span]) for n in range(0, len(metrics), span)]
     best = max(filter(math.isfinite, rewards), default=0)
     late = mean("reward", metrics[-span:])

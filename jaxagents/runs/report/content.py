@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
-from jaxagents.runs import diagnosis
-from jaxagents.runs.comparison import Arms, as_table, compare, notes_on
+from jaxagents.runs import comparison, diagnosis
+from jaxagents.runs.comparison import Arms
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.report.collapse import warnings_of
@@ -24,7 +24,7 @@ from jaxagents.runs.report.curves import (
     pooled_score,
     spread,
 )
-from jaxagents.runs.report.idle import idle_time
+from jaxagents.runs.report.idle import compiled, idle_time
 from jaxagents.runs.signs import warnings_so_far
 from jaxagents.support.files import read_lines
 
@@ -37,6 +37,12 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
     metrics, path, trees = run.metrics, run.path.resolve(), _trees(run.files("episodes"))
     names = dict.fromkeys(name for line in metrics for name in line if name != "step")
     found = diagnosis.kept(run.path)
+    # Compiling would dwarf every other time, so it is shown apart, and its steps are gaps.
+    steady = [{"step": line["step"]} if compiled(line) else line for line in metrics]
+    curves = {}
+    for name in names:
+        is_a_phase = name.startswith("time/") and name != "time/compile"
+        curves[name] = metric_curve(steady if is_a_phase else metrics, name, len(metrics))
     # Every arm of a comparison has a `seed-0`.
     is_seed = re.fullmatch(r"seed[-_]?\d+", path.name)
     return {
@@ -45,12 +51,18 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
         "settings": _against_defaults(run.config),
         "steps": len(metrics),
         "seconds": run.total("time/step"),
+        "unfinished": run.unfinished,
+        "compiling": {
+            "seconds": run.compile_seconds,
+            "wasLogged": run.logged_compiling,
+            "steps": [line["step"] for line in metrics if compiled(line)],
+        },
         "tokens": run.total("tokens"),
         "warnings": _notices(run),
         "edits": run.edits,
-        "curves": {name: metric_curve(metrics, name, len(metrics)) for name in names},
+        "curves": curves,
         "warmStart": _warm_start(read_lines(run.path / "warm_start.jsonl")),
-        "idle": idle_time(metrics),
+        "idle": idle_time(steady),
         "scores": _scores(run),
         "diagnosis": found and [diagnosis.caption(found), diagnosis.as_table(found)],
         "trees": trees,
@@ -63,9 +75,11 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def of_arms(arms: Arms) -> dict[str, Any]:
+def of_arms(arms: Arms, links: Sequence[str]) -> dict[str, Any]:
+    """Returns the data of a comparison's page. `links` lead to the runs' pages, arm by arm."""
     named = [(name, run) for name, same in arms.items() for run in same]
-    rows = compare(arms)
+    rows = comparison.compare(arms)
+    measures = {comparison.measure_of(row["sets"]) for row in rows if row["sets"]}
     notices = [
         f"{name}, seed {run.config['seed']}: {text}"
         for name, run in named
@@ -73,14 +87,23 @@ def of_arms(arms: Arms) -> dict[str, Any]:
     ]
     return {
         "title": " vs ".join(arms),
-        "table": as_table(rows),
+        "verdicts": comparison.verdicts_of(rows),
+        "table": comparison.as_table(rows),
+        "caption": comparison.caption(rows),
+        "measure": measures.pop() if len(measures) == 1 else "",
+        "runs": comparison.runs_as_table(rows),
+        "links": links,
         "settings": _between_arms(arms),
-        "warnings": [*notices, *notes_on(rows)],
+        "warnings": [*notices, *comparison.notes_on(rows)],
         "edits": sorted({step for _, run in named for step in run.edits}),
-        "arms": {
-            name: {"score": pooled_score(same), "reward": pooled_reward(same)}
-            for name, same in arms.items()
-        },
+        "arms": [
+            {
+                "name": row["arm"] if row["finished"] else f"{row['arm']} (unfinished)",
+                "score": pooled_score(runs),
+                "reward": pooled_reward(runs),
+            }
+            for row, runs in zip(rows, arms.values(), strict=True)
+        ],
     }
 
 

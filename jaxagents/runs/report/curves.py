@@ -33,14 +33,14 @@ def metric_curve(metrics: Sequence[Mapping[str, Any]], name: str, longest: int) 
     for start in range(0, len(metrics), span):
         lines = metrics[start : start + span]
         first, last, values = lines[0]["step"], lines[-1]["step"], known(lines, name)
-        mean = float(f"{fmean(values):.4g}") if values else None
+        mean = fmean(values) if values else None
         points.append(Point(last, mean, None, f"mean of steps {first} to {last}" * (first < last)))
     return points
 
 
 def pooled_reward(runs: Sequence[LoggedRun]) -> list[Point]:
     longest = max(len(run.metrics) for run in runs)
-    return _pooled([metric_curve(run.metrics, "reward", longest) for run in runs])
+    return _pooled([metric_curve(run.metrics, "reward", longest) for run in runs], runs)
 
 
 def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
@@ -56,7 +56,7 @@ def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
         for step in steps:
             lines_at[step] += [lines[step] for lines in sets]
     points = []
-    for point in spread(_pooled(curves), POINTS):
+    for point in spread(_pooled(curves, runs), POINTS):
         notes = filter(None, (point.mean_of, lost_note(lines_at[point.step])))
         points.append(point._replace(mean_of=", ".join(notes)))
     return points
@@ -68,8 +68,8 @@ def lost_note(lines: Sequence[Mapping[str, Any]]) -> str:
     return f"{lost} episodes lost" if lost else ""
 
 
-def _pooled(curves: Sequence[Sequence[Point]]) -> list[Point]:
-    """The mean and interval at each step that every seed has, and at their ends."""
+def _pooled(curves: Sequence[Sequence[Point]], runs: Sequence[LoggedRun]) -> list[Point]:
+    """The mean and interval at each step that every seed has, and at the ends of finished ones."""
 
     def pool(points: Sequence[Point], note: str) -> Point:
         values = [point.value for point in points if point.value is not None]
@@ -80,7 +80,8 @@ def _pooled(curves: Sequence[Sequence[Point]]) -> list[Point]:
     by_step = [{point.step: point for point in curve} for curve in curves]
     steps = sorted(set.intersection(*map(set, by_step)))
     points = [pool([one[step] for one in by_step], by_step[0][step].mean_of) for step in steps]
-    if steps and len(set(map(max, by_step))) > 1:  # A budget of tokens ends each at its own step.
+    # A budget of tokens ends each at its own step.
+    if steps and len(set(map(max, by_step))) > 1 and not any(run.unfinished for run in runs):
         ends = pool([curve[-1] for curve in curves], "each at its last step")
         points += [ends] * (ends.step > steps[-1])
     return points

@@ -5,6 +5,16 @@ from typing import Any
 
 from jaxagents.runs.logged import known
 
+_NEGLIGIBLE_COMPILING = 0.02
+"""A step counts as one that compiled if more than this share of its time went to that."""
+
+
+def compiled(line: Mapping[str, Any]) -> bool:
+    """Returns whether a step spent time on compiling. If that was not logged, step 1 did."""
+    if line.get("time/compile") is None:
+        return line["step"] == 1
+    return line["time/compile"] > _NEGLIGIBLE_COMPILING * line["time/step"]
+
 
 def idle_time(metrics: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """For each side that logged any: the seconds by cause, and those of the same steps in all."""

@@ -10,15 +10,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from jaxagents.runs.comparison import Arms, pool_seeds
-from jaxagents.runs.logged import find_runs
+from jaxagents.runs.logged import LoggedRun, find_runs
 from jaxagents.runs.report.content import of_arms, of_run
 from jaxagents.support.files import write_text
 from jaxagents.support.secrets import masked
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("elements", "pickers", "charts", "tree", "explorer", "idle", "page")
+_SCRIPTS = ("elements", "address", "charts", "tree", "explorer", "idle", "page")
 _OPENING = (
     '<!doctype html><html lang="en"><meta charset="utf-8">'
     '<meta name="viewport" content="width=device-width">'
@@ -29,11 +30,30 @@ _OPENING = (
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
-    write_text(out, render(paths))
+    """Writes the page of the one run in these folders, or a comparison if they hold several."""
+    runs = find_runs(paths)
+    if len(runs) == 1:
+        write_text(out, _page(of_run(runs[0])))
+    else:
+        write_comparison(pool_seeds(runs), out)
 
 
 def write_comparison(arms: Arms, out: Path) -> None:
-    write_text(out, _page(of_arms(arms)))
+    """Writes a comparison's page, and a page for each of its runs in the folder `STEM-runs`.
+
+    A run's own `report.html` would not do. It may be stale, in a bucket or not ours to write, and
+    it could link back to only one comparison.
+    """
+    links = []
+    for number, run in enumerate(itertools.chain(*arms.values()), 1):
+        file = report_file(out.with_name(f"{out.stem}-runs"), f"run-{number}")
+        write_text(file, _page(of_run(run) | {"comparison": _link(Path("..", out.name))}))
+        links.append(_link(file.relative_to(out.parent)))
+    write_text(out, _page(of_arms(arms, links)))
+
+
+def _link(relative: Path) -> str:
+    return quote(os.fsencode(relative))
 
 
 def may_replace(file: Path) -> bool:
@@ -51,9 +71,9 @@ def report_file(folder: Path, name: str = "report") -> Path:
     return next(filter(may_replace, files))
 
 
-def render(paths: Sequence[Path]) -> str:
-    runs = find_runs(paths)
-    return _page(of_run(runs[0]) if len(runs) == 1 else of_arms(pool_seeds(runs)))
+def render(folder: Path) -> str:
+    """Returns the HTML of a run's page."""
+    return _page(of_run(LoggedRun(folder)))
 
 
 def _page(data: dict[str, Any]) -> str:

@@ -24,7 +24,7 @@ function shadedReply(call, scale) {
   return call.tokens.map((token, n) => {
     const value = Array.isArray(call.advantage) ? call.advantage[n] : call.advantage;
     const ink = value > 0 ? "42,157,90" : "220,70,60", strength = Math.min(Math.abs(value) / scale, 1);
-    const title = `advantage ${signed(value)}, log-prob ${short(call.log_probs[n])}`;
+    const title = `advantage ${signed(value)}, log-prob ${call.log_probs[n]}`;  // It was rounded when it was saved.
     return [el("span", { title, style: `background:rgba(${ink},${0.4 * strength})` }, token), gap];
   });
 }
@@ -46,9 +46,9 @@ function promptNode(tree, call) {
   return node;
 }
 
-function groupButton({ number, size, mark }) {
-  return el("button", { class: "group", value: number, "aria-pressed": false, click: mark },
-    `group ${number}: ${counted(size, "saved call")}`);
+function groupButton({ number, saved, visible, mark }) {
+  const size = visible < saved ? `${visible} of ${saved} saved calls shown` : counted(saved, "saved call");
+  return el("button", { class: "group", value: number, "aria-pressed": false, click: mark }, `group ${number}: ${size}`);
 }
 
 function callNode(tree, { call, local }, scales, groups) {

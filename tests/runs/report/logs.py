@@ -8,8 +8,9 @@ from jaxagents.support.files import write_lines, write_text
 
 
 def write_run(folder, steps, evals=(), config=None, **metrics):
-    """Each metric is a function of the step."""
-    stored = {"format": FORMAT, "id": None, "inputs": {}, "config": with_defaults(config or {})}
+    """Each metric is a function of the step. The run has finished, unless `config` says not."""
+    config = {"steps": steps} | (config or {})
+    stored = {"format": FORMAT, "id": None, "inputs": {}, "config": with_defaults(config)}
     write_text(folder / "config.json", json.dumps(stored))
     write_lines(folder / "evals.jsonl", evals)
     metrics = {"step": int, "reward": lambda n: n / 1000, "tokens": lambda n: 5} | metrics

@@ -56,15 +56,44 @@ def test_a_role_can_be_shown_alone_on_an_axis_of_its_own(tmp_path, page, show):
     show()
     chart = chart_of(page, "Entropy")
     top = chart.locator("text.y").last
-    expect(top).to_have_text("4")
+    expect(top).to_have_text("6")
     _, big, twin = (
         one.get_attribute("stroke-dasharray") for one in chart.locator("polyline").all()
     )
     assert big != twin
-    for expected in ("0.1", "4"):
+    for expected in ("0.1", "6"):
         chart.get_by_role("button", name="small").click()
         expect(top).to_have_text(expected)
     page.select_option("#role", "small")
     page.reload()
     expect(top).to_have_text("0.1")
     assert legend(chart)[1:] == ["small 0.01"]
+
+
+def test_a_value_is_rounded_once_and_a_count_not_at_all(tmp_path, page, show):
+    counts = {"tokens/prompt": lambda n: 1_234_567, "tokens/decoded": lambda n: 1664}
+    seconds = {"time/step": lambda n: 2.03, "time/compile": lambda n: 0}
+    write_run(
+        tmp_path / "run", 2, reward=lambda n: 0.51152, tokens=lambda n: 6173, **counts, **seconds
+    )
+    show()
+    assert legend(chart_of(page, "Training reward"))[1:] == ["reward 0.512"]
+    assert legend(chart_of(page, "Tokens"))[1:] == ["prompt 1,234,567", "decoded 1,664"]
+    assert page.locator("#summary").inner_text().endswith("2 steps · 12,346 tokens · 4.06 s")
+
+
+def test_no_two_lines_share_a_colour(tmp_path, page, show):
+    names = [f"roles/{n}/entropy" for n in range(11)] + [f"reward/{n}" for n in range(30)]
+    write_run(tmp_path / "run", 2, **dict.fromkeys(names, float))
+    show()
+    for title, count in (("Entropy", 11), ("Parts of the reward", 30)):
+        lines = chart_of(page, title).locator("polyline")
+        strokes = lines.evaluate_all("(lines) => lines.map((n) => getComputedStyle(n).stroke)")
+        assert len(set(strokes)) == count
+
+
+def test_an_axis_holds_values_of_either_sign_and_a_line_of_zeros(tmp_path, page, show):
+    write_run(tmp_path / "run", 3, reward=lambda n: -0.3 * n, failed=lambda n: 0)
+    show()
+    for title, ticks in (("Training reward", ["-1", "-0.5", "0"]), ("failed", ["0", "0.5", "1"])):
+        assert chart_of(page, title).locator("text.y").all_text_contents() == ticks

@@ -1,7 +1,9 @@
+import pytest
+
 from tests.runs.report.logs import write_run
 from tests.runs.report.test_charts import chart_of, legend
 
-PHASES = {"time/step": lambda n: 20, "time/rollout": lambda n: 12}
+PHASES = {"time/step": lambda n: 20, "time/rollout": lambda n: 12, "time/compile": lambda n: 0}
 IDLE = {
     "time/sampler_idle/tools": lambda n: 2,
     "time/sampler_idle/teams": lambda n: 0.1,
@@ -51,7 +53,54 @@ def test_shares_count_only_the_steps_that_logged_idle_time(tmp_path, page, show)
     assert chart_of(page, "Lag").count() == 0
 
 
-def test_a_run_that_logged_none_has_no_such_part(tmp_path, page, show):
+def test_a_run_that_logged_none_shows_no_idle_time(tmp_path, page, show):
     write_run(tmp_path / "run", 10, **PHASES)
     show()
-    assert page.locator("h2").all_inner_texts()[-2:] == ["The step", "Settings"]
+    assert totals(page) == []
+
+
+def compiling_at(*steps, logged):
+    """Steps take 1 s, with a wait of 0.1 s for weights. Those that compile take 42 s more."""
+
+    def extra(step):
+        return 42 if step in steps else 0
+
+    return {
+        "time/step": lambda n: 1 + extra(n),
+        "time/update": lambda n: 0.1 + extra(n),
+        "time/sampler_idle/update": lambda n: 0.1 + extra(n),
+        "time/sampler_idle/tools": lambda n: 0.5,
+        "time/compile": lambda n: extra(n) if logged else None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("steps", "logged", "title", "left_out"),
+    [
+        ((1,), True, "Compiling took 42 s of 48 s", "step 1,"),
+        ((1, 4), True, "Compiling took 84 s of 90 s", "steps 1, 4,"),
+        ((1,), False, "Compiling took about 42 s of 48 s", "step 1,"),
+    ],
+)
+def test_compiling_is_shown_apart_from_the_waits(
+    steps, logged, title, left_out, tmp_path, page, show
+):
+    write_run(tmp_path / "run", 6, **compiling_at(*steps, logged=logged))
+    show()
+    assert page.locator("#compiling h3").inner_text() == title
+    explanation = page.locator("#compiling .faint").inner_text()
+    assert f"leave out {left_out}" in explanation
+    assert ("did not log it" in explanation) == (not logged)
+    waits = [row.split("\t") for row in page.locator("#sampler-idle tbody tr").all_inner_texts()]
+    assert [(name, share) for name, _, share in waits] == [
+        ("tools", "50.0%"),
+        ("new weights", "10.0%"),
+    ]
+    assert chart_of(page, "Seconds in each phase").locator("text.y").last.text_content() == "0.1"
+
+
+def test_one_step_that_did_not_log_its_compiling_gives_no_figure(tmp_path, page, show):
+    write_run(tmp_path / "run", 1, **compiling_at(1, logged=False))
+    show()
+    assert page.locator("#compiling h3").inner_text() == "The time of compiling is unknown"
+    assert totals(page) == []

@@ -8,11 +8,12 @@ from playwright.sync_api import expect
 
 import jaxagents
 from jaxagents.cli import main
+from jaxagents.runs import diagnosis
 from jaxagents.runs.comparison import compare, pool_seeds
 from jaxagents.runs.logged import find_runs
 from jaxagents.runs.report.collapse import warnings_of
 from jaxagents.runs.report.page import render
-from jaxagents.support.files import read_lines, write_lines
+from jaxagents.support.files import read_lines, write_lines, write_text
 from tests.runs.report.logs import score, write_run
 
 ATTACK = "</script><img src=x onerror=\"document.title='owned'\"><!--"
@@ -86,7 +87,7 @@ def test_seeds_are_pooled_and_differences_are_paired(tmp_path, page):
 def test_a_comparison_uses_only_scores_that_were_taken_alike(tmp_path, page, show):
     rescored = [score(0, 0.1), score(0, 0.6, way="new"), score(2, 0.7, way="new", seen=True)]
     write_run(tmp_path / "a", 2, rescored, code_changed=lambda n: n - 1, tokens=lambda n: None)
-    write_run(tmp_path / "b", 2, [score(0, 0.1), score(2, 0.9, way="other")], {"steps": 2})
+    write_run(tmp_path / "b", 2, [score(0, 0.1), score(2, 0.9, way="other")])
     a, b = compare(pool_seeds(find_runs([tmp_path])))
     assert (a["start"], a["gain"], a["tokens"]) == (0.6, pytest.approx(0.1), 0)
     assert (b["start"], b["gain"], b["versus_first"]) == (None, None, None)
@@ -123,14 +124,14 @@ def test_the_settings_and_the_tab_tell_runs_apart(tmp_path, page, show):
     show()
     assert page.title() == "<i>arm/seed-1 - jaxagents"
     cells = page.locator("#settings td").all_inner_texts()
-    assert cells == ["seed", "1", "0", "team_options.style", ATTACK, ""]
+    assert cells == ["seed", "1", "0", "steps", "0", "100", "team_options.style", ATTACK, ""]
     page.get_by_role("button", name="Settings").click()
     expect(page.locator("#settings")).to_be_in_viewport()
 
 
 def test_a_long_runs_report_stays_small(tmp_path):
     write_run(tmp_path / "run", 10_000, reward=lambda n: n / 10_000, loss=lambda n: float("nan"))
-    embedded = re.search('id="data">(.*?)</script>', render([tmp_path / "run"]))[1]
+    embedded = re.search('id="data">(.*?)</script>', render(tmp_path / "run"))[1]
     curve = json.loads(html.unescape(embedded), parse_constant=pytest.fail)["curves"]["reward"]
     assert (len(curve), curve[-1][:2]) == (250, [10_000, pytest.approx(0.998, abs=1e-3)])
 
@@ -145,12 +146,50 @@ def test_collapse_is_named_and_a_healthy_run_is_left_alone():
     assert warning.startswith("a: entropy went from 0.82 to 0.01")
 
 
-def test_a_team_that_has_solved_its_tasks_may_stray_from_its_reference():
-    def run(end):
-        role = {"roles/a/reward": 0}
-        return [role | {"reward": min(n / 20, end), "roles/a/kl": n / 10} for n in range(50)]
+@pytest.mark.parametrize(
+    ("reward", "excuse"),
+    [
+        (0.5, ""),
+        (0.95, " The reward has risen to 0.95, so this may only mean that it has learned its job."),
+    ],
+)
+def test_a_high_kl_is_named_whatever_the_reward(reward, excuse, tmp_path, page, show):
+    role = {"roles/a/reward": lambda n: 0, "roles/a/kl": lambda n: 0.02 if n < 20 else 2.7}
+    write_run(tmp_path / "run", 50, reward=lambda n: min(n / 20, reward), **role)
+    show()
+    warning = "a: kl went from 0.02 to 2.70, so it has moved far from its reference."
+    assert page.locator(".warning").all_inner_texts() == [warning + excuse]
 
-    assert [len(warnings_of(run(end))) for end in (0.5, 1)] == [1, 0]
+
+def test_each_role_has_a_verdict_and_an_estimate_that_says_nothing_is_unknown(tmp_path, page, show):
+    def role(name, influence, half, contribution=None, trained=True, varied=1):
+        measures = {"influence": influence, "influence_ci": half, "headroom": 0.01}
+        measures |= {"headroom_ci": 0.02, "contribution": contribution, "contribution_ci": 0.03}
+        return {"role": name, "trained": trained, "tasks": 9, "varied": varied, **measures}
+
+    roles = [
+        role("learned", 1.6, 2.3, contribution=0.6),
+        role("able", 0.4, 0.1),
+        role("decisive", 1.2, 0.5, trained=False),
+        role("ignored", -0.02, 0.05, contribution=0),
+        role("fixed", None, None, trained=False, varied=0),
+    ]
+    stored = {"format": 1, "step": 2, "tasks": 9, "data": ["d"], "training_questions": False}
+    stored |= {"score": 0.9, "roles": [row | {"verdict": ""} for row in roles]}
+    write_text(write_run(tmp_path / "run", 2) / diagnosis.FILE, json.dumps(stored))
+    show()
+    rows = [row.split("\t") for row in page.locator("#diagnosis tbody tr").all_inner_texts()]
+    assert [(row[1], row[3], row[4].split(":")[0]) for row in rows] == [
+        ("unknown", "0.600 ± 0.030", "It has learned"),
+        ("0.400 ± 0.100", "not measured", "It can learn"),
+        ("at least 0.700", "not measured", "It is frozen, and what it says changes the outcome."),
+        (
+            "at most 0.030",
+            "0.000 ± 0.030",
+            "It has learned nothing that shows. It has no influence",
+        ),
+        ("unknown", "not measured", "It is frozen, and always gives the same reply."),
+    ]
 
 
 def test_steps_with_no_value_neither_raise_a_warning_nor_hide_one():

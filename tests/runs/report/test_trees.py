@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -32,14 +34,14 @@ def test_pickers_agree_with_the_page_after_back_a_reload_or_an_edited_address(pa
 
     page.select_option("#step", "3")
     page.select_option("#question", "1")
-    assert page.url.endswith("#step=3&question=1")
+    assert {"step=3", "question=1"} <= set(page.url.split("#")[1].split("&"))
     (tmp_path / "other.html").write_text('<link rel="icon" href="data:,">')
     page.goto((tmp_path / "other.html").as_uri())
     page.go_back()
     assert_shows("3", "1")
     page.reload()
     assert_shows("3", "1")
-    page.goto(page.url.replace("step=3&question=1", "step=1&question=absent"))
+    page.goto(page.url.split("#")[0] + "#step=1")
     assert_shows("1", "2")
 
 
@@ -71,6 +73,68 @@ def test_numbers_are_labelled_and_a_groups_members_are_marked_across_trees(page)
     assert marked.all_inner_texts() == ["lead", "lead"]
     page.get_by_role("button", name="group 2").first.click()
     assert marked.all_inner_texts() == ["planner", "planner"]
+
+
+def test_a_groups_button_counts_the_calls_that_a_filter_leaves(page):
+    page.select_option("#outcome", "failed")
+    page.get_by_role("button", name="group 2: 1 of 2 saved calls shown").click()
+    assert page.locator(".call:has([aria-pressed=true])").count() == 1
+    page.get_by_role("button", name="group 1: 2 saved calls").click()
+    assert page.locator(".call:has([aria-pressed=true])").count() == 2
+
+
+def open_afresh(page, address):
+    page.goto("about:blank")
+    page.goto(address)
+
+
+def test_a_copied_address_opens_the_same_section_step_and_tree(page):
+    page.locator(".tree > summary").nth(1).click()
+    assert page.url.endswith("#section=credit&step=2&outcome=all&tree=2")
+    open_afresh(page, page.url)
+    assert page.locator(".tree[open] > summary b").all_inner_texts() == ["second"]
+    expect(page.locator(".tree[open] > summary")).to_be_focused()
+    assert page.locator(".tree[open]").bounding_box()["y"] == pytest.approx(0, abs=1)
+
+    page.select_option("#step", "3")
+    assert "tree" not in page.url.split("#")[1]
+    assert page.locator(".tree[open] > summary b").all_inner_texts() == ["first of 3"]
+
+
+def test_the_address_follows_a_reader_who_only_scrolls(page):
+    page.set_viewport_size({"width": 1000, "height": 400})
+    page.locator(".tree .call").nth(2).evaluate("(node) => node.scrollIntoView()")
+    expect(page).to_have_url(re.compile("#section=credit&step=2&outcome=all&tree=1$"))
+    page.locator(".question").evaluate("(node) => node.scrollIntoView()")
+    expect(page).to_have_url(re.compile("section=before-after(?!.*tree)"))
+    open_afresh(page, page.url)
+    expect(page.get_by_role("heading", name="Before and after")).to_be_in_viewport()
+    expect(page.locator("h1")).not_to_be_in_viewport()
+
+
+@pytest.mark.parametrize(
+    ("address", "asked", "instead"),
+    [
+        ("section=credit&step=99&tree=2", "step 99", " It shows step 2."),
+        ("question=<b>7", "question <b>7", " It shows question 2."),
+        ("section=credit&tree=9", "tree 9", ""),
+        ("section=gone", "section gone", ""),
+    ],
+)
+def test_what_the_address_names_in_vain_is_announced(page, address, asked, instead):
+    open_afresh(page, f"{page.url}#{address}")
+    notice = page.locator(".warning")
+    expect(notice).to_have_text(
+        f"The address asks for {asked}, which this page does not have.{instead}"
+    )
+    expect(notice).to_be_in_viewport()
+
+
+def test_tab_goes_on_inside_the_section_whose_button_was_pressed(page):
+    for name, control in (("Before and after", "#question"), ("Who got the credit", "#step")):
+        page.get_by_role("button", name=name).press("Enter")
+        page.keyboard.press("Tab")
+        expect(page.locator(control)).to_be_focused()
 
 
 @pytest.mark.parametrize("width", [320, 500, 1000])
