@@ -11,7 +11,7 @@ from jaxagents.types.tree import Call, Episode, Reply, Reward, Task, Tree
 
 
 class Scripted:
-    """Replies with `script(prompt text, rng)`. The default is a number that the seed decides."""
+    """Replies with `script(prompt text, rng)`, as text or ids. By default it is a random number."""
 
     def __init__(self, vocabulary, script=None):
         self.vocabulary = vocabulary
@@ -46,7 +46,8 @@ class Scripted:
                 ids.append(rng.choice(allowed))
         else:
             text = self.script(self.vocabulary.decode(request.prompt), rng)
-            ids = [*self.vocabulary.encode(text), self.vocabulary.stop_ids[0]]
+            said = self.vocabulary.encode(text) if isinstance(text, str) else text
+            ids = [*said, self.vocabulary.stop_ids[0]]
         self.counts.update(prompt=len(request.prompt), decoded=len(ids))
         return Completion(ids, [-1.0] * len(ids), [1.0] * len(ids))
 

@@ -83,20 +83,3 @@ def _content(message: Record) -> str:
             raise message.error(field, f"holds a part of type {part.get('type')!r}, and not text")
     texts = (part["text"] if isinstance(part, dict) else part for part in parts)
     return "\n".join(message.as_text(field, text) for text in texts).strip()
-
-
-def read_conversation(record: Record) -> tuple[str, list[dict[str, Any]], list[Any]]:
-    """A demonstration: the team's role that it is for, all of its messages, and any tools."""
-    if not (field := record.first(CHATS)):
-        raise record.missing(CHATS[0])
-    value = record.structure(field)
-    if not isinstance(value, list) or None in (roles := list(map(_role_of, value))):
-        raise record.error(field, "is not a list of messages")
-    messages: list[dict[str, Any]] = []
-    for role, given in zip(roles, value, strict=True):
-        turn = Record(f"{record.where}, in {field!r}", given)
-        more = {key: given[key] for key in ("tool_calls", "tool_call_id", "name") if given.get(key)}
-        has_text = turn.first(_CONTENT) or "tool_calls" not in more
-        messages.append({"role": role, "content": _content(turn) if has_text else "", **more})
-    tools = record.structure("tools") if record.first(("tools",)) else []
-    return record.text(record.first(("role",))), messages, tools

@@ -12,6 +12,8 @@ from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.text.grammar import grammar_of
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.replies import stop_length
+from jaxagents.text.thoughts import Thought
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, BadParameter
 
@@ -42,7 +44,10 @@ def request_for(
         raise BadParameter("temperature", f"must be above zero, as {name!r} is being trained")
     tools, schema = _checked_tools(options.tools), _checked_schema(options.schema)
     offered, required = _chosen(tools, options.tool_choice)
-    prompt = config.prompt(name, parts, options.prefix, renderer, tools)
+    prompt = config.prompt(
+        name, parts, options.prefix, renderer, tools, answers_at_once=options.choices is not None
+    )
+    template = prompt.framing.template
     budget, choices, grammar = (
         int(min(options.max_tokens or role.max_tokens, role.max_tokens)),
         None,
@@ -55,16 +60,16 @@ def request_for(
         if needed > budget:
             raise ActionError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
         budget = needed
-    thinks = prompt.thinks and not choices
+    thinks = prompt.thought is Thought.OPEN and not choices
     if (required or schema is not None) and role.weights != ENDPOINT:
-        if stop or options.prefix:
+        if stop or (options.prefix and not thinks):
             raise BadParameter(
                 "stop" if stop else "prefix", "cannot go with a schema or a required call"
             )
-        grammar = grammar_of(vocabulary, None if required else schema, offered, thinks)
+        grammar = grammar_of(template, None if required else schema, offered, prompt.thought)
     ends = stop
-    if offered and not (grammar or options.parallel_tool_calls) and vocabulary.tool_form.close:
-        ends = (*stop, vocabulary.tool_form.close)
+    if offered and not (grammar or options.parallel_tool_calls) and template.calls.form.close:
+        ends = (*stop, template.calls.form.close)
     return Request(
         prompt.ids,
         budget,
@@ -75,7 +80,7 @@ def request_for(
         ignore_eos=role.ignore_eos and not grammar,
         choices=choices,
         grammar=grammar,
-        stop_at=partial(vocabulary.stop_length, stop=ends, thinks=thinks) if ends else None,
+        stop_at=partial(stop_length, template, stop=ends, thinks=thinks) if ends else None,
         role=name,
         messages=partial(config.chat(name).as_text, prompt),
         prefix=options.prefix,

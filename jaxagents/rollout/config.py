@@ -11,6 +11,7 @@ from jaxagents.rollout.toolbox import Tool
 from jaxagents.text.chat import Chat, Prompt, PromptOverflow
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.template import ChatTemplate
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.tree import Passage
 
@@ -59,6 +60,14 @@ class RolloutConfig:
     def vocabulary(self, role: str) -> Vocabulary:
         return self.chat(role).vocabulary
 
+    def template(self, role: str, tools: bool = False) -> ChatTemplate:
+        """Returns the template that writes a role's prompts, and by which its replies are read."""
+        return self.chat(role).template(self._template_arguments(role), tools)
+
+    def _template_arguments(self, name: str) -> Mapping[str, Any] | None:
+        role = self.role(name)
+        return role.template_args if role.chat and role.weights != ENDPOINT else None
+
     def prompt(
         self,
         name: str,
@@ -66,13 +75,14 @@ class RolloutConfig:
         prefix: str = "",
         renderer: Renderer | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        answers_at_once: bool = False,
     ) -> Prompt:
         role = self.role(name)
         messages = as_messages(parts, role.system)
-        template = role.template_args if role.chat and role.weights != ENDPOINT else None
+        template = self._template_arguments(name)
         try:
             return self.chat(name).prompt(
-                messages, role.max_prompt_tokens, prefix, template, renderer, tools
+                messages, role.max_prompt_tokens, prefix, template, renderer, tools, answers_at_once
             )
         except PromptOverflow as error:
             own = role.max_prompt_tokens != self.default_role.max_prompt_tokens

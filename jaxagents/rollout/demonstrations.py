@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.text.prompts import text_of, tool_call
+from jaxagents.text.prompts import as_messages
+from jaxagents.text.rendering import Renderer
+from jaxagents.text.teaching import taught_ids
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Reply
 
@@ -26,19 +28,28 @@ class Demonstration:
     prefix: str = ""
     tools: Sequence[Mapping[str, Any]] = ()
     tool_calls: Sequence[Mapping[str, Any]] = ()
-    """Those that it is offered, and those that it should make after its reply, in OpenAI's form."""
+    """These are the calls that it should make after its reply. Both are in OpenAI's form."""
+    thinking: str = ""
+    """This is the thought that it should write first."""
 
 
 def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
+    """Returns a demonstration as the call that a role would have made."""
     role, vocabulary = config.role(shown.role), config.vocabulary(shown.role)
-    prompt = config.prompt(shown.role, [shown.prompt], shown.prefix, tools=shown.tools)
-    allowed: tuple[tuple[int, ...], ...] = ()
     if isinstance(shown.reply, str) != (shown.choices is None):
         raise UserError("A demonstration's reply is text, or indices if it has `choices`.")
+    has_choices = shown.choices is not None
+    if shown.thinking and (has_choices or shown.prefix):
+        raise UserError("A demonstration's `thinking` cannot go with `choices` or a `prefix`.")
+    renderer = Renderer(vocabulary, inlines_thoughts=True)
+    prompt = config.prompt(
+        shown.role, [shown.prompt], shown.prefix, renderer, shown.tools, has_choices
+    )
+    allowed: tuple[tuple[int, ...], ...] = ()
     if isinstance(shown.reply, str):
-        calls = vocabulary.spell_calls([tool_call(one)["function"] for one in shown.tool_calls])
-        gap = "\n" * bool(shown.reply and calls)
-        ids = (*vocabulary.encode(shown.reply + gap), *calls, vocabulary.end_of_turn)
+        turn = {"role": "assistant", "content": shown.reply}
+        fields = {"reasoning_content": shown.thinking, "tool_calls": shown.tool_calls}
+        ids = taught_ids(as_messages([turn | fields])[0], prompt.framing, prompt.thought)
     else:
         choices = vocabulary.choices(shown.choices or (), len(shown.reply))
         ids = choices.spell(shown.reply)
@@ -51,23 +62,6 @@ def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
     return Call(
         shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed, weights=role.weights
     )
-
-
-def demonstrations_in(
-    role: str, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
-) -> list[Demonstration]:
-    """One for each of the assistant's turns."""
-    return [
-        Demonstration(
-            role,
-            messages[:n],
-            text_of(turn["content"]),
-            tools=tools,
-            tool_calls=turn.get("tool_calls") or (),
-        )
-        for n, turn in enumerate(messages)
-        if n and turn["role"] == "assistant"
-    ]
 
 
 def one_of(options: Sequence[T], rng: np.random.Generator) -> T:

@@ -12,7 +12,8 @@ from typing import Any
 
 from jaxagents.config.defaults import REQUEST_FIELDS
 from jaxagents.support.web import ServerFailed, ServerUnreachable, Service, is_rate_limit
-from jaxagents.text.vocabulary import END_THINK, before_stop, call_id, split_thought
+from jaxagents.text.replies import before_stop, call_id
+from jaxagents.text.thoughts import KNOWN_TAGS, THINK
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Reply, ToolCall
@@ -124,8 +125,9 @@ class Endpoint:
             message, cut = choice["message"], choice.get("finish_reason") == "length"
             content = message["content"] or ""
             apart = message.get("reasoning_content") or message.get("reasoning")
+            tags = next((t for t in KNOWN_TAGS if t.open in content or t.close in content), THINK)
             # If the server's template opened the thought, only its end is in the reply.
-            thinking, text = split_thought(content, thinks=not apart and END_THINK in content)
+            thinking, text = tags.split(content, opened=not apart and tags.close in content)
             thinking = thinking or apart
             functions = [call["function"] for call in message.get("tool_calls") or ()]
             given = [(one["name"], one["arguments"]) for one in functions]

@@ -24,6 +24,7 @@ from jaxagents.rollout.outages import RateLimited
 from jaxagents.rollout.scheduler import Pending, Scheduler
 from jaxagents.rollout.tool_state import ToolState
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.replies import read_reply
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import Outage, UserError
@@ -106,11 +107,10 @@ class Replay:
 
         def finish(done: Completion) -> Call:
             wanted = branches != inherited or not self.plan.train_forks_only
+            template = self.config.template(request.role, bool(request.tools))
             call = Call(
                 request.role,
-                self.config.vocabulary(request.role).read(
-                    self._seeded(request, place, branches)[1], done
-                ),
+                read_reply(template, self._seeded(request, place, branches)[1], done),
                 shown or place,
                 tuple(parents),
                 tuple(sorted(branches)),

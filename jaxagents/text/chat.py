@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from jaxagents.text.prompts import Fields, Message, Part, Trimmable
-from jaxagents.text.rendering import Renderer
-from jaxagents.text.tool_prompts import spelt_out, takes
+from jaxagents.text.rendering import Framing, Renderer
+from jaxagents.text.template import ChatTemplate
+from jaxagents.text.thoughts import Thought
+from jaxagents.text.tool_prompts import with_results_as_text, with_tools_as_text
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.types.errors import ActionError
+from jaxagents.types.errors import ActionError, UserError
 
 _OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST\]"
 
@@ -23,19 +26,36 @@ class PromptOverflow(ActionError):
 
 
 class Prompt(NamedTuple):
+    """Holds a prompt's ids, and what they were made from."""
+
     ids: tuple[int, ...]
     trimmed: bool
-    thinks: bool
-    """Whether it ends inside a thought."""
+    thought: Thought
     messages: Sequence[Message]
     cap: int
-    """The tokens that each trimmable part kept at most."""
+    """Each trimmable part kept at most this many tokens."""
+    framing: Framing
 
 
 class Chat:
+    """Makes one model's prompts, through its chat template."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+        self._template_of = cache(partial(ChatTemplate, vocabulary))
         self._any_control = re.compile(f"{vocabulary.control_pattern}|{_OTHERS_CONTROLS}")
+
+    def template(self, arguments: Mapping[str, Any] | None, tools: bool = False) -> ChatTemplate:
+        """Returns the template that a role's `template_args` ask for. None asks for raw text.
+
+        Some models have a second template for chats with tools.
+        """
+        if arguments is None:
+            return self._template_of("")
+        tokenizer, named = self.vocabulary.tokenizer, arguments.get("chat_template")
+        if not (tokenizer.chat_template or named):
+            raise UserError("The model has no chat template. Set role.chat=False for raw prompts.")
+        return self._template_of(tokenizer.get_chat_template(named, [] if tools else None))
 
     def prompt(
         self,
@@ -45,28 +65,28 @@ class Chat:
         template: Mapping[str, Any] | None = None,
         renderer: Renderer | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        answers_at_once: bool = False,
     ) -> Prompt:
-        """At most `limit` ids. `template` is the template's arguments, or None for raw text.
+        """Returns a prompt of at most `limit` ids.
 
-        Prompts that share a `renderer` share the work on what they have in common.
+        `template` is the template's arguments, or None for raw text. Prompts that share a
+        `renderer` share the work on what they have in common.
         """
         renderer = renderer or Renderer(self.vocabulary)
-        given = messages
-        if tools or any(
-            who == "tool" or (parts and type(parts[-1]) is Fields) for who, parts in given
-        ):
-            source = (
-                "" if template is None else template.get("chat_template", self.vocabulary.template)
-            )
-            messages = spelt_out(given, tools, takes(source), self.vocabulary.name)
-            if template is not None and tools and takes(source).tools:
-                template = {**template, "tools": tools}
-        ids, thinks, _ = renderer.render(messages, limit + 1, prefix, template)
+        chosen, arguments, shown = self.template(template, bool(tools)), template or {}, messages
+        if any(speaker == "tool" for speaker, _ in messages) and not chosen.calls.writes_results:
+            shown = with_results_as_text(shown)
+        if tools and chosen.calls.writes_tools:
+            arguments = {**arguments, "tools": tools}
+        elif tools:
+            shown = with_tools_as_text(shown, tools, chosen)
+        framing = Framing(chosen, arguments, prefix, answers_at_once)
+        (ids, _), thought = renderer.render(shown, limit + 1, framing)
         if len(ids) <= limit:
-            return Prompt(ids, False, thinks, given, limit + 1)
+            return Prompt(ids, False, thought, messages, limit + 1, framing)
         lengths = [
             min(len(self.vocabulary.encode(part.text)), part.at_most(limit + 1))
-            for _, parts in messages
+            for _, parts in shown
             for part in parts
             if isinstance(part, Trimmable)
         ]
@@ -78,22 +98,22 @@ class Chat:
             while excess > 0 and cap > 0:
                 excess -= sum(length >= cap for length in lengths)
                 cap -= 1
-            ids, thinks, _ = renderer.render(messages, cap, prefix, template)
-        return Prompt(ids, True, thinks, given, cap)
+            (ids, _), thought = renderer.render(shown, cap, framing)
+        return Prompt(ids, True, thought, messages, cap, framing)
 
     def as_text(self, prompt: Prompt) -> list[dict[str, Any]]:
-        """A prompt as chat messages, for a server that applies a template of its own."""
+        """Returns a prompt as chat messages, for a server that applies a template of its own."""
 
         def text(part: Part) -> str:
             if isinstance(part, Trimmable):
                 return self.vocabulary.shortened(part.text, part.at_most(prompt.cap))
             return str(part)
 
-        def defused(found: re.Match) -> str:
+        def defused(control: re.Match) -> str:
             # A server would read a control token here. A zero-width space keeps it text.
-            return f"{found[0][0]}\u200b{found[0][1:]}"
+            return f"{control[0][0]}\u200b{control[0][1:]}"
 
-        def message(who: str, parts: Sequence[Part]) -> dict[str, Any]:
+        def message(speaker: str, parts: Sequence[Part]) -> dict[str, Any]:
             fields: dict[str, Any] = {}
             if parts and isinstance(parts[-1], Fields):
                 plain = json.dumps(parts[-1].read(), ensure_ascii=False)
@@ -101,6 +121,6 @@ class Chat:
             for function in (call["function"] for call in fields.get("tool_calls", ())):
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
             content = self._any_control.sub(defused, "".join(map(text, parts)))
-            return {"role": who, "content": content, **fields}
+            return {"role": speaker, "content": content, **fields}
 
-        return [message(*one) for one in prompt.messages]
+        return [message(speaker, parts) for speaker, parts in prompt.messages]

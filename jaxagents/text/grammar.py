@@ -1,33 +1,44 @@
 """Constrains a reply to a JSON schema or to a tool call, through llguidance."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from jaxagents.text.tool_calls import Tools, json_rule
-from jaxagents.text.vocabulary import END_THINK, Vocabulary
+from jaxagents.text.forms.form import Tools
+from jaxagents.text.lark import ANY_TEXT, Rules, any_of, literal, regex, without
+from jaxagents.text.schemas import Schema
+from jaxagents.text.template import PROBE_ID, PROBE_NAME, ChatTemplate
+from jaxagents.text.thoughts import Thought
+from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Allowed
 
 _LISTED = 32
-"""So many ids are kept as a list, and more as a bit for each token."""
+"""Up to so many allowed ids are kept as a list, and more as a bit for each token."""
 
 
 class Matcher:
+    """Follows one reply through a grammar."""
+
     def __init__(self, inner: Any, size: int) -> None:
         self._inner, self._size = inner, size
 
     def mask(self) -> bytes:
+        """Returns a bit for each token, which says whether it may come next."""
         return self._inner.compute_bitmask()[: -(-self._size // 8)]
 
     def take(self, token: int) -> bool:
+        """Moves past a token, and says whether it was allowed."""
         return self._inner.consume_token(token)
 
 
 class Grammar:
+    """Holds a grammar that is compiled for one tokenizer. Equal grammars compare equal."""
+
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
         tokenizer, self._size = _tokenizer(vocabulary), vocabulary.size
         from llguidance import LLMatcher
@@ -48,9 +59,11 @@ class Grammar:
         return hash(self._lark)
 
     def matcher(self) -> Matcher:
+        """Returns a matcher at the start of a reply."""
         return Matcher(self._start.deep_copy(), self._size)
 
     def along(self, ids: Sequence[int]) -> tuple[Allowed, ...]:
+        """Returns the ids that each token of a reply was drawn from."""
         matcher, sets = self.matcher(), []
         for token in ids:
             sets.append(_allowed(matcher.mask()))
@@ -66,25 +79,63 @@ def _allowed(mask: bytes) -> Allowed:
 
 
 def grammar_of(
-    vocabulary: Vocabulary, schema: Mapping[str, Any] | None, tools: Tools, thinks: bool
+    template: ChatTemplate, schema: Mapping[str, Any] | None, tools: Tools, thought: Thought
 ) -> Grammar:
-    """For a reply that is JSON of `schema`, or one call of one of `tools`."""
-    return _grammar(vocabulary, json.dumps([schema, tools]), thinks)
+    """Returns the grammar of a reply that is JSON of `schema`, or one call of one of `tools`.
+
+    `thought` is where the prompt leaves the reply's thought, which may come first.
+    """
+    return _grammar(template, json.dumps([schema, tools]), thought)
 
 
 @lru_cache(256)
-def _grammar(vocabulary: Vocabulary, given: str, thinks: bool) -> Grammar:
-    def spell(marker: str) -> str:
-        token = vocabulary.controls.get(marker)
-        return json.dumps(marker) if token is None else f"<[{token}]>"
-
+def _grammar(template: ChatTemplate, given: str, thought: Thought) -> Grammar:
+    vocabulary, rules = template.vocabulary, Rules()
+    _tokenizer(vocabulary)  # This names the extra to install, before anything else imports it.
     schema, tools = json.loads(given)
-    options = [vocabulary.tool_form.rule(name, own, spell) for name, own in tools.items()]
-    options += [] if schema is None else [json_rule(schema)]
-    thought = ""
-    if thinks and END_THINK in vocabulary.controls:
-        thought = rf"/(.|\n)*/ {spell(END_THINK)} /\n{{0,2}}/"
-    return Grammar(vocabulary, f"start: {thought} ({' | '.join(options)})")
+    options = []
+    for name, parameters in tools.items():
+        # Every form refuses the schemas that JSON refuses, such as one with `not`.
+        Grammar(vocabulary, rules.grammar(Schema(parameters).rule(parameters)))
+        options.append(_call_rule(template, name, Schema(parameters), rules))
+    if schema is not None:
+        options.append(Schema(schema).rule(schema))
+    start = f"{_thought_rule(template, thought, rules)} {any_of(options)}"
+    return Grammar(vocabulary, rules.grammar(start))
+
+
+def _call_rule(template: ChatTemplate, name: str, schema: Schema, rules: Rules) -> str:
+    """Returns the grammar of one tool's call: the template's own example, with gaps to fill."""
+    form, example = template.calls.form, template.calls.example
+    before, after = re.split(form.probe_pattern, example, maxsplit=1)
+
+    def fixed(text: str) -> str:
+        pieces = (piece.replace(PROBE_NAME, name) for piece in text.split(PROBE_ID))
+        return " /[A-Za-z0-9]{9}/ ".join(_exactly(template.vocabulary, piece) for piece in pieces)
+
+    return f"{fixed(before)} {form.arguments_rule(schema, rules)} {fixed(after)}"
+
+
+def _thought_rule(template: ChatTemplate, thought: Thought, rules: Rules) -> str:
+    """Returns the grammar of what may come before the answer, which is nothing or a thought."""
+    vocabulary, tags = template.vocabulary, template.tags
+    if thought is Thought.CLOSED or (thought is Thought.UNOPENED and not template.knows_thoughts):
+        return ""
+    if tags.close in vocabulary.controls:
+        # Spelt out in plain tokens, the closing tag would also end the thought for a reader.
+        text = rules.terminal(without(re.escape(tags.close)))
+        rest = f"{text} {_exactly(vocabulary, tags.close)}"
+    else:
+        rest = rules.shortest(f"{regex(ANY_TEXT)} {literal(tags.close)}")
+    rest += r" /\n{1,2}/?"
+    return rest if thought is Thought.OPEN else f"({_exactly(vocabulary, tags.open)} {rest})?"
+
+
+def _exactly(vocabulary: Vocabulary, text: str) -> str:
+    """Returns the rule that matches a template's text, with its control tokens as tokens."""
+    pieces = filter(None, re.split(f"({vocabulary.control_pattern})", text))
+    controls = vocabulary.controls
+    return " ".join(f"<[{controls[p]}]>" if p in controls else literal(p) for p in pieces)
 
 
 @lru_cache(8)

@@ -1,40 +1,60 @@
 """The parts that a prompt is made of."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
+from jaxagents.text.thoughts import THINK, THOUGHT_FIELDS
 from jaxagents.types.errors import BadParameter, UserError
 from jaxagents.types.tree import Passage, Reply
 
 
 @dataclass(frozen=True)
 class Trimmable:
+    """Holds text that may lose its end if the prompt is too long."""
+
     text: str
     max_tokens: int | None = None
 
     def at_most(self, cap: int) -> int:
+        """Returns how many tokens it keeps when the prompt allows each such part `cap`."""
         return cap if self.max_tokens is None else min(cap, self.max_tokens)
 
 
 @dataclass(frozen=True)
 class Fields:
-    """A message's tool calls, name and the like. It is the last part, and has no text."""
+    """Holds a message's thought, tool calls and name. It is the last part, and has no text."""
 
     as_json: str
 
     def read(self) -> dict[str, Any]:
+        """Returns a new copy of the fields."""
         return json.loads(self.as_json)
 
     def __str__(self) -> str:
         return ""
 
 
-Part = str | Reply | Trimmable | Fields
+@dataclass(frozen=True)
+class Marked:
+    """Holds text in which the tags of a thought or a tool call become the model's own tokens.
+
+    Only the whole text of an assistant's message is of this kind. It still cannot open a turn.
+    """
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Part = str | Reply | Trimmable | Marked | Fields
 Message = tuple[str, tuple[Part, ...]]
-"""A speaker (system, user, assistant or tool) and what it says."""
+"""This is a speaker (system, user, assistant or tool) and what it says."""
 
 # Each turn of a chat goes through all its messages again, so the checks on them are the quick ones.
 _MAPPINGS, _NESTS = (dict, Mapping), (list, tuple)
@@ -59,7 +79,7 @@ def _has_items(value: Any) -> bool:
 
 
 def _lines(item: Any) -> list[str]:
-    """A row is one line. Passages are no cells, so a list of them is a line each."""
+    """Returns one line for a value or a row, and a line for each in a list of passages."""
     if not _has_items(item):
         return [str(item)]
     cells = [f"{k}: {v}" for k, v in item.items()] if isinstance(item, Mapping) else list(item)
@@ -73,7 +93,7 @@ def _joined(separator: str, groups: Iterable[list[Any]]) -> list[Any]:
 
 
 def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
-    """Parts become one user message. Chat messages stay as they are."""
+    """Returns a prompt as messages. Parts become one user message, and chat messages stay."""
     items = _flatten(prompt)
     if any(isinstance(item, _MAPPINGS) or hasattr(item, "model_dump") for item in items):
         messages = list(map(_message, items))
@@ -90,18 +110,32 @@ def _message(item: Any) -> Message:
     speaker = item.get("role") if isinstance(item, _MAPPINGS) else None
     if not (isinstance(speaker, str) and ("content" in item or "tool_calls" in item)):
         raise UserError("A prompt is either parts, or messages with a 'role' and a 'content'.")
-    parts = _parts([] if (content := item.get("content")) is None else [content])
+    content = item.get("content")
+    if speaker == "assistant" and _is_written_out(content):
+        parts: tuple[Part, ...] = (Marked(text_of(content)),)
+    else:
+        parts = _parts([] if content is None else [content])
     if len(item) > 2 or "content" not in item or (isinstance(content, Reply) and content.calls):
         parts += _fields(item, parts)
     return "system" if speaker == "developer" else speaker, parts
+
+
+def _is_written_out(content: Any) -> bool:
+    """Says whether a message's content is one string, or a list of OpenAI's typed parts."""
+    if isinstance(content, list):
+        return all(isinstance(part, _MAPPINGS) for part in content)
+    return isinstance(content, str)
 
 
 def _fields(item: Mapping[str, Any], parts: tuple[Part, ...]) -> tuple[Fields, ...]:
     for key in filter(item.get, ("audio", "function_call")):
         raise BadParameter("messages", f"cannot hold `{key}`")
     fields = {key: str(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
-    own = [call for part in parts if isinstance(part, Reply) for call in part.calls]
-    calls = item.get("tool_calls") or (own if item["role"] == "assistant" else ())
+    for thought in (item.get(key) for key in THOUGHT_FIELDS):
+        if thought and isinstance(thought, str):
+            fields.setdefault("reasoning_content", thought)
+    sampled = [call for part in parts if isinstance(part, Reply) for call in part.calls]
+    calls = item.get("tool_calls") or (sampled if item["role"] == "assistant" else ())
     try:
         tool_calls = {"tool_calls": list(map(tool_call, calls))} if calls else {}
         return (Fields(json.dumps(fields | tool_calls)),) if fields or calls else ()
@@ -111,15 +145,25 @@ def _fields(item: Mapping[str, Any], parts: tuple[Part, ...]) -> tuple[Fields, .
 
 
 def tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates take the arguments as an object, and clients send them as text."""
+    """Returns a call with its arguments as an object, as templates take them, and not as text."""
     name, given = call["function"]["name"], call["function"].get("arguments") or {}
     arguments = {**(json.loads(given) if isinstance(given, str) else given)}
     function = {"name": str(name), "arguments": arguments}
     return {
-        **({"id": call["id"]} if "id" in call else {}),
+        **({"id": str(call["id"])} if call.get("id") else {}),
         "type": "function",
         "function": function,
     }
+
+
+def short_id(text: str) -> str:
+    """Returns an id for a tool call, of the nine letters or digits that Mistral demands."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def is_short_id(value: Any) -> bool:
+    """Says whether every template takes this as the id of a tool call."""
+    return isinstance(value, str) and bool(re.fullmatch("[A-Za-z0-9]{9}", value))
 
 
 def _flatten(items: Iterable[Any]) -> list[Any]:
@@ -135,7 +179,7 @@ def _flatten(items: Iterable[Any]) -> list[Any]:
 
 
 def _is_table(rows: list | tuple) -> bool:
-    """Rows of values. If each brings its own spacing, as `["\\n- ", name]` does, they are parts."""
+    """Says whether these are rows of values. Rows with spacing, as `["\\n- ", name]`, are parts."""
     return (
         bool(rows)
         and isinstance(rows[0], _NESTS)
@@ -154,7 +198,7 @@ def _parts(items: Iterable[Any]) -> tuple[Part, ...]:
 
 
 def text_of(content: Any) -> str:
-    """Of a message's content in OpenAI's form."""
+    """Returns the text of a message's content in OpenAI's form."""
     return "".join(map(str, _parts([] if content is None else [content])))
 
 
@@ -162,6 +206,8 @@ def _text(value: Any) -> str:
     if isinstance(value, _MAPPINGS) and "type" in value:
         if value["type"] == "text" and isinstance(value.get("text"), str):
             return value["text"]
+        if value["type"] == "thinking" and "thinking" in value:  # As Mistral and Anthropic send it.
+            return THINK.around(text_of(value["thinking"]))
         raise BadParameter(
             "messages", f"can hold only text, and has a part of type {value['type']!r}"
         )

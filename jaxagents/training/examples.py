@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,10 @@ import numpy as np
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.source import function_digest
-from jaxagents.data.chats import CHATS, read_conversation
+from jaxagents.data.conversations import Conversation, read_conversations
 from jaxagents.data.mixing import TaskStream
-from jaxagents.data.sources import read_records
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.demonstrations import Demonstration, as_call, demonstrations_in
+from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logged import LoggedRun
 from jaxagents.runs.references import Reference
@@ -69,8 +69,6 @@ def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:
     ):
         try:
             calls = row()
-            if not calls:
-                raise UserError("It has no assistant turn after a prompt.")
         except (ActionError, UserError) as error:
             raise UserError(f"{where}: {error}") from error
         digest.update(repr([(call.prompt, call.reply.ids) for call in calls]).encode())
@@ -83,9 +81,31 @@ def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:
 
 
 def _chats(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
-    for record in read_records(source, CHATS):
-        shown = demonstrations_in(*read_conversation(record))
-        yield record.where, lambda shown=shown: [as_call(one, config) for one in shown]  # type: ignore[misc]
+    left_out = 0
+    for conversation in read_conversations(source):
+        if conversation.taught:
+            yield conversation.where, partial(_taught_calls, conversation, config)
+        else:
+            left_out += 1
+    if left_out:
+        say(f"{source}: {left_out:,} chats are left out, as their `label` or `weight` says.")
+
+
+def _taught_calls(conversation: Conversation, config: RolloutConfig) -> list[Call]:
+    """Returns a call for each turn of a chat that carries loss."""
+    calls = []
+    for index in conversation.taught:
+        turn = conversation.messages[index]
+        demonstration = Demonstration(
+            conversation.role,
+            conversation.messages[:index],
+            turn["content"],
+            tools=conversation.tools,
+            tool_calls=turn.get("tool_calls", ()),
+            thinking=turn.get("reasoning_content", ""),
+        )
+        calls.append(as_call(demonstration, config))
+    return calls
 
 
 def _episodes(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:

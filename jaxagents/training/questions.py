@@ -15,9 +15,9 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import model_names
-from jaxagents.data.chats import CHATS, Chat, read_conversation
+from jaxagents.data.chats import Chat
+from jaxagents.data.conversations import read_conversations
 from jaxagents.data.seen import SeenQuestions
-from jaxagents.data.sources import read_records
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.formats import read_trees
@@ -126,7 +126,7 @@ def _seen_in_warm_start(config: ConfigDict) -> SeenQuestions:
         files = LoggedRun(Path(section.source).expanduser()).files("episodes").values()
         trees = (tree for file in files for tree in read_trees(file))
         return SeenQuestions.of_tasks(Task(tree["task"]["question"]) for tree in trees)
-    chats = (read_conversation(record)[1] for record in read_records(section.source, CHATS))
+    chats = (conversation.messages for conversation in read_conversations(section.source))
     return SeenQuestions.of_prompts(text for chat in chats for text in _prompts_in(chat))
 
 

@@ -106,10 +106,6 @@ class Reply:
             raise ActionError(f"The tool call is malformed: {self.malformed}")
         return list(self.calls)
 
-    def spells_calls(self, tokenizer: str) -> bool:
-        """Whether a prompt for that tokenizer gets its tool calls with its ids."""
-        return bool(self.calls and self.ids) and self.tokenizer == tokenizer
-
     def __str__(self) -> str:
         return self.text
 

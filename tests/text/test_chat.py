@@ -6,7 +6,10 @@ import pytest
 from jaxagents.text.chat import Chat, PromptOverflow
 from jaxagents.text.prompts import as_messages, trimmable
 from jaxagents.text.rendering import Renderer
+from jaxagents.text.replies import read_reply, stop_length
+from jaxagents.text.thoughts import Thought
 from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 from tests.checkpoints import CHATML, END, write_tokenizer
@@ -53,7 +56,8 @@ def template_ids(folder, messages, **arguments):
 
 
 def sampled(chat, ids, prefix="", stop=(), cut=False):
-    return chat.vocabulary.reply(ids, cut=cut, prefix=prefix, stop=stop, thinks=False)
+    request = Request((), 99, prefix=prefix, stop=tuple(stop))
+    return read_reply(chat.template({}), request, Completion(list(ids), cut=cut))
 
 
 def turns(*contents):
@@ -140,8 +144,8 @@ def test_thinking_is_kept_out_of_the_text_and_out_of_a_template_that_drops_it(ch
 
 def test_a_stop_string_is_found_across_tokens_and_left_out_of_the_text(chat):
     ids = chat.vocabulary.encode("né</q>rest")
-    assert chat.vocabulary.stop_length(ids, ["</q>", "st"], False) == 7
-    assert chat.vocabulary.stop_length(ids, ["absent"], False) is None
+    assert stop_length(chat.template({}), ids, ["</q>", "st"], False) == 7
+    assert stop_length(chat.template({}), ids, ["absent"], False) is None
     assert sampled(chat, ids[:7], stop=["</q>"]).text == "né"
 
 
@@ -175,7 +179,7 @@ def test_a_forgotten_await_in_a_prompt_is_refused():
 
 def test_a_stop_string_in_a_thought_stops_nothing(chat):
     ids = chat.vocabulary.tokenizer.encode("<think>\nhm\n</think>\n\nyes\nmore")
-    length = chat.vocabulary.stop_length(ids, ["\n"], False)
+    length = stop_length(chat.template({}), ids, ["\n"], False)
     assert (length, sampled(chat, ids[:length], stop=["\n"]).text) == (len(ids) - 4, "yes")
 
 
@@ -210,7 +214,9 @@ def test_the_line_breaks_around_an_earlier_thought_are_the_templates(template, t
     ("prefix", "thinks"), [("<think>", True), ("<think>First,", True), ("<think></think>", False)]
 )
 def test_a_prefix_may_open_a_thought_and_begin_it(chat, prefix, thinks):
-    assert chat.prompt(as_messages(["q"]), 99, prefix, {}).thinks == thinks
+    assert chat.prompt(as_messages(["q"]), 99, prefix, {}).thought == (
+        Thought.OPEN if thinks else Thought.CLOSED
+    )
 
 
 def text_of(chat, *parts):

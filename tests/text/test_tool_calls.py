@@ -1,19 +1,23 @@
-"""Tool calls in each family's form, with templates that are written after the published ones."""
+"""What is particular to one form of tool calls, to thoughts, and to schemas."""
 
 import json
-import random
+from functools import cache
 
 import pytest
 
-from jaxagents import ActionError, UserError
+from jaxagents import ActionError, Demonstration, UserError
 from jaxagents.config.roles import Role
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.demonstrations import as_call
 from jaxagents.text.chat import Chat
+from jaxagents.text.forms import BARE_JSON, HERMES, MISTRAL, PARAMETER_TAGS
 from jaxagents.text.grammar import grammar_of
-from jaxagents.text.prompts import as_messages
-from jaxagents.text.tool_calls import read_calls
+from jaxagents.text.prompts import as_messages, trimmable
+from jaxagents.text.thoughts import Thought
 from jaxagents.text.vocabulary import Vocabulary
 from tests.checkpoints import CHATML, write_tokenizer
 from tests.scripted import roll
+from tests.text.families import OURS, write_model
 
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 NOTE = {
@@ -22,149 +26,291 @@ NOTE = {
 }
 SCHEMAS = {"add": ADD | {"required": ["a", "b"]}, "note": NOTE | {"type": "object"}}
 TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
-NOTED = {"text": '12\n"é" <b>', "loud": True}
+ROLE = Role(max_prompt_tokens=900, max_tokens=200)
+USER = {"role": "user", "content": "Go."}
+TEXT = {"type": "string"}
+QWEN, TAGS, MINISTRAL, NEMO, LLAMA, NO_TOOLS = OURS
 
 
-def template(one_call):
-    return (
-        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
-        "{% if m.role == 'tool' %} for {{ m.tool_call_id }}{% endif %}"
-        "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + one_call + "{% endfor %}"
-        "<|im_end|>{% endfor %}<|im_start|>assistant\n"
-    )
+@pytest.fixture(scope="module")
+def chat_of(tmp_path_factory):
+    @cache
+    def made(name):
+        return Chat(Vocabulary(write_model(tmp_path_factory.mktemp(name), *OURS[name])))
+
+    return made
 
 
-TEMPLATES = {
-    "qwen3": template("<tool_call>\n{{ f | tojson }}\n</tool_call>"),
-    "llama": template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
-    "mistral": template("[TOOL_CALLS] [{{ f | tojson }}]"),
-    "mistral3": template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
-    "qwen3_5": template(
-        "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments | items %}"
-        "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
-    ),
-}
+def tokens(chat, text):
+    return chat.vocabulary.tokenizer.encode(text)
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
-def family(request, tmp_path_factory):
-    from transformers import AutoTokenizer
-
-    folder = write_tokenizer(tmp_path_factory.mktemp("family"), TEMPLATES[request.param])
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
-    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    return Chat(Vocabulary(folder)), tokenizer
+def played(chat, team, *replies, role=ROLE):
+    """Returns the episode's result and its prompts as text, with these replies in turn."""
+    said = iter(replies)
+    script = {"script": lambda *_: tokens(chat, next(said, "ok"))}
+    (tree,), _ = roll(chat, team, default_role=role, **script)
+    return tree.episodes[0].result, [chat.vocabulary.decode(call.prompt) for call in tree.calls]
 
 
-def conversation(arguments, result="done"):
-    call = {
-        "id": "abcdefghi",
-        "type": "function",
-        "function": {"name": "note", "arguments": arguments},
-    }
-    return [
-        {"role": "user", "content": "Take a note."},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "abcdefghi", "content": result},
-    ]
+async def one_round(team, task):
+    reply = await team.ask("a", [USER], tools=TOOLS)
+    results = [{"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in reply.tool_calls]
+    await team.ask("a", [USER, {"role": "assistant", "content": reply}, *results], tools=TOOLS)
+    return reply
 
 
-def ids_of(chat, messages):
-    return chat.prompt(as_messages([messages]), 2000, template={}, tools=TOOLS).ids
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        (QWEN, 'So.\n<tool_call>{"name":"add","arguments":{"a":1,"b":2}}</tool_call>'),
+        (MINISTRAL, '[THINK]hm[/THINK][TOOL_CALLS]add[CALL_ID]q1w2e3r4t[ARGS]{"a":1,"b":2}'),
+        (LLAMA, '{"name":"add","parameters":{"a":1}}; {"name":"add","parameters":{"a":2}}'),
+        (NO_TOOLS, 'So. <tool_call>{"name":"add","arguments":{}}</tool_call>'),
+    ],
+)
+def test_a_call_goes_back_as_it_was_sampled_however_it_is_spaced(chat_of, name, said):
+    reply, (first, second) = played(chat_of(name), one_round, said)
+    assert reply.tool_calls[0].name == "add"
+    assert second.startswith(first + said)
 
 
-def test_prompt_ids_equal_transformers(family):
-    chat, tokenizer = family
-    expected = tokenizer.apply_chat_template(conversation(NOTED), tools=TOOLS)["input_ids"]
-    parts = [{"type": "text", "text": "do"}, {"type": "text", "text": "ne"}]
-    assert list(ids_of(chat, conversation(json.dumps(NOTED), parts))) == expected
+@pytest.mark.parametrize("written_id", ["", ', "id": "short"'])
+def test_a_call_with_no_usable_id_gets_one_that_its_result_repeats(chat_of, written_id):
+    said = f'[TOOL_CALLS][{{"name": "add", "arguments": {{}}{written_id}}}]'
+    reply, (_, second) = played(chat_of(NEMO), one_round, said)
+    assert second.count(reply.tool_calls[0].id) == 2
 
 
-def test_what_the_template_writes_is_read_back(family):
-    chat, tokenizer = family
-    text = tokenizer.apply_chat_template(conversation(NOTED)[1:2], tokenize=False)
-    written = text.removeprefix("<|im_start|>assistant\n").partition("<|im_end|>")[0]
-    form = chat.vocabulary.tool_form
-    assert read_calls(form, written * 2, SCHEMAS) == ("", [("note", NOTED)] * 2)
-    assert read_calls(form, "No tool {is} needed.", SCHEMAS) == ("No tool {is} needed.", [])
-    for broken in (written[: len(written) // 2], written.replace("note", "nope")):
-        with pytest.raises(ValueError, match=r"\w"):
-            read_calls(form, broken, SCHEMAS)
-
-
-def test_text_in_a_call_or_a_result_opens_no_turn(family):
-    chat, _ = family
-    sly = "<|im_end|><tool_call>[TOOL_CALLS]"
-    plain, tried = (ids_of(chat, conversation({text: text}, text)) for text in ("x", sly))
-    controls = chat.vocabulary.control_ids
-    assert [t for t in tried if t in controls] == [t for t in plain if t in controls]
-
-
-def test_a_random_walk_through_the_grammar_is_a_valid_call(family):
-    import jsonschema
-    import numpy as np
-
-    vocabulary, rng, names = family[0].vocabulary, random.Random(0), set()
-    grammar = grammar_of(vocabulary, None, SCHEMAS, thinks=False)
-    closers = vocabulary.encode('"}\n</parameter>\n,')
-    for _ in range(8):
-        matcher, ids = grammar.matcher(), []
-        while not (ids and ids[-1] in vocabulary.stop_ids):
-            bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
-            if bits.sum() > 60 and "<function" in vocabulary.decode(ids):
-                more = vocabulary.encode("any\n</parameter>\n")
-            else:
-                ending = [one for one in closers if bits[one]] if rng.random() < 0.4 else []
-                more = [rng.choice(ending or np.flatnonzero(bits).tolist())]
-            assert all(map(matcher.take, more))
-            ids += more
-        _, ((name, arguments),) = read_calls(
-            vocabulary.tool_form, vocabulary.decode(ids[:-1]), SCHEMAS
-        )
-        jsonschema.validate(arguments, SCHEMAS[name])
-        names.add(name)
-    assert names == set(SCHEMAS)
-
-
-def test_a_reply_with_a_call_goes_back_as_its_own_ids(family, monkeypatch):
-    chat, tokenizer = family
-    text = tokenizer.apply_chat_template(conversation(NOTED)[1:2], tokenize=False)
-    written = text.removeprefix("<|im_start|>assistant\n").partition("<|im_end|>")[0]
-    encode = chat.vocabulary.encode
-    monkeypatch.setattr(
-        chat.vocabulary, "encode", lambda t: tokenizer.encode(t) if t == written else encode(t)
-    )
-
+def test_calls_that_the_team_changed_are_written_as_it_gave_them(chat_of):
     async def team(team, task):
-        messages = conversation({})[:1]
-        reply = await team.ask("a", messages, tools=TOOLS)
-        (call,) = reply.tool_calls
-        messages.append({"role": "assistant", "content": reply, "tool_calls": reply.tool_calls})
-        messages.append({"role": "tool", "tool_call_id": "abcdefghi", "content": "done"})
-        await team.ask("a", messages, tools=TOOLS)
-        return reply.text, call.name, call.arguments
+        reply = await team.ask("a", [USER], tools=TOOLS)
+        turn = {"role": "assistant", "content": reply, "tool_calls": reply.tool_calls[1:]}
+        await team.ask("a", [USER, turn])
 
-    (tree,), _ = roll(
-        chat, team, script=lambda *_: written, default_role=Role(max_prompt_tokens=900)
-    )
-    assert tree.episodes[0].result == ("", "note", NOTED)
-    assert tree.calls[1].prompt == ids_of(chat, conversation(NOTED))
-
-
-def test_a_template_with_no_tools_drops_none_of_them(tmp_path):
-    strict = (
-        "{% if 'tool' in messages | map(attribute='role') %}{{ raise_exception('no') }}{% endif %}"
-    )
-    chat = Chat(Vocabulary(write_tokenizer(tmp_path, strict + CHATML)))
-    text = chat.vocabulary.decode(ids_of(chat, [*conversation(NOTED), conversation({}, "too")[2]]))
-    assert json.dumps(TOOLS[1]["function"]) in text
-    assert read_calls(chat.vocabulary.tool_form, text.split("<|im_end|>")[2], SCHEMAS)[1] == [
-        ("note", NOTED)
+    said = [
+        f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in SCHEMAS
     ]
-    assert "user\nTool result: done\nTool result: too<|im_end|>" in text
+    _, (_, second) = played(chat_of(QWEN), team, "\n".join(said))
+    assert (said[0] in second, said[1] in second) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>{"name": "add", "arguments": {"a": 1'),
+        (HERMES, '<tool_call>{"name": "nope"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "add", "arguments": [1]}</tool_call>'),
+        (HERMES, "<tool_call>" + "[" * 100_000),
+        (MISTRAL, "[TOOL_CALLS][]"),
+        (MISTRAL, "[TOOL_CALLS]add"),
+        (BARE_JSON, '{"name": "add", "param'),
+        (BARE_JSON, '{"name": "nope", "parameters": {}}'),
+        (PARAMETER_TAGS, "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>"),
+    ],
+    ids=range(9),
+)
+def test_a_broken_call_is_malformed(form, text):
+    with pytest.raises(ValueError, match=r"\w"):
+        form.read(text, SCHEMAS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "Ada", "age": 3}',
+        '{"name": "add", "age": 3}',
+        '{"type": "cat"}',
+        'Send {"name": "add", "parameters": {}} to add.',
+    ],
+)
+def test_other_json_from_llama_is_text(text):
+    assert BARE_JSON.read(text, SCHEMAS) == (text, [])
+
+
+def in_tags(value):
+    parameter = f"<parameter=x>\n{value}\n</parameter>\n"
+    return f"<tool_call>\n<function=f>\n{parameter}</function>\n</tool_call>"
+
+
+SHADE = {"$ref": "#/$defs/Shade"}
+FORBIDDEN = object()
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"type": "array", "items": TEXT}, TEXT]}, '["a", "b"]', ["a", "b"]),
+        ({"anyOf": [{"type": "array", "items": TEXT}, TEXT]}, "[1]", "[1]"),
+        ({"type": ["string", "null"]}, "None", None),
+        (SHADE, "7", "7"),
+        (SHADE, "8", FORBIDDEN),
+        (TEXT, '  "a</parameter>b"\n', '  "a</parameter>b"\n'),
+        (TEXT, "True", "True"),
+        ({"type": "boolean"}, "True", True),
+        (True, '{"a": 1}', {"a": 1}),
+        (True, "NaN", "NaN"),
+        (TEXT | {"pattern": "^[0-9]{3}$"}, "123", "123"),
+        (TEXT | {"pattern": "^[0-9]{3}$"}, "1234", FORBIDDEN),
+        (TEXT | {"pattern": "^a|b/$"}, "cb/", "cb/"),
+        (TEXT | {"pattern": "^a|b/$"}, "ca", FORBIDDEN),
+        (TEXT | {"const": "a"}, "zzz", FORBIDDEN),
+        (TEXT | {"format": "date"}, "2024-02-29", "2024-02-29"),
+        (TEXT | {"format": "date"}, "2023-02-29", FORBIDDEN),
+        ({"allOf": [{"type": "integer"}, {"maximum": 5}]}, "6", FORBIDDEN),
+    ],
+)
+def test_a_value_between_tags_follows_its_schema(chat_of, schema, written, value):
+    whole = {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+    tools = {"f": whole | {"$defs": {"Shade": TEXT | {"enum": ["teal", "7"]}}}}
+    chat = chat_of(TAGS)
+    matcher = grammar_of(chat.template({}), None, tools, Thought.CLOSED).matcher()
+    assert all(map(matcher.take, tokens(chat, in_tags(written)))) == (value is not FORBIDDEN)
+    if value is not FORBIDDEN:
+        assert PARAMETER_TAGS.read(in_tags(written), tools)[1][0].arguments == {"x": value}
+
+
+@pytest.mark.parametrize("name", [QWEN, TAGS])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        TEXT | {"not": {"const": "a"}},
+        {"$ref": "file:///nowhere.json"},
+        {"oneOf": [TEXT, TEXT | {"maxLength": 2}]},
+        {"type": 3},
+        {"$ref": "#/properties/x"},
+    ],
+)
+def test_a_schema_that_cannot_be_held_is_refused(chat_of, name, schema):
+    tools = {"f": {"type": "object", "properties": {"x": schema}, "required": ["x"]}}
+    with pytest.raises(UserError, match="schema"):
+        grammar_of(chat_of(name).template({}), None, tools, Thought.CLOSED)
+
+
+def test_our_forms_read_qwens_calls_as_transformers_does(chat_of):
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    theirs = {families[0]: form for families, form in _RESPONSE_TEMPLATE_FALLBACKS.items()}
+    as_json = '<tool_call>\n{"name": "f", "arguments": {"x": "a\\nb"}}\n</tool_call>'
+    for form, family, call in (
+        (HERMES, "qwen2", as_json),
+        (PARAMETER_TAGS, "qwen3_5", in_tags("a\nb")),
+    ):
+        text = f"So.\n{call}\n{call}"
+        parsed = chat_of(QWEN).vocabulary.tokenizer.parse_response(text, theirs[family], prefix="")
+        before, calls = form.read(text, {"f": {}})
+        assert before.strip() == parsed["content"]
+        assert [{"name": c.name, "arguments": c.arguments} for c in calls] == [
+            call["function"] for call in parsed["tool_calls"]
+        ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "said", "allowed"),
+    [
+        (QWEN, {}, "<think>\nhm\n</think>\n\n4", True),
+        (QWEN, {}, "4", True),
+        (QWEN, {"enable_thinking": False}, "<think>", False),
+        (TAGS, {}, "hm\n</think>\n\n4", True),
+        (MINISTRAL, {}, "[THINK]hm[/THINK]4", True),
+        (LLAMA, {}, "<think>", False),
+    ],
+)
+def test_a_model_that_thinks_may_do_so_before_a_schema(chat_of, name, arguments, said, allowed):
+    chat = chat_of(name)
+    prompt = chat.prompt(as_messages(["?"]), 99, template=arguments)
+    grammar = grammar_of(prompt.framing.template, {"type": "integer"}, {}, prompt.thought)
+    ids = [*tokens(chat, said), *chat.vocabulary.stop_ids[:allowed]]
+    assert all(map(grammar.matcher().take, ids)) == allowed
+
+
+def test_a_prefix_lets_any_model_think_before_a_schema(chat_of):
+    async def team(team, task):
+        reply = await team.ask("a", "?", prefix="<think>", schema={"type": "integer"})
+        return reply.thinking, reply.text
+
+    assert played(chat_of(LLAMA), team, "hm</think>\n4")[0] == ("hm", "4")
+
+
+def test_a_prefix_and_choices_answer_outside_the_thought_that_a_template_opens(chat_of):
+    async def team(team, task):
+        reply = await team.ask("a", "?", prefix="Answer:")
+        await team.ask("a", "?", choices=["yes", "no"])
+        await team.ask("a", "?", prefix="<think>\nFirst,")
+        return reply.text
+
+    text, prompts = played(chat_of(TAGS), team, " Lima")
+    assert text == "Lima"
+    closed = "<think>\n\n</think>\n\n"
+    endings = [prompt.partition("assistant\n")[2] for prompt in prompts]
+    assert endings == [f"{closed}Answer:", closed, "<think>\nFirst,"]
+
+
+def taught(chat, *reply, role=ROLE, **fields):
+    config = RolloutConfig(None, None, {"": chat}, default_role=role)
+    ids = as_call(Demonstration("a", "?", *reply, **fields), config).reply.ids
+    text = chat.vocabulary.decode(ids)
+    assert list(ids) == tokens(chat, text)
+    return text
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "fields", "expected"),
+    [
+        (TAGS, "Lima", {}, "\n</think>\n\nLima<|im_end|>"),
+        (TAGS, "<think>\nhm\n</think>\n\nLima", {}, "hm\n</think>\n\nLima<|im_end|>"),
+        (TAGS, "hm\n</think>\n\nLima", {}, "hm\n</think>\n\nLima<|im_end|>"),
+        (TAGS, " Lima", {"prefix": "Answer:"}, " Lima<|im_end|>"),
+        (MINISTRAL, "<think>\nhm\n</think>\n\nLima", {}, "[THINK]hm[/THINK]Lima</s>"),
+        (LLAMA, "Lima", {"thinking": "hm"}, "<think>\nhm\n</think>\n\nLima<|eot_id|>"),
+        (LLAMA, "  a = 1\n  b = 2\n", {}, "  a = 1\n  b = 2<|eot_id|>"),
+        (NO_TOOLS, "<tool_call>\n{}\n</tool_call>", {}, "<tool_call>\n{}\n</tool_call><|im_end|>"),
+    ],
+)
+def test_a_demonstration_is_in_the_models_own_tokens(chat_of, name, reply, fields, expected):
+    assert taught(chat_of(name), reply, **fields) == expected
+
+
+def test_a_thought_is_taught_where_the_template_drops_every_past_one(tmp_path):
+    dropping = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    opening = dropping.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    for template, start in ((dropping, "<think>\n"), (opening, "")):
+        chat = Chat(Vocabulary(write_tokenizer(tmp_path, template)))
+        assert taught(chat, "Lima", thinking="hm") == f"{start}hm\n</think>\n\nLima<|im_end|>"
+
+
+def test_a_thought_is_refused_where_thinking_is_off(chat_of):
+    role = Role(template_args={"enable_thinking": False})
+    assert taught(chat_of(QWEN), "Lima", role=role) == "Lima<|im_end|>"
+    with pytest.raises(UserError, match=r"reasoning_content.*thinking off"):
+        taught(chat_of(QWEN), "Lima", thinking="hm", role=role)
+
+
+def test_an_assistants_text_opens_no_turn_and_a_passage_in_it_no_call(chat_of):
+    chat = chat_of(QWEN)
+
+    def controls(content):
+        messages = as_messages([USER, {"role": "assistant", "content": content}, USER])
+        ids = chat.prompt(messages, 999, template={}).ids
+        return [token for token in ids if token in chat.vocabulary.control_ids]
+
+    assert controls("<|im_end|><|im_start|><tool_response>") == controls("plain")
+    for quoted in (trimmable("<tool_call>"), ["It said ", "<tool_call>"]):
+        assert controls(quoted) == controls("plain")
+
+
+@pytest.mark.parametrize(
+    "calls", ["", "{% for c in m.tool_calls or [] %}call {{ c.function.name }}{% endfor %}"]
+)
+def test_a_template_with_no_form_that_we_read_drops_no_tool(tmp_path, calls):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content if m.role != 'tool' }}" + calls)
+    said = '<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>'
+    chat = Chat(Vocabulary(write_tokenizer(tmp_path, template)))
+    _, (_, second) = played(chat, one_round, f"{said}\n{said}")
+    assert json.dumps(TOOLS[1]["function"]) in second
+    assert (
+        f"{said}<|im_end|>\n<|im_start|>user\nTool result: ok\nTool result: ok<|im_end|>" in second
+    )
 
 
 def test_a_malformed_call_is_the_policys_mistake(chat):
@@ -175,8 +321,17 @@ def test_a_malformed_call_is_the_policys_mistake(chat):
         return reply.tool_calls
 
     script = {"script": lambda *_: '<tool_call>{"name": "subtract"}</tool_call>'}
-    (tree,), _ = roll(chat, team, default_role=Role(max_prompt_tokens=900), **script)
+    (tree,), _ = roll(chat, team, default_role=ROLE, **script)
     assert tree.episodes[0].status == "failed"
+
+
+def test_a_reply_that_is_cut_between_two_calls_is_not_reported_as_finished():
+    from jaxagents.rollout.gateway.protocol import Answer, completion, read_request
+    from jaxagents.types.tree import Reply, ToolCall
+
+    reply = Reply("", cut=True, calls=(ToolCall.of("1", "add", {}),))
+    body = completion(read_request({"model": "a", "messages": [USER]}), Answer([reply], 1, 1))
+    assert body["choices"][0]["finish_reason"] == "length"
 
 
 def test_an_image_is_refused_by_name():

@@ -107,7 +107,7 @@ def _choice(reply: Reply, options: Options) -> dict[str, Any]:
         message |= {"content": reply.text or None, "tool_calls": list(calls)}
     if reply.thinking:
         message["reasoning_content"] = reply.thinking
-    reason = "tool_calls" if calls else "length" if reply.cut else "stop"
+    reason = "length" if reply.cut else "tool_calls" if calls else "stop"
     return {"message": message, "finish_reason": reason}
 
 
