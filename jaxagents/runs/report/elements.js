@@ -64,7 +64,7 @@ const section = (name, title, ...children) =>
 
 const LONGEST_WHOLE_WORD = 40;
 
-// Returns text in which no number, key or "0.5 ± 0.1" can break across lines. A path may.
+// Returns text in which no key, and no number with its interval, can break across lines. A path may.
 function wholeWords(text) {
   const pieces = String(text).split(/(\S+ \u00b1 \S+|\S+)/).filter(Boolean);
   return pieces.map((piece) => {

@@ -129,6 +129,10 @@ def test_the_settings_and_the_tab_tell_runs_apart(tmp_path, page, show):
     expect(page.locator("#settings")).to_be_in_viewport()
 
 
+def test_the_script_is_ascii_so_that_its_hash_holds_in_a_page_of_any_encoding(tmp_path):
+    assert render(write_run(tmp_path / "run", 1)).rpartition("<script>")[2].isascii()
+
+
 def test_a_long_runs_report_stays_small(tmp_path):
     write_run(tmp_path / "run", 10_000, reward=lambda n: n / 10_000, loss=lambda n: float("nan"))
     embedded = re.search('id="data">(.*?)</script>', render(tmp_path / "run"))[1]
