@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxagents.backends.backend import Backend
 from jaxagents.backends.cpu.backend import Cpu, Rehearsal
-from jaxagents.support import hosts
+from jaxagents.distributed import hosts
 from jaxagents.support.caches import cache_folder
 from jaxagents.support.progress import say
 

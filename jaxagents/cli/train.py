@@ -42,7 +42,8 @@ def _train(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _as_one_host() -> Iterator[None]:
-    from jaxagents.support import hosts, progress
+    from jaxagents.distributed import hosts
+    from jaxagents.support import progress
 
     hosts.connect()
     if not hosts.is_first():

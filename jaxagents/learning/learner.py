@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from jaxagents.credit.rules import decided
 from jaxagents.credit.table import Target
+from jaxagents.distributed import hosts
 from jaxagents.learning import passes
 from jaxagents.learning.loss_scaling import largest_weight, loss_scales, unscaled
 from jaxagents.learning.losses import Fixed
@@ -34,7 +35,6 @@ from jaxagents.models.sharding import (
     replicated,
     to_this_host,
 )
-from jaxagents.support import hosts
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.tree import Call
 
@@ -99,7 +99,7 @@ class Learner:
         self._scales_loss = settings.dtype == jnp.float16
         self._buckets = buckets
         self._stream = stream or Stream()
-        self.share = partial(hosts.share, among=hosts.of(mesh))
+        self.share = partial(hosts.all_gather, among=hosts.of(mesh))
         """Among the hosts that learn. Each gives its own targets to every method, in step."""
         self.packing_seconds = 0.0
 

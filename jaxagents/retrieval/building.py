@@ -71,12 +71,12 @@ def start_index(
 def finish_index(folder: Path, encoder: "TextEncoder | None", hosts: Hosts) -> None:
     """Each host has its own `folder`, or shares it with others. One that locks it writes it."""
     if encoder is None:
-        hosts.patiently(partial(_finish_bm25, folder))
+        hosts.with_heartbeat(partial(_finish_bm25, folder))
         return
-    while not all(hosts.share(_is_complete(folder))):
+    while not all(hosts.all_gather(_is_complete(folder))):
         if not _embed_together(folder, encoder, hosts):
             # Another job has the folder. It may finish, or die and leave the rest to this one.
-            hosts.patiently(partial(_wait_for, folder))
+            hosts.with_heartbeat(partial(_wait_for, folder))
 
 
 def empty_if_damaged(folder: Path) -> None:
@@ -115,14 +115,14 @@ def _embed_together(folder: Path, encoder: "TextEncoder", hosts: Hosts) -> bool:
     with _claimed(folder, wait=False) as held:
         own = VectorFile.finished(folder) if _is_complete(folder) else None
         writes = held and own is None
-        if not any(hosts.share(writes)):
+        if not any(hosts.all_gather(writes)):
             return False
         if writes:
             own = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
         vectors.fill(store, encoder, own, hosts)
         if writes:
             _complete(folder)
-    hosts.share(None)  # The others look at the manifest next.
+    hosts.all_gather(None)  # The others look at the manifest next.
     return True
 
 

@@ -9,17 +9,17 @@ T = TypeVar("T")
 
 
 class Hosts(Protocol):
-    """Every host makes the same calls in the same order. `support.hosts` does so for a JAX job."""
+    """Every host makes the same calls in the same order. A JAX job has `distributed.hosts`."""
 
     def index(self) -> int: ...
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every host's JSON value."""
 
     def broadcast(self, array: np.ndarray, source: int) -> np.ndarray:
         """The float32 array of host `source`. The others give one of its shape."""
 
-    def patiently(self, work: Callable[[], T]) -> T:
+    def with_heartbeat(self, work: Callable[[], T]) -> T:
         """Does this host's `work` and waits for all others', however long they take."""
 
 
@@ -27,13 +27,13 @@ class _Alone:
     def index(self) -> int:
         return 0
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         return [value]
 
     def broadcast(self, array: np.ndarray, source: int) -> np.ndarray:
         return array
 
-    def patiently(self, work: Callable[[], T]) -> T:
+    def with_heartbeat(self, work: Callable[[], T]) -> T:
         return work()
 
 

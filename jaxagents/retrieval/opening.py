@@ -55,7 +55,7 @@ def check_source(source: str | Sequence[Passage], *, encoder: str = "") -> Opene
         return lambda hosts: remote
     if is_index(folder := Path(source).expanduser()):
         model = _encoder_of(folder, encoder)
-        return lambda hosts: hosts.patiently(partial(_load, folder, model))
+        return lambda hosts: hosts.with_heartbeat(partial(_load, folder, model))
     note, model = Note(source), load_encoder(encoder)
     find = cache(partial(cached.folder_of_corpus, note, model))
     # A corpus that was never read may be malformed, and a run must know its size to plan memory.
@@ -118,13 +118,13 @@ def _readings(name: str) -> Iterator["TextEncoder | None"]:
 def _finish_and_load(
     find: Callable[[], Path], model: "TextEncoder | None", hosts: Hosts
 ) -> Retriever:
-    folder = hosts.patiently(find)
-    if len(set(hosts.share(folder.name))) > 1:
+    folder = hosts.with_heartbeat(find)
+    if len(set(hosts.all_gather(folder.name))) > 1:
         raise UserError("The hosts see different corpora or encoders.")
     if model:  # If the vectors will need FAISS, say so before they are made.
-        hosts.patiently(lambda: _exact_search(Manifest.load(folder).passages, model.width))
+        hosts.with_heartbeat(lambda: _exact_search(Manifest.load(folder).passages, model.width))
     finish_index(folder, model, hosts)
-    return hosts.patiently(partial(_load, folder, model))
+    return hosts.with_heartbeat(partial(_load, folder, model))
 
 
 def _load(folder: Path, model: "TextEncoder | None") -> Retriever:

@@ -80,8 +80,8 @@ def fill(
     passages: Sequence[Passage], encoder: "TextEncoder", own: VectorFile | None, hosts: Hosts
 ) -> None:
     """Completes every host's file. `own` is None on a host whose folder another one writes."""
-    size = max(hosts.share(SHARD_PASSAGES_PER_DEVICE * encoder.device_count))
-    marks = hosts.share(own.done if own else None)
+    size = max(hosts.all_gather(SHARD_PASSAGES_PER_DEVICE * encoder.device_count))
+    marks = hosts.all_gather(own.done if own else None)
     kept = [mark for mark in marks if mark is not None]
     least, most = min(kept), max(kept)
     me, furthest = hosts.index(), marks.index(most)
@@ -109,4 +109,4 @@ def fill(
             mine = dense.embed(passages[dealt[me]], encoder) if me < len(dealt) else None
             for source, shard in enumerate(dealt):
                 pass_on(shard, source, mine)
-            hosts.share(None)  # No host starts a shard before its last one is on disk.
+            hosts.all_gather(None)  # No host starts a shard before its last one is on disk.

@@ -13,7 +13,7 @@ from jaxagents.rollout.scheduler import Scheduler
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.turnwise import next_candidates
 from jaxagents.support.secrets import masking_errors
-from jaxagents.support.threads import run_to_end
+from jaxagents.support.threads import Job
 from jaxagents.text.rendering import Renderer
 from jaxagents.types.engine import Engine
 from jaxagents.types.tree import Episode, Task, Tree
@@ -41,7 +41,7 @@ def roll_out(
     rollouts: Sequence[Rollout],
     on_episode: Callable[[], None] = lambda: None,
 ) -> list[Tree]:
-    return run_to_end(rolling_out(config, engine, rollouts, Idleness(), on_episode=on_episode))
+    return Job(rolling_out(config, engine, rollouts, Idleness(), on_episode=on_episode)).result()
 
 
 async def rolling_out(

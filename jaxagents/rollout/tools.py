@@ -20,7 +20,7 @@ import httpx
 import numpy as np
 
 from jaxagents.rollout.outages import MissedDeadline, RateLimited
-from jaxagents.support.threads import Worker, borrowed_worker, kind_of, told_of_queues
+from jaxagents.support.threads import Worker, borrowed_worker, call_reporting_queues, kind_of
 from jaxagents.support.web import is_rate_limit, status_of
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply
@@ -163,7 +163,7 @@ async def run_tool(
             async with lent as thread:
                 set_clock(False)
                 result = await thread.run(
-                    told_of_queues, on_queue, partial(function, *args, **kwargs)
+                    call_reporting_queues, on_queue, partial(function, *args, **kwargs)
                 )
             return await result if inspect.isawaitable(result) else result
     except (ActionError, Outage, UserError):

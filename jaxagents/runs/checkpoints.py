@@ -19,11 +19,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxagents.config.roles import START, on_model
+from jaxagents.distributed import hosts
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.runs.orbax_noise import filter_noise
 from jaxagents.runs.storage import entries, in_bucket
-from jaxagents.support import hosts
 from jaxagents.types.errors import UserError
 
 _INDEX, _MARK = "_CHECKPOINT_METADATA", "commit_success.txt"

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxagents.distributed import hosts
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.runs.checkpoints import Checkpoints, Damaged
 from jaxagents.runs.folder import RunFolder
-from jaxagents.support import hosts
 from jaxagents.support.files import append_line, read_lines, write_lines
 from jaxagents.support.progress import say
 

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxagents.distributed import hosts
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import overlay
 from jaxagents.models.sharding import on_replica, replica_meshes
 from jaxagents.sampling.programs import SamplerSettings, unstack
 from jaxagents.sampling.replica import Replica, Weights
 from jaxagents.sampling.transfer import moved
-from jaxagents.support import hosts
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.engine import Completion, Request
 from jaxagents.types.errors import UserError
@@ -72,7 +72,7 @@ class Sampler:
         self.reset()
         arch, dtype, apart = self.settings.arch, self.settings.dtype, self._source != self._mesh
         if apart:
-            hosts.meet()  # A collective that waited for a host would hold up decoding.
+            hosts.barrier()  # A collective that waited for a host would hold up decoding.
         with self._launching:
             if apart:
                 parts = tuple(moved(one, arch, dtype, self._source, self._mesh) for one in parts)

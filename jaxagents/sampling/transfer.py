@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxagents.distributed import hosts
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params
 from jaxagents.models.sharding import param_shardings
 from jaxagents.models.weights import cast
-from jaxagents.support import hosts
 
 
 def moved(params: Params, arch: Architecture, dtype: Any, source: Mesh, target: Mesh) -> Params:

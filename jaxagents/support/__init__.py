@@ -1,1 +1,1 @@
-"""What every stage uses: files, caches, HTTP, threads and progress."""
+"""Helpers that any package may use: files, caches, HTTP, threads, secrets and progress."""

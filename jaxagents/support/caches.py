@@ -1,4 +1,4 @@
-"""Where the library keeps what it can rebuild: compiled programs, warm starts and indexes."""
+"""Keeps what the library can rebuild, such as compiled programs, warm starts and indexes."""
 
 import hashlib
 import json
@@ -11,11 +11,14 @@ from pathlib import Path
 from jaxagents.support.files import building, file_digest, write_text
 
 _DIGESTS = ".digests"
-_QUICKLY_HASHED = 64 << 20
+_LARGE_FILE_BYTES = 64 << 20
 
 
 def cache_folder(kind: str) -> Path:
-    """A folder under `$JAXAGENTS_CACHE`, by default `~/.cache/jaxagents`. Safe to delete."""
+    """Returns the folder for one kind of cached thing. It is safe to delete.
+
+    It lies under `$JAXAGENTS_CACHE`, which by default is `~/.cache/jaxagents`.
+    """
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("JAXAGENTS_CACHE") or user_cache / "jaxagents") / kind
     folder.mkdir(parents=True, exist_ok=True)
@@ -24,19 +27,21 @@ def cache_folder(kind: str) -> Path:
 
 @contextmanager
 def new_entry(folder: Path) -> Iterator[Path]:
-    """A draft of a small entry, which `is_sound` can check later."""
+    """Yields a draft folder that becomes the cache entry `folder` when the block ends.
+
+    The entry's files are hashed so that `is_intact` can check them, so it should be small.
+    """
     with building(folder) as draft:
         yield draft
         (draft / _DIGESTS).write_text(_digests(draft))
 
 
-def is_sound(folder: Path) -> bool:
-    """An entry that is not as it was written is removed, to be built again."""
+def is_intact(folder: Path) -> bool:
+    """Returns whether a cache entry exists as it was written. A damaged one is deleted."""
     if not folder.exists():
-        return False
-    if (folder / _DIGESTS).exists() and (folder / _DIGESTS).read_bytes() == _digests(
-        folder
-    ).encode():
+        return False  # Another process may be about to put it there.
+    record = folder / _DIGESTS
+    if record.exists() and record.read_bytes() == _digests(folder).encode():
         return True
     shutil.rmtree(folder, ignore_errors=True)
     return False
@@ -47,12 +52,12 @@ def _digests(folder: Path) -> str:
 
 
 def remembered_digest(path: Path) -> str:
-    """A large file is read only once, for as long as it stays untouched."""
+    """Returns a file's digest. That of a large file is cached until the file is touched."""
     stat = path.stat()
-    if stat.st_size < _QUICKLY_HASHED:
+    if stat.st_size < _LARGE_FILE_BYTES:
         return file_digest(path)
-    look = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    note = cache_folder("digests") / hashlib.sha256(repr(look).encode()).hexdigest()[:32]
-    if not (note.exists() and note.stat().st_size == 32 and note.read_bytes().isalnum()):
-        write_text(note, file_digest(path))
-    return note.read_text()
+    version = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    entry = cache_folder("digests") / hashlib.sha256(repr(version).encode()).hexdigest()[:32]
+    if not (entry.exists() and entry.stat().st_size == 32 and entry.read_bytes().isalnum()):
+        write_text(entry, file_digest(path))
+    return entry.read_text()

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Reads and writes local files, in such a way that a crash leaves none half written."""
 
 import hashlib
 import json
@@ -14,7 +14,10 @@ from jaxagents.types.errors import UserError
 
 
 def local_path(path: str | os.PathLike, what: str) -> Path:
-    """pathlib would take `gs://bucket` for a folder named `gs:`."""
+    """Returns `path` with `~` expanded, or says that `what` cannot take a URL.
+
+    pathlib would take `gs://bucket` for a folder named `gs:`.
+    """
     if "://" in str(path):
         raise UserError(f"{what} needs a local path, not {path}.")
     return Path(path).expanduser()
@@ -22,7 +25,7 @@ def local_path(path: str | os.PathLike, what: str) -> Path:
 
 @contextmanager
 def writing(path: os.PathLike) -> Iterator[None]:
-    """A failed write names its file, which the system's own error often leaves out."""
+    """Turns a failed write into a `UserError` that names `path`, as the system's often does not."""
     try:
         yield
     except OSError as error:
@@ -34,7 +37,7 @@ def writing(path: os.PathLike) -> Iterator[None]:
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """A draft folder that takes the name of `folder` once it is whole."""
+    """Yields an empty draft folder, which is renamed to `folder` if the block succeeds."""
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
     try:
@@ -48,6 +51,7 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces a file's content atomically, and makes its folder if need be."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,21 +60,27 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, records: Iterable[Any]) -> None:
+    """Replaces a log's content atomically, with a JSON line for each record."""
     write_text(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
 def append_line(path: Path, record: Any) -> None:
+    """Adds a record to the end of a log, as a JSON line."""
     with writing(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(record) + "\n")
 
 
 def file_digest(path: Path) -> str:
+    """Returns the first 32 hexadecimal digits of a file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a log. A last line that a crash cut short is passed over."""
+    """Returns the records of a log of JSON lines, or none if the file does not exist.
+
+    A last line that a crash cut short is passed over.
+    """
     try:
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines if line.strip()]

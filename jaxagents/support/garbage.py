@@ -10,11 +10,12 @@ _THRESHOLDS = (100_000, 2, 5)
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    usual = gc.get_threshold()
+    """Makes garbage collections rare, and spares them all older objects, inside the block."""
+    thresholds_before = gc.get_threshold()
     gc.freeze()  # Or each full collection would walk every object of the imported libraries.
     gc.set_threshold(*_THRESHOLDS)
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(*thresholds_before)
         gc.unfreeze()

@@ -11,7 +11,7 @@ _WEIGHT_FILES = ["model*.safetensors"]
 
 
 def model_folder(name: str) -> Path:
-    """The local folder of a model. It never fetches a pickle or code."""
+    """Returns a model's local folder, after any download. It never fetches a pickle or code."""
     folder = _folder(name, _TEXT_FILES + _WEIGHT_FILES)
     if not any(folder.glob("*.safetensors")):
         raise UserError(
@@ -22,11 +22,12 @@ def model_folder(name: str) -> Path:
 
 
 def model_config(name: str) -> dict[str, Any]:
-    """It fetches no weights."""
+    """Returns the content of a model's `config.json`, and downloads no weights."""
     return read_json(_folder(name, ["config.json"]) / "config.json")
 
 
 def _folder(name: str, files: list[str]) -> Path:
+    """Returns the folder `name`, or else downloads the hub repository's matching `files`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(name, files)
@@ -48,7 +49,7 @@ def _download(name: str, files: list[str]) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's JSON files; empty if the model has no such file."""
+    """Returns the content of a JSON file, or an empty dict if there is no such file."""
     try:
         return json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
     except ValueError as error:

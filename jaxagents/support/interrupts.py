@@ -10,14 +10,17 @@ from typing import Any
 
 @contextmanager
 def noting_interrupts(received: list[int]) -> Iterator[None]:
-    """Adds a signal to `received`, for the caller to raise again. A second takes effect at once."""
+    """Holds back the first SIGINT or SIGTERM inside the block, and adds its number to `received`.
+
+    The caller raises it again when it is ready. A second signal takes effect at once.
+    """
     # Only the main thread may handle signals.
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+    old_handlers = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
 
     def restore() -> None:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
 
     def note(number: int, frame: Any) -> None:
@@ -26,7 +29,7 @@ def noting_interrupts(received: list[int]) -> Iterator[None]:
         with suppress(OSError):  # Ctrl-C may also have ended a `tee`.
             os.write(2, b"\nStopping after this step. Interrupt again to stop now.\n")
 
-    for number, handler in before.items():
+    for number, handler in old_handlers.items():
         if handler != signal.SIG_IGN:
             signal.signal(number, note)
     try:

@@ -7,18 +7,20 @@ from typing import TypeVar
 S = TypeVar("S", str, tuple[int, ...])
 
 
-def shared_length(one: S, other: S) -> int:
-    if other[: len(one)] == one:
-        return len(one)
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
+def shared_length(first: S, second: S) -> int:
+    """Returns the length of the longest common prefix of two texts, or of two tuples of ids."""
+    if second[: len(first)] == first:
+        return len(first)
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 def shared_prefixes(sequences: Sequence[S]) -> Iterator[tuple[int, int | None, int]]:
-    """Each sequence's index, that of its base, and the length that they share. Bases come first.
+    """Yields `(index, base, length)`: sequence `index` starts with `length` items of `base`.
 
-    In sorted order none shares more with an earlier one than with the last, so what is left of
-    them adds up to the size of their trie.
+    `base` is the index of a sequence that was yielded earlier, or None if `length` is 0. It is the
+    previous one in sorted order, since no earlier one shares more. So the parts that are not shared
+    add up to the size of the sequences' trie.
     """
     base = None
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):

@@ -1,4 +1,4 @@
-"""What the process prints, with its secrets masked.
+"""Prints results and progress, with secrets masked.
 
 Results are JSON on stdout. Progress goes to stderr, as live bars in a terminal or a notebook, and
 as plain lines in a log.
@@ -26,8 +26,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Stderr(Console):
+    """Prints progress until nobody reads it any more."""
+
     def on_broken_pipe(self) -> None:
-        """Training goes on when nobody reads its progress."""
+        """Falls silent so that training goes on, where rich would exit."""
         self.quiet = True
 
 
@@ -35,16 +37,18 @@ _console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def silence() -> None:
+    """Turns off this process's messages and progress bars."""
     _console.quiet = True
 
 
 def say(message: str) -> None:
+    """Prints a message for the user on stderr."""
     _console.print(printable(message), soft_wrap=True)
 
 
 def printable(text: str) -> str:
     """Returns text with its secrets masked, and with no character that steers a terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], masked(text))
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], masked(text))
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -60,8 +64,9 @@ def mask_logging() -> None:
     def masked_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         with suppress(TypeError, ValueError):  # Logging itself reports a message's bad format.
-            if (shown := printable(text := record.getMessage())) != text:
-                record.msg, record.args = shown, ()
+            message = record.getMessage()
+            if (safe_message := printable(message)) != message:
+                record.msg, record.args = safe_message, ()
         if record.exc_info:
             record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
         return record
@@ -71,8 +76,11 @@ def mask_logging() -> None:
 
 @contextmanager
 def counting(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields a function that counts one or `by` more, and may take a status and a new total."""
-    live = _console.is_terminal or _console.is_jupyter
+    """Shows the progress of some work, of which `done` out of `total` units are already done.
+
+    It yields `advance(status="", new_total=None, *, by=1)`, which counts `by` more units.
+    """
+    is_live = _console.is_terminal or _console.is_jupyter
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -81,13 +89,16 @@ def counting(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
     )
     bar = Progress(*columns, console=_console, transient=True, redirect_stdout=False)
     task = bar.add_task(printable(title), total=total, completed=done, status="")
-    logged = time.monotonic()
-    marks = [(logged, done)]  # The start, and the first count.
+    logged_at = time.monotonic()
+    # The time and the count at the start, and after the first advance. That one includes
+    # compilation, so later advances measure their pace from its end.
+    marks = [(logged_at, done)]
 
     def advance(status: str = "", new_total: int | None = None, *, by: int = 1) -> None:
-        nonlocal done, logged, total
-        done, total, now = done + by, new_total or total, time.monotonic()
-        # The first includes compilation, so it is left out of the pace once there is another.
+        nonlocal done, logged_at, total
+        done += by
+        total = new_total or total
+        now = time.monotonic()
         since, done_then = marks[-1]
         if len(marks) == 1:
             marks.append((now, done))
@@ -95,15 +106,16 @@ def counting(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
             left = timedelta(seconds=round((now - since) / (done - done_then) * (total - done)))
             status = f"{status}  {left} left".strip()
         bar.update(task, completed=done, total=total, status=status)
-        if not live and (now - logged > _LOG_EVERY_SECONDS or done == total):
-            logged = now
+        if not is_live and (now - logged_at > _LOG_EVERY_SECONDS or done == total):
+            logged_at = now
             say(f"{title} {done}/{total}  {status}" if total else f"{title} {done}")
 
-    with bar if live else nullcontext():
+    with bar if is_live else nullcontext():
         yield advance
 
 
 def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, float]) -> None:
+    """Prints a table on stderr, with a row for each evaluated set and one for their macro mean."""
     samples = summaries[0]["samples"]
     headings = {"score": f"avg@{samples}", "em": "EM", "f1": "F1", "pass": f"pass@{samples}"}
     names = [name for name in headings if name in macro]
@@ -118,11 +130,12 @@ def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, floa
 
 
 def show_table(lines: Sequence[Sequence[str]]) -> None:
-    """The first line holds the headings."""
+    """Prints a table on stderr. The first of its `lines` holds the headings."""
     table = Table(*lines[0], box=None)
     for column in table.columns:
         column.overflow = "fold"
     for line in lines[1:]:
         table.add_row(*(Text(printable(cell)) for cell in line))
     # A log has no width to fit.
-    (_console if _console.is_terminal else Console(stderr=True, width=240)).print(table)
+    console = _console if _console.is_terminal else Console(stderr=True, width=240)
+    console.print(table)

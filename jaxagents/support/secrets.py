@@ -22,13 +22,14 @@ from urllib.parse import quote, quote_plus, unquote
 from jaxagents.types.errors import UserError
 
 HIDDEN = "<secret>"
-"""What a stored setting holds in place of a secret."""
+"""A stored setting holds this in place of a secret."""
 
 _CONVENTIONAL_NAME = re.compile(
     r"^token$|(api|access|auth|secret)_?(key|token)s?$|pass(word|wd|phrase)s?$"
     r"|(^|_)(pwd|secret|credential|auth|authorization|cookie)s?$"
 )
 _DOUBTFUL_NAME = re.compile(r"(key|token|signature)s?(_|$)")
+_HEADER_NAME = re.compile(r"(?i)authorization|x-[\w-]+")
 _SECRET_IN_A_QUERY = ("key", "sig", "signature")
 
 _ADDRESS = re.compile(r"""://[^\s'"<>]+""")
@@ -45,20 +46,20 @@ _RECENT_SECRETS = 1024
 _lock = threading.Lock()
 _configured: set[str] = set()
 _recent: dict[str, None] = {}
-"""The secrets that tools were last given. Some last one episode, so their number is bounded."""
+"""Holds the latest secrets that tools were given. Some last one episode, so old ones go."""
 
 
 def secrets_in(value: Any, name: str = "") -> set[str]:
     """Returns the secrets in JSON-like data, which itself goes under `name`."""
     if isinstance(value, Mapping | list | tuple):
-        return {found for inner, item in _named(value, name) for found in secrets_in(item, inner)}
+        return {secret for key, item in _named(value, name) for secret in secrets_in(item, key)}
     if _is_credential(name, value):
         # In "Bearer KEY", the key may turn up without its first word.
         return {str(value), str(value).split()[-1]} - {HIDDEN}
     if not isinstance(value, str):
         return set()
     # A connection string, a header or an object's repr has names of its own.
-    named = {text for inner, text in _NAMED_IN_TEXT.findall(value) if _is_credential(inner, text)}
+    named = {text for key, text in _NAMED_IN_TEXT.findall(value) if _is_credential(key, text)}
     return (named | set(_credentials_of_addresses(value))) - {HIDDEN}
 
 
@@ -67,10 +68,7 @@ def _named(container: Mapping | list | tuple, name: str) -> list[tuple[str, Any]
     if isinstance(container, Mapping):
         holds_only_secrets = name.endswith("s") and _CONVENTIONAL_NAME.search(_words(name))
         return [(name if holds_only_secrets else str(key), container[key]) for key in container]
-    is_header = len(container) == 2 and re.fullmatch(
-        r"(?i)authorization|x-[\w-]+", str(container[0])
-    )
-    if is_header:
+    if len(container) == 2 and _HEADER_NAME.fullmatch(str(container[0])):
         return [(name, container[0]), (container[0], container[1])]
     return [(name, item) for item in container]
 
@@ -82,6 +80,7 @@ def _words(name: str) -> str:
 
 
 def _is_credential(name: str, value: Any) -> bool:
+    """Returns whether rule 1 or rule 2 makes this whole value a secret."""
     if type(value) is int:
         # The command line reads a password of digits as a number. Counts and token ids are none.
         words = _words(name)
@@ -101,13 +100,13 @@ def _looks_random(text: str) -> bool:
 
 
 def _credentials_of_addresses(text: str) -> Iterator[str]:
-    for address in _ADDRESS.findall(text) if "://" in text else ():
-        found = [password or token for password, token in _USER_INFO.findall(address)]
+    """Yields the passwords and keys of each URL in a text, both as written and unquoted."""
+    for address in _ADDRESS.findall(text):
+        for password, token in _USER_INFO.findall(address):
+            yield from (password or token, unquote(password or token))
         for name, value in _QUERY_PARAMETER.findall(address):
             if name.lower() in _SECRET_IN_A_QUERY or _is_credential(name, value):
-                found.append(value)
-        for secret in found:
-            yield from (secret, unquote(secret))
+                yield from (value, unquote(value))
 
 
 def distinctive(secrets: Iterable[str]) -> set[str]:
@@ -138,16 +137,16 @@ def remember_for_a_while(secrets: Iterable[str]) -> None:
 def masked(value: Any, more: Collection[str] = (), addresses: bool = True) -> Any:
     """Returns text or JSON-like data with stars in place of each secret. Text keeps its length.
 
-    It masks the secrets that the process remembers, those in `more`, and unless told not to
-    the credentials of any `addresses`. The result is for showing and storing. Nothing may be
-    computed from it.
+    It masks the secrets that the process remembers and those in `more`. With `addresses`, it also
+    masks the credentials in any URL. The result is for showing and storing. Nothing may be computed
+    from it.
     """
-    if not (whole := "\0".join(_texts_in(value))):
+    if not (all_text := "\0".join(_texts_in(value))):
         return value
     with _lock:
         known = {*_configured, *_recent, *more}
-    present = {form for secret in known for form in _forms_of(secret) if form in whole}
-    if not present and not (addresses and "://" in whole):
+    present = {form for secret in known for form in _forms_of(secret) if form in all_text}
+    if not present and not (addresses and "://" in all_text):
         return value
     return _with_stars(value, present, addresses)
 
@@ -172,19 +171,21 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _with_stars(value: Any, secrets: Collection[str], addresses: bool) -> Any:
-    def stars(found: re.Match) -> str:
-        return "*" * len(found[0])
+    """Does the replacing for `masked`, in every text inside `value`."""
 
-    def in_address(found: re.Match) -> str:
-        credentials = set(_credentials_of_addresses(found[0]))
-        return re.sub(_delimited(credentials), stars, found[0]) if credentials else found[0]
+    def stars(match: re.Match) -> str:
+        return "*" * len(match[0])
 
-    def of_key(key: Any) -> Any:
+    def masked_address(match: re.Match) -> str:
+        credentials = set(_credentials_of_addresses(match[0]))
+        return re.sub(_delimited(credentials), stars, match[0]) if credentials else match[0]
+
+    def mask_key(key: Any) -> Any:
         # A record must keep its fields, even if a password happens to be the name of one.
         return key if _FIELD_NAME.fullmatch(str(key)) else _with_stars(key, secrets, addresses)
 
     if isinstance(value, Mapping):
-        return {of_key(key): _with_stars(item, secrets, addresses) for key, item in value.items()}
+        return {mask_key(key): _with_stars(value[key], secrets, addresses) for key in value}
     if isinstance(value, list | tuple):
         return [_with_stars(item, secrets, addresses) for item in value]
     if type(value) is int and value >= 10**5 and str(value) in secrets:
@@ -193,7 +194,7 @@ def _with_stars(value: Any, secrets: Collection[str], addresses: bool) -> Any:
         return value
     if present := [secret for secret in secrets if secret in value]:
         value = re.sub(_any_of(present), stars, value)
-    return _ADDRESS.sub(in_address, value) if addresses else value
+    return _ADDRESS.sub(masked_address, value) if addresses else value
 
 
 @contextmanager
@@ -202,10 +203,10 @@ def masking_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        whole = "".join(traceback.format_exception(error)).rstrip()
-        if masked(whole) == whole:
+        report = "".join(traceback.format_exception(error)).rstrip()
+        if masked(report) == report:
             raise
-        raise UserError(masked(str(error) if isinstance(error, UserError) else whole)) from None
+        raise UserError(masked(str(error) if isinstance(error, UserError) else report)) from None
 
 
 def without_secrets(value: Any, more: Collection[str] = (), name: str = "") -> Any:
@@ -214,7 +215,7 @@ def without_secrets(value: Any, more: Collection[str] = (), name: str = "") -> A
     Unlike stars, `HIDDEN` says nothing of a secret's length, so a new key is the same setting.
     """
     if isinstance(value, Mapping | list | tuple):
-        items = [without_secrets(item, more, inner) for inner, item in _named(value, name)]
+        items = [without_secrets(item, more, key) for key, item in _named(value, name)]
         return dict(zip(value, items, strict=True)) if isinstance(value, Mapping) else items
     if _is_credential(name, value):
         return HIDDEN
@@ -225,18 +226,18 @@ def without_secrets(value: Any, more: Collection[str] = (), name: str = "") -> A
     return re.sub(_any_of(more), HIDDEN, value) if more else value
 
 
-def could_be(stored: Any, given: Any) -> bool:
-    """Returns whether `given` equals a stored setting, whatever stands in its hidden places."""
+def could_be(stored: Any, value: Any) -> bool:
+    """Returns whether `value` equals a stored setting, whatever stands in its hidden places."""
     if stored == HIDDEN:
-        return given is not None
-    if isinstance(stored, Mapping) and isinstance(given, Mapping):
-        return stored.keys() == given.keys() and all(could_be(stored[k], given[k]) for k in stored)
-    if isinstance(stored, list) and isinstance(given, list):
-        return len(stored) == len(given) and all(map(could_be, stored, given))
-    if isinstance(stored, str) and isinstance(given, str) and HIDDEN in stored:
+        return value is not None
+    if isinstance(stored, Mapping) and isinstance(value, Mapping):
+        return stored.keys() == value.keys() and all(could_be(stored[k], value[k]) for k in stored)
+    if isinstance(stored, list) and isinstance(value, list):
+        return len(stored) == len(value) and all(map(could_be, stored, value))
+    if isinstance(stored, str) and isinstance(value, str) and HIDDEN in stored:
         pattern = ".+".join(map(re.escape, stored.split(HIDDEN)))
-        return bool(re.fullmatch(pattern, given, re.DOTALL))
-    return stored == given
+        return bool(re.fullmatch(pattern, value, re.DOTALL))
+    return stored == value
 
 
 def refuse_hidden(settings: Mapping[str, Any], section: str) -> None:
@@ -250,6 +251,7 @@ def refuse_hidden(settings: Mapping[str, Any], section: str) -> None:
 
 
 def _delimited(secrets: Collection[str]) -> str:
+    """Returns a pattern for any of the secrets, where it is a whole value as in `key=SECRET&`."""
     return rf"""(?<=[:=/'" ])(?:{_any_of(secrets)})(?=[@&#\s'"<>;,)]|$)"""
 
 

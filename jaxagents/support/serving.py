@@ -1,4 +1,4 @@
-"""What our HTTP servers have in common."""
+"""Holds what the library's HTTP servers have in common."""
 
 import json
 import socket
@@ -14,7 +14,7 @@ from jaxagents.types.errors import UserError
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """A socket for a server's `run`, and its URL. Clients may connect from now on."""
+    """Returns a listening socket for a server's `run`, and its URL. Clients may connect at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=4096)
@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 def http_server(app: Starlette) -> uvicorn.Server:
-    # No line for each request, as a training run sends millions.
+    """Returns a server for `app` that logs no requests, as a training run sends millions."""
     config = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_keep_alive=120, timeout_graceful_shutdown=1
     )
@@ -35,6 +35,7 @@ def http_server(app: Starlette) -> uvicorn.Server:
 
 
 async def limited_body(request: Request, limit: int) -> bytes:
+    """Returns a request's body, or answers HTTP 413 as soon as it exceeds `limit` bytes."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -44,5 +45,5 @@ async def limited_body(request: Request, limit: int) -> bytes:
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    """Starlette's JSONResponse cannot encode the lone surrogates of scraped text."""
+    """Returns a JSON response. Starlette's own cannot encode scraped text's lone surrogates."""
     return Response(json.dumps(value), status, media_type="application/json")

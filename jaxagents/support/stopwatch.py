@@ -13,7 +13,10 @@ _recordings: list[dict[str, float]] = []
 
 @contextmanager
 def recording() -> Iterator[dict[str, float]]:
-    """Yields seconds by phase. The host then waits for every program, which it otherwise avoids."""
+    """Yields a dict that gets the seconds which `dispatch` spends in each phase inside the block.
+
+    The host then waits for every program, which it otherwise avoids.
+    """
     _recordings.append(defaultdict(float))
     try:
         yield _recordings[-1]
@@ -22,6 +25,7 @@ def recording() -> Iterator[dict[str, float]]:
 
 
 def dispatch(phase: str, program: Callable[..., Any], *args: Any) -> Any:
+    """Returns `program(*args)`. During a `recording`, it adds the time taken to `phase`."""
     if not _recordings:
         return program(*args)
     start = time.perf_counter()

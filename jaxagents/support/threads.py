@@ -1,4 +1,4 @@
-"""Bridges between blocking code and event loops."""
+"""Runs blocking functions from event loops, and coroutines from blocking code."""
 
 import asyncio
 import inspect
@@ -17,14 +17,18 @@ from jaxagents.types.errors import UserError
 T = TypeVar("T")
 
 SHARED_THREADS = 128
-OWN_THREADS = 8
-"""What each kind of work may have even when the shared ones are taken, as by a tool that hangs."""
+"""Blocking calls of all kinds share this many threads."""
+RESERVED_THREADS = 8
+"""Each kind may have this many even when the shared ones are taken, as by a tool that hangs."""
 
 
 class Worker:
-    """One thread for a series of blocking calls, which objects such as database connections need.
+    """Runs blocking calls in order on one thread, which objects such as database connections need.
 
     Unlike a pool's thread, it delays neither other calls nor the exit if it hangs.
+
+    Attributes:
+        is_idle: False if the caller of the last `run` gave up, and left the thread at work.
     """
 
     def __init__(self) -> None:
@@ -32,10 +36,16 @@ class Worker:
         self.is_idle = True
         threading.Thread(target=self._work, daemon=True).start()
 
-    async def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Queues a call for the thread, and returns a future that cannot be cancelled."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        self._jobs.put((partial(function, *args, **kwargs), future))
+        self._jobs.put((function, future))
+        return future
+
+    async def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Returns `function(*args, **kwargs)`, which runs on the thread."""
+        future = self.submit(partial(function, *args, **kwargs))
         try:
             return await asyncio.wrap_future(future)
         finally:
@@ -44,7 +54,7 @@ class Worker:
     def close(self, last: Callable[[], Any] | None = None) -> None:
         """Lets the thread end, after the work that it has and then a `last` call."""
         if last:
-            self._jobs.put((last, Future()))
+            self.submit(last)
         self._jobs.put(None)
 
     def _work(self) -> None:
@@ -58,8 +68,8 @@ class Worker:
             del function, future  # An idle thread must not keep arguments or results alive.
 
 
-class _Lending:
-    """Shares the threads out. Whichever kind of work has the fewest gets the next one."""
+class _ThreadQuota:
+    """Limits how many threads are busy. The kind of work that has the fewest gets the next one."""
 
     def __init__(self) -> None:
         self._busy: Counter[Hashable] = Counter()
@@ -67,6 +77,7 @@ class _Lending:
 
     @asynccontextmanager
     async def turn(self, kind: Hashable) -> AsyncIterator[None]:
+        """Waits until this kind of work may have a thread, which is busy inside the block."""
         granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(kind, deque()).append(granted)
         self._grant()
@@ -81,7 +92,7 @@ class _Lending:
     def _grant(self) -> None:
         while self._waiting:
             kind = min(self._waiting, key=self._busy.__getitem__)
-            if self._busy.total() >= SHARED_THREADS and self._busy[kind] >= OWN_THREADS:
+            if self._busy.total() >= SHARED_THREADS and self._busy[kind] >= RESERVED_THREADS:
                 return
             granted = self._waiting[kind].popleft()
             if not self._waiting[kind]:
@@ -91,23 +102,26 @@ class _Lending:
                 granted.set_result(None)
 
 
-_lendings: WeakKeyDictionary[asyncio.AbstractEventLoop, _Lending] = WeakKeyDictionary()
-_idle: list[Worker] = []
+_quotas: WeakKeyDictionary[asyncio.AbstractEventLoop, _ThreadQuota] = WeakKeyDictionary()
+_idle_workers: list[Worker] = []
 
 
 @asynccontextmanager
 async def borrowed_worker(kind: Hashable) -> AsyncIterator[Worker]:
-    """Waits for a thread. One that is left while still at work no longer counts as taken."""
-    async with _lendings.setdefault(asyncio.get_running_loop(), _Lending()).turn(kind):
+    """Yields a worker, once this kind of work may have one.
+
+    A worker that is still at work when the block ends is closed, and no longer counts as busy.
+    """
+    async with _quotas.setdefault(asyncio.get_running_loop(), _ThreadQuota()).turn(kind):
         try:
-            worker = _idle.pop()
+            worker = _idle_workers.pop()
         except IndexError:
             worker = Worker()
         try:
             yield worker
         finally:
             if worker.is_idle:
-                _idle.append(worker)
+                _idle_workers.append(worker)
             else:
                 worker.close()
 
@@ -115,8 +129,8 @@ async def borrowed_worker(kind: Hashable) -> AsyncIterator[Worker]:
 _this_thread = threading.local()
 
 
-def told_of_queues(on_queue: Callable[[bool], Any], function: Callable[[], T]) -> T:
-    """Calls `function`, and tells `on_queue` when it starts and stops `queueing`."""
+def call_reporting_queues(on_queue: Callable[[bool], Any], function: Callable[[], T]) -> T:
+    """Calls `function`. When it starts or stops `queueing`, `on_queue` gets True or False."""
     _this_thread.on_queue = on_queue
     try:
         return function()
@@ -136,7 +150,7 @@ def queueing() -> Iterator[None]:
 
 
 def kind_of(function: Callable[..., Any]) -> Hashable:
-    """The same for every closure, partial or bound method of one definition."""
+    """Returns a key that every closure, partial and bound method of one definition shares."""
     function = function.func if isinstance(function, partial) else function
     if code := getattr(inspect.unwrap(function), "__code__", None):
         return code
@@ -151,6 +165,7 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
 @cache
 def _shared_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """Returns the library's one event loop and the thread that runs it, starting both at first."""
     loop = asyncio.new_event_loop()
     # Blocking agents wait for the sampler in these, so they are as many as may decode together.
     loop.set_default_executor(ThreadPoolExecutor(512))
@@ -166,7 +181,7 @@ def _shared_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
 
 
 class Job(Generic[T]):
-    """A coroutine that runs on the library's one event loop.
+    """Starts a coroutine on the library's one event loop, for blocking code to wait for or cancel.
 
     The loop has its own thread, so this works inside a notebook's running loop. It lasts, since
     users' semaphores and HTTP clients stay bound to the loop that first used them.
@@ -188,6 +203,7 @@ class Job(Generic[T]):
         self._future = asyncio.run_coroutine_threadsafe(run(), loop)
 
     def result(self) -> T:
+        """Waits for the coroutine, and returns its result. Ctrl-C cancels it."""
         try:
             return self._future.result()
         except KeyboardInterrupt:
@@ -195,14 +211,11 @@ class Job(Generic[T]):
             raise
 
     def cancel(self) -> None:
+        """Cancels the coroutine, and waits up to a minute for it to end."""
         self._future.cancel()
         self._ended.wait(timeout=60)
 
 
 async def on_shared_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """From another event loop."""
+    """Runs a coroutine on the library's event loop, and awaits it from another loop."""
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _shared_loop()[0]))
-
-
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    return Job(coroutine).result()

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.distributed import hosts
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
 from jaxagents.runs.backups import sound, spare_of
@@ -17,7 +18,6 @@ from jaxagents.runs.inputs import Inputs, changed_options
 from jaxagents.runs.migration import counts_every_episode
 from jaxagents.runs.retention import is_regular
 from jaxagents.runs.stored_config import differences
-from jaxagents.support import hosts
 from jaxagents.support.files import read_lines
 from jaxagents.support.progress import say
 from jaxagents.training import digests
@@ -45,10 +45,10 @@ class Identity:
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         self._setup, self._folder, self._before = setup, folder, folder.inputs()
         config, team = setup.config, setup.team
-        team.date = hosts.share(team.date)[0]
+        team.date = hosts.all_gather(team.date)[0]
         self.inputs = Inputs(
             digests.tasks_digest(setup.training),
-            hosts.patiently(partial(digests.data_digests, config, setup.training)),
+            hosts.with_heartbeat(partial(digests.data_digests, config, setup.training)),
             options=team.options,
             date=team.date,
             reward=team.reward_digest,
@@ -64,7 +64,7 @@ class Identity:
         source = self._setup.config.data.corpus
         if not self._folder.has_trained():
             _refuse_run_in_corpus(self._folder.path, source)
-        self.inputs.corpus = hosts.patiently(partial(digests.corpus_digests, source))
+        self.inputs.corpus = hosts.with_heartbeat(partial(digests.corpus_digests, source))
         self._changed += digests.changed_corpus(self._before, self.inputs)
 
     def resumes(self) -> bool:

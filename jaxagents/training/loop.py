@@ -16,6 +16,7 @@ import jax
 
 from jaxagents.config.roles import earlier_weights
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.distributed import hosts
 from jaxagents.runs.backups import sound
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
@@ -24,7 +25,6 @@ from jaxagents.runs.logged import best_steps, evaluations_since_best
 from jaxagents.runs.retention import is_due
 from jaxagents.runs.scores import Evaluation
 from jaxagents.runs.trackers import check_trackers
-from jaxagents.support import hosts
 from jaxagents.support.files import read_lines, write_text, writing
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import read_json
@@ -69,14 +69,15 @@ class Run:
         self._teacher: Teacher | None = None
         if needs_teacher(setup) and setup.config.teacher.source:
             self._teacher = self._copied_teacher(self._models) or self._check_teacher()
-        hosts.patiently(setup.corpora.check)  # It may read a corpus, whose size the rest needs.
+        # It may read a corpus, whose size the rest needs.
+        hosts.with_heartbeat(setup.corpora.check)
         self._models.check()
         identity.add_corpus()
         if self._resumes and not identity.resumes():  # Nothing was trained, so it begins anew.
             self._resumes, self._teacher, self._teacher_step = False, None, None
             self._models = self._open_models()
             self._models.check()
-        self._seen = hosts.patiently(self._seen_questions)
+        self._seen = hosts.with_heartbeat(self._seen_questions)
         self._evaluator = setup.evaluator(self._models, self._seen)
         self._held_out = [self._evaluator.held_out(data) for data in setup.held_out]
         if self._resumes:
@@ -100,7 +101,7 @@ class Run:
     def _open_models(self) -> Models:
         config, needs = self._config, self._setup.method.needs
         find = self._folder.checked_models if self._resumes else find_models
-        models = Models(hosts.patiently(partial(find, config)), config, needs)
+        models = Models(hosts.with_heartbeat(partial(find, config)), config, needs)
         if copy := self._copied_teacher(models):
             models.main.teacher = copy.model.arch
         else:
@@ -134,7 +135,7 @@ class Run:
                         model.describe_in(folder.model_files(key))
                 folder.publish()
             yield self
-        hosts.meet()
+        hosts.barrier()
         if self._stops:
             signal.raise_signal(self._stops[0])
             if os.getpid() == 1:  # A container's first process is immune to that.
@@ -178,7 +179,7 @@ class Run:
                 step += 1
                 metrics = self._take_step(step)
                 advance(_status(metrics), self._expected_steps(step))
-                stopping = any(hosts.share(bool(stops)))
+                stopping = any(hosts.all_gather(bool(stops)))
                 due = is_due(step, config.checkpoint.every) or self._evaluates(step)
                 # Saving comes first, so that an evaluation which fails costs no training.
                 if due or stopping or self._is_last(step):
@@ -190,7 +191,7 @@ class Run:
                     )
                     if not stopping:
                         self._evaluate_and_prune(step)
-                        stopping = any(hosts.share(bool(stops)))
+                        stopping = any(hosts.all_gather(bool(stops)))
                 if on_step:
                     on_step(metrics)
                 if stopping:
@@ -251,7 +252,8 @@ class Run:
 
     def _go_to(self, step: int) -> None:
         taken = self._folder.metrics_until(step)
-        self._tokens, last = hosts.share([sum(line["tokens"] for line in taken), taken[-1:]])[0]
+        tokens = sum(line["tokens"] for line in taken)
+        self._tokens, last = hosts.all_gather([tokens, taken[-1:]])[0]
         self._trainer.pipeline.step, self._keys = step, dict.fromkeys(last[0] if last else ())
         self._trainer.lowest_reward = last[0].get("lowest_reward") if last else None
 
@@ -284,7 +286,8 @@ class Run:
     def _unscored(self, step: int) -> list[HeldOut]:
         log, sets = self._log, self._held_out
         done = [bool(log and log.has_evaluation(step, one.way, len(one.tasks))) for one in sets]
-        return [one for one, scored in zip(sets, hosts.share(done)[0], strict=True) if not scored]
+        done = hosts.all_gather(done)[0]
+        return [one for one, scored in zip(sets, done, strict=True) if not scored]
 
     def _check_stored_scores(self, done: int) -> None:
         """Begins a new series for each set on which step 0, or the best step, scores otherwise."""
@@ -298,7 +301,7 @@ class Run:
                 )
                 logged = {line.get("way") for line in read_lines(self._folder.evals)}
                 base = self._evaluator.held_out(held_out.data).way
-                way = f"{base}-{hosts.share(len(logged))[0] + 1}"
+                way = f"{base}-{hosts.all_gather(len(logged))[0] + 1}"
                 self._held_out[number] = replace(held_out, way=way)
                 if self._log and step == 0:
                     self._log.evaluation(0, [today.in_way(way)], self._held_out[0].way)
@@ -316,7 +319,7 @@ class Run:
                 if log.has_evaluation(step, held_out.way, len(held_out.tasks)):
                     items = [item for item in log.items(step) if item.get("way") == held_out.way]
                     found.append((step, items))
-        return hosts.share(found)[0]
+        return hosts.all_gather(found)[0]
 
     def _rescored(
         self, held_out: HeldOut, step: int, stored: list[dict[str, Any]], done: int
@@ -354,7 +357,7 @@ class Run:
             self._log.prune()
         if patience := self._config.eval.patience:
             lines = read_lines(self._folder.evals) if self._log else []
-            since = hosts.share(evaluations_since_best(lines, self._held_out[0].way))[0]
+            since = hosts.all_gather(evaluations_since_best(lines, self._held_out[0].way))[0]
             self._has_stalled = since >= patience
             if self._has_stalled:
                 say(f"Stopping at step {step}, as {since} evaluations have not beaten the best.")

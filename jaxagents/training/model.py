@@ -15,6 +15,7 @@ from jaxagents.backends.memory import refuse_above
 from jaxagents.backends.placement import Placement
 from jaxagents.config.roles import FROZEN, from_section, model_names, model_of, on_model
 from jaxagents.demo import tiny, worlds
+from jaxagents.distributed import hosts
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.models.architecture import Architecture
@@ -27,8 +28,7 @@ from jaxagents.runs.references import Reference
 from jaxagents.sampling.replica import Replica
 from jaxagents.sampling.sampler import Sampler
 from jaxagents.sampling.samplers import Samplers
-from jaxagents.support import hosts
-from jaxagents.support.caches import cache_folder, is_sound, new_entry
+from jaxagents.support.caches import cache_folder, is_intact, new_entry
 from jaxagents.support.hub import model_config, model_folder, read_json
 from jaxagents.support.progress import say
 from jaxagents.text.chat import Chat
@@ -48,7 +48,7 @@ def find_model(name: str) -> Path:
     words = worlds.words_of(world)
     recipe = Path(tiny.__file__).read_bytes() + repr((kind, words)).encode()
     folder = cache_folder("models") / f"tiny-{hashlib.sha256(recipe).hexdigest()[:16]}"
-    if not is_sound(folder):
+    if not is_intact(folder):
         with new_entry(folder) as draft:
             tiny.write_tiny_model(draft, words, kind)
     return folder
@@ -145,8 +145,8 @@ class Models(dict[str, Model]):
         """Refuses what cannot be trained here. Every host must call it."""
         for key, model in self.items():
             # Hosts may have different room, and must run the same programs.
-            model.pack_tokens = tuple(min(hosts.share(model.pack_tokens), key=max))
-            if "full" in hosts.share(model.remat):
+            model.pack_tokens = tuple(min(hosts.all_gather(model.pack_tokens), key=max))
+            if "full" in hosts.all_gather(model.remat):
                 model.remat = "full"
             if model.lora and model.trained and model.arch.experts:
                 layers, name = (

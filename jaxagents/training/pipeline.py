@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxagents.distributed import hosts
 from jaxagents.models.decoder import Params
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.idleness import Idleness
 from jaxagents.rollout.runner import Rollout, rolling_out
-from jaxagents.support import hosts
 from jaxagents.support.threads import Job
 from jaxagents.training.model import Models
 from jaxagents.training.sharing import own_share

@@ -7,12 +7,12 @@ from typing import TypeVar
 import jax
 
 from jaxagents.config.roles import CRITIC, earlier_weights
+from jaxagents.distributed import hosts
 from jaxagents.learning.optimizer import TrainState
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import checksum
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
-from jaxagents.support import hosts
 from jaxagents.support.progress import say
 from jaxagents.training.model import Models, find_models
 from jaxagents.training.pipeline import Weights
@@ -81,12 +81,12 @@ def _on_every_host(read: Callable[[], T]) -> T | None:
         result: T | None = read()
     except Damaged:
         result = None
-    return result if all(hosts.share(result is not None)) else None
+    return result if all(hosts.all_gather(result is not None)) else None
 
 
 def _set_aside(folder: RunFolder, step: int) -> None:
-    hosts.meet()  # All have seen the folder as it was.
+    hosts.barrier()  # All have seen the folder as it was.
     if hosts.is_first():
         kept = folder.checkpoints.set_aside(step)
         say(f"The checkpoint of step {step} is damaged, and is set aside as {kept}.")
-    hosts.meet()
+    hosts.barrier()

@@ -10,9 +10,9 @@ from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import learning_rates
 from jaxagents.data.mixing import Curriculum, TaskStream
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.distributed import hosts
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.inputs import Inputs
-from jaxagents.support import hosts
 from jaxagents.training.corpora import Corpora
 from jaxagents.training.data_checks import check_sets
 from jaxagents.training.datasets import Dataset, read_datasets

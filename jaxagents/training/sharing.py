@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxagents.credit.assignment import as_credits
 from jaxagents.credit.rules import Batch, Credit, CreditRule
+from jaxagents.distributed import hosts
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.rollout.tools import describe
-from jaxagents.support import hosts
 from jaxagents.support.prefixes import shared_prefixes
 from jaxagents.training.wire import from_outline, from_wire, to_outline, to_wire
 from jaxagents.types.engine import Engine
@@ -51,7 +51,7 @@ def roll_out_together(
     mine = roll_out(config, engine, own_share(rollouts, samplers), on_episode)
     if hosts.is_alone():
         return mine
-    sent = _in_order(hosts.share(list(map(to_wire, mine))), samplers)
+    sent = _in_order(hosts.all_gather(list(map(to_wire, mine))), samplers)
     return [from_wire(one, rollout.task) for one, rollout in zip(sent, rollouts, strict=True)]
 
 
@@ -66,7 +66,7 @@ def exchange(
     if hosts.is_alone():
         return mine, None
     write, read = (to_wire, from_wire) if whole else (to_outline, from_outline)
-    sent = _in_order(hosts.share([(write(tree), _tokens(tree)) for tree in mine]), samplers)
+    sent = _in_order(hosts.all_gather([(write(tree), _tokens(tree)) for tree in mine]), samplers)
     # With `whole` a host reads back its own trees too, so that a rule sees the same on every host.
     trees = [read(one, rollout.task) for (one, _), rollout in zip(sent, rollouts, strict=True)]
     homes = [samplers[index % len(samplers)] for index in range(len(trees))]

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax.monitoring
 
+from jaxagents.distributed import hosts
 from jaxagents.learning.learner import Learner
 from jaxagents.rollout.idleness import Idleness
-from jaxagents.support import hosts
 
 _compile_spans: list[tuple[float, float]] = []
 """The start and the end of each time that JAX traced, lowered or compiled, since the step began."""
@@ -56,7 +56,7 @@ class StepClock:
         received, waited = (hosts.traffic[n] - self._traffic[n] for n in ("bytes", "seconds"))
         own = [self._idleness.take(), received, self._packed() - self._packing]
         own.append(_compile_seconds(self._start))
-        idle, all_received, packing, compiling = zip(*hosts.share(own), strict=True)
+        idle, all_received, packing, compiling = zip(*hosts.all_gather(own), strict=True)
         # A host that only learns waits for its episodes by waiting for other hosts.
         for_hosts = self._waits["rollout"] if hosts.index() in samplers else 0.0
         seconds = self._seconds | {

@@ -8,13 +8,13 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxagents.config.roles import POLICY, START, TEACHER, model_names, trained_weights
+from jaxagents.distributed import hosts
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params
 from jaxagents.models.weights import load_weights
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.logged import compile_seconds
 from jaxagents.runs.references import Reference
-from jaxagents.support import hosts
 from jaxagents.support.files import writing
 from jaxagents.training.annotation import Score
 from jaxagents.training.model import Model, Models, architecture_of, find_model

@@ -28,6 +28,7 @@ from jaxagents.credit.failures import failure_outcome, lowest_return, score_fail
 from jaxagents.credit.rules import Batch, Credit, Credits
 from jaxagents.credit.table import Target, value_table
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.distributed import hosts
 from jaxagents.learning.learner import Anchor, Learner, ScorePack
 from jaxagents.learning.optimizer import TrainState, learning_rate
 from jaxagents.learning.prepared import UpdateStats
@@ -35,7 +36,6 @@ from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged, overlay
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.scores import History
-from jaxagents.support import hosts
 from jaxagents.training import critic
 from jaxagents.training.annotation import Score, refuse_unreadable, with_teacher, with_values
 from jaxagents.training.data_checks import refuse_unused_metric
@@ -210,7 +210,7 @@ class Trainer:
             self.pipeline.before_update()
             self.pipeline.after_update(self._weights())
         self.publish()
-        sampled = sum(map(Counter, hosts.share(self._counts)), Counter[str]())
+        sampled = sum(map(Counter, hosts.all_gather(self._counts)), Counter[str]())
         fused = self._models.fused_attention()
         metrics = {
             "step": self.step,
@@ -224,7 +224,7 @@ class Trainer:
             **clock.metrics(self._samplers),
         }
         own = [tree for n, tree in enumerate(trees) if self._own is None or n in self._own]
-        return StepResult(own, credits, hosts.share(metrics if hosts.is_first() else None)[0])
+        return StepResult(own, credits, hosts.all_gather(metrics if hosts.is_first() else None)[0])
 
     def roll_out(self, tasks: Sequence[Task] | None = None) -> list[Tree]:
         """Scored trees, by default for the next step's tasks. With a lag, later steps start too.

@@ -21,7 +21,7 @@ from jaxagents.rollout.config import RolloutConfig
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.retention import is_due
 from jaxagents.runs.warm_start import WarmStartFolder
-from jaxagents.support.caches import cache_folder, is_sound, new_entry
+from jaxagents.support.caches import cache_folder, is_intact, new_entry
 from jaxagents.support.progress import counting, say
 from jaxagents.training.examples import checked_rows, training_examples
 from jaxagents.training.model import Model, is_tiny
@@ -57,7 +57,7 @@ def _warm_start(model: Model, config: RolloutConfig, folder: RunFolder | None) -
     held_out = own([call for row in rows for call in row()])
     key = _key(model, lambda step: own(examples.of_step(step)))
     cached = None if held_out else _cache_entry(model, key)
-    if cached and is_sound(cached):
+    if cached and is_intact(cached):
         say("Using the cached warm start.")
         return load_weights(cached, model.arch, model.mesh)
     # What is cached takes a minute, and needs no checkpoints.

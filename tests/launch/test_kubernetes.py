@@ -12,8 +12,8 @@ import yaml
 from jaxagents.cli import main, train
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
+from jaxagents.distributed import hosts
 from jaxagents.runs.storage import _LEASE_SECONDS
-from jaxagents.support import hosts
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "launch/kubernetes"

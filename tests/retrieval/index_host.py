@@ -7,14 +7,14 @@ import sys
 import time
 
 from jaxagents.data import corpus
+from jaxagents.distributed import hosts
 from jaxagents.retrieval import dense, vectors
 from jaxagents.retrieval.opening import check_source
-from jaxagents.support import hosts
 from jaxagents.types.errors import UserError
 
 hosts.connect()
 hosts._POLL_SECONDS, vectors.SHARD_PASSAGES_PER_DEVICE = 0.02, 4
-embed, read_corpus, share = dense.embed, corpus.read_corpus, hosts.share
+embed, read_corpus, all_gather = dense.embed, corpus.read_corpus, hosts.all_gather
 meetings = []
 
 
@@ -39,13 +39,13 @@ def read_slowly(source):
 
 
 dense.embed, corpus.read_corpus = embed_or_die, read_slowly
-hosts.share = lambda value: meetings.append(1) or share(value)
+hosts.all_gather = lambda value: meetings.append(1) or all_gather(value)
 
 for start in json.loads(sys.argv[1]):
     os.environ["JAXAGENTS_CACHE"] = start["caches"][hosts.index()]
     source = start.get("corpora", 2 * ["corpus.jsonl"])[hosts.index()]
     try:
-        opener = hosts.patiently(lambda: check_source(source, encoder="encoder"))  # noqa: B023
+        opener = hosts.with_heartbeat(lambda: check_source(source, encoder="encoder"))  # noqa: B023
         tell("hits", [hit.id for hit in opener(hosts).search(["query"], 5)[0]])
     except UserError as error:
         tell("error", [str(error)])

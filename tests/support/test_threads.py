@@ -14,7 +14,7 @@ from tests.scripted import roll
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr(threads, "SHARED_THREADS", 2)
-    monkeypatch.setattr(threads, "OWN_THREADS", 1)
+    monkeypatch.setattr(threads, "RESERVED_THREADS", 1)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxagents
-from jaxagents.support import hosts
+from jaxagents.distributed import hosts
 from tests.quick import lines, weights
 from tests.training.test_methods import UNTRAINED
 
@@ -160,7 +160,7 @@ def test_a_host_that_only_samples_decodes_during_the_gradient_and_its_death_is_s
 
 
 def test_hosts_that_read_different_data_are_refused(monkeypatch):
-    monkeypatch.setattr(hosts, "share", lambda mine: [mine, mine | {"data": "b"}])
+    monkeypatch.setattr(hosts, "all_gather", lambda mine: [mine, mine | {"data": "b"}])
     hosts.agree(data="b", checkpoints=[0])
     with pytest.raises(jaxagents.UserError, match=r"see different data\."):
         hosts.agree(data="a", checkpoints=[0])

@@ -94,7 +94,7 @@ def _stage(module: str, function: str, distributed: bool, *arguments: Any) -> It
 def _run_stage(
     sender: Connection, module: str, function: str, distributed: bool, arguments: tuple
 ) -> None:
-    from jaxagents.support import hosts
+    from jaxagents.distributed import hosts
 
     # Libraries of collectives write to standard output, which is kept for the command's JSON.
     os.dup2(2, 1)

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 from jaxagents.backends.choice import has_idle_gpu, local_backend
 from jaxagents.cli.check.summary import Report, Result
+from jaxagents.distributed import hosts
 from jaxagents.models.sharding import ROWS, by_row, make_mesh, replicated
-from jaxagents.support import hosts
 
 _PACKAGES = (
     *("jaxagents-rl", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu"),
@@ -26,7 +26,7 @@ def check_machine(report: Report, workdir: str) -> None:
     if jax.device_count() > 1:
         report(_collectives())
     if hosts.see_one_folder(workdir):
-        name = hosts.share(f"check-{uuid.uuid4().hex[:8]}")[0]
+        name = hosts.all_gather(f"check-{uuid.uuid4().hex[:8]}")[0]
         report({"check": "folder", "passed": True, "run_folder": f"{workdir}/{name}"})
     else:
         error = "A file that the first host writes in --workdir is not found there by every host."
@@ -50,7 +50,7 @@ def _devices() -> Result:
     if device.platform == "cpu" and has_idle_gpu():
         error = "There is an NVIDIA GPU, but JAX runs on the CPU. Install `cuda12` or `cuda13`."
         return result | {"passed": False, "error": error}
-    if hosts.share(versions).count(versions) < jax.process_count():
+    if hosts.all_gather(versions).count(versions) < jax.process_count():
         return result | {"passed": False, "error": "The hosts have different versions."}
     return result
 

@@ -11,9 +11,10 @@ from etils import epath
 
 from jaxagents.cli.bench.workloads import continuation, noisy_reward
 from jaxagents.cli.check.summary import Report, Result
+from jaxagents.distributed import hosts
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.storage import LOCK
-from jaxagents.support import hosts, progress
+from jaxagents.support import progress
 from jaxagents.training.stages import train
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
@@ -49,7 +50,7 @@ def train_until_killed(report: Report, folder: str) -> None:
         if metrics["step"] == KILLED:
             _wait_for_checkpoint(folder)
             report({"steps": steps})
-            hosts.meet()
+            hosts.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
     try:
@@ -77,10 +78,10 @@ def check_resume(report: Report, folder: str, before: Mapping[int, list[float]])
 
     if hosts.is_first():  # A bucket's lock outlives the killed process by two minutes.
         (epath.Path(folder) / LOCK).unlink(missing_ok=True)
-    hosts.meet()
+    hosts.barrier()
     try:
         train(_CONFIG, folder, on_step=on_step)
-        hosts.meet()
+        hosts.barrier()
     finally:
         _remove(folder)
     report(compared(before, after))

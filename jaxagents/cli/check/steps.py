@@ -14,7 +14,7 @@ from jaxagents.cli.bench.figures import matmul_rates
 from jaxagents.cli.bench.shapes import SHAPED, Shaped
 from jaxagents.cli.bench.whole_steps import prepared, time_steps
 from jaxagents.cli.check.summary import Report
-from jaxagents.support import hosts
+from jaxagents.distributed import hosts
 from jaxagents.support.progress import say
 from jaxagents.training.model import Model
 
@@ -29,7 +29,7 @@ def check_steps(report: Report) -> None:
     backend = local_backend("accelerator")
     for name, workload, overrides in _candidates(backend):
         setup, models = prepared(workload, overrides)
-        if all(hosts.share(_fits(models.main))):
+        if all(hosts.all_gather(_fits(models.main))):
             say(f"Taking 3 steps of {name}. The first one compiles.")
             figures = time_steps(workload, setup, models)
             should_fuse = backend.platform != "cpu" and backend.has_bfloat16
@@ -55,7 +55,7 @@ def _candidates(backend: Backend) -> Iterator[tuple[str, Shaped, dict[str, Any]]
         yield "search-0.6b, cut for a CPU", tiny, few_programs
         return
     rate = median(matmul_rates("bfloat16" if backend.has_bfloat16 else "float16"))
-    speed = min(*hosts.share(rate / _H100_RATE), 1)
+    speed = min(*hosts.all_gather(rate / _H100_RATE), 1)
     named = [(name, SHAPED[name]) for name in ("search-8b", "search-1.7b")]
     for name, workload in [*named, ("search-0.6b with LoRA", replace(smallest, lora_rank=16))]:
         yield name, replace(workload, tasks=math.ceil(workload.tasks * speed)), {}

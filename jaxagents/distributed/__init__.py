@@ -1,0 +1,1 @@
+"""Barriers and exchange between the hosts of one job."""
