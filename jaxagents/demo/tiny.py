@@ -14,7 +14,8 @@ from jaxagents.models.weights import save_weights
 
 TINY, MATCHING = "tiny", "tiny-matching"
 
-_HEAD, _THETA = 16, 10_000.0
+_HEAD_SIZE = 16
+_ROPE_THETA = 10_000.0
 _CONTROLS = ["<|unknown|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 _MARKS = [*"0123456789", "\n", ",", ".", ":", "?"]
 _TEMPLATE = (
@@ -25,7 +26,10 @@ _TEMPLATE = (
 
 
 def write_word_tokenizer(folder: Path, words: Sequence[str]) -> dict[str, int]:
-    """It has a token for each word, and any other word is the unknown token. Returns their ids."""
+    """Writes a tokenizer with a token for each word, and returns the id of each token.
+
+    Any other word is the unknown token.
+    """
     vocabulary = list(dict.fromkeys([*_CONTROLS, *_MARKS, *words]))
     ids = {word: index for index, word in enumerate(vocabulary)}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token=_CONTROLS[0]))
@@ -43,7 +47,10 @@ def write_word_tokenizer(folder: Path, words: Sequence[str]) -> dict[str, int]:
 
 
 def write_tiny_model(folder: Path, words: Sequence[str], kind: str = TINY) -> None:
-    """A two-layer Qwen3."""
+    """Writes a two-layer Qwen3 of width 64 with random weights, and its tokenizer of `words`.
+
+    With the kind `MATCHING`, its heads start out able to match and copy tokens.
+    """
     ids = write_word_tokenizer(folder, words)
     config = {
         "model_type": "qwen3",
@@ -53,15 +60,16 @@ def write_tiny_model(folder: Path, words: Sequence[str], kind: str = TINY) -> No
         "intermediate_size": 128,
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
-        "head_dim": _HEAD,
+        "head_dim": _HEAD_SIZE,
         "vocab_size": len(ids),
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
-        "rope_theta": _THETA,
+        "rope_theta": _ROPE_THETA,
         "tie_word_embeddings": True,
         "eos_token_id": ids[_CONTROLS[1]],
     }
-    config |= {"attention_bias": True} if kind == MATCHING else {}
+    if kind == MATCHING:
+        config["attention_bias"] = True
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     arch = read_architecture(config)
     params = jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0))
@@ -69,16 +77,19 @@ def write_tiny_model(folder: Path, words: Sequence[str], kind: str = TINY) -> No
 
 
 def _matching(params: Params) -> Params:
-    """Heads start by attending to like tokens and copying them, and one to the token before.
+    """Returns weights whose heads attend to like tokens and copy them.
 
-    Pretraining gives a real model such heads. Without them, a warm start of a minute seldom
-    learns to look up a name. The scales were tuned on that task.
+    One head of the first layer attends to the token before. Pretraining gives a real model such
+    heads. Without them, a warm start of a minute seldom learns to look up a name. The scales were
+    tuned on that task.
     """
+    # Layers are stacked, so a matrix is [layers, rows, columns] and a bias is [layers, size].
     layers = {name: 0.375 * w if w.ndim == 3 else w for name, w in params["layers"].items()}
     layers |= {"k": layers["q"], "o": 3 * layers["v"].mT}
     # RoPE turns the query back onto a key that is one position ahead of it.
-    turns = _THETA ** -np.linspace(0, 1, _HEAD // 2, endpoint=False)
+    # `turns` is the angle per position of each pair of a head's features, [head size / 2].
+    turns = _ROPE_THETA ** -np.linspace(0, 1, _HEAD_SIZE // 2, endpoint=False)
     for name, angles in (("q_bias", 0 * turns), ("k_bias", turns)):
         bias = 6 * (turns > 0.05) * np.stack([np.cos(angles), np.sin(angles)])
-        layers[name] = layers[name].at[0, :_HEAD].set(bias.ravel())
+        layers[name] = layers[name].at[0, :_HEAD_SIZE].set(bias.ravel())
     return params | {"embed": 1.25 * params["embed"], "layers": layers}

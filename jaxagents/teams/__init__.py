@@ -1,1 +1,1 @@
-"""A folder for each paper, with its team, prompts and reward."""
+"""The shipped teams. Each paper has a folder with its team, prompts and reward."""

@@ -156,7 +156,7 @@ GAMES = {
 
 
 def quality(sections):
-    return writing_quality(sections, list(HONEST), SOURCE, 12, 60)["quality"]
+    return writing_quality(sections, list(HONEST), SOURCE, (12, 60))["quality"]
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -166,8 +166,8 @@ def test_a_text_that_games_the_measures_loses_to_an_honest_one(game):
 
 def test_structure_counts_presence_order_and_length():
     text = "one two three four"
-    assert structure({"a": text, "b": text}, ["a", "b"], 4, 8) == 1
-    assert structure({"a": text}, ["a", "b"], 8, 9) == 0.25
+    assert structure({"a": text, "b": text}, ["a", "b"], (4, 8)) == 1
+    assert structure({"a": text}, ["a", "b"], (8, 9)) == 0.25
 
 
 def test_writers_draft_in_parallel_and_a_confirmed_fact_reaches_everyone(chat, monkeypatch):

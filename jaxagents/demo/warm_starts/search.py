@@ -1,4 +1,4 @@
-"""The search team's warm start in the generated world.
+"""Demonstrates the search team's roles in the world `houses`.
 
 It shows formats, copying and matching on freshly drawn facts. Each role has a decision that is made
 at random, so that only a reward can teach it: which topic to search for, which passages to trust,
@@ -10,61 +10,56 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxagents.demo.worlds import houses
+from jaxagents.demo.worlds.houses import claim_of
 from jaxagents.rollout.demonstrations import Demonstration, one_of
 from jaxagents.teams.search.prompts import Terse
 from jaxagents.types.tree import Passage
 
+_STYLE = Terse()
 _PICKS = 3
 _DRILL_SHARE = 0.75
 
 
 def demonstrations(rng: np.random.Generator) -> list[Demonstration]:
-    """One call of each role, in a new house."""
-    house, topic, prompts = one_of(houses.HOUSES, rng), one_of(list(houses.VALUES), rng), Terse()
-    tasks = houses.draw_house(house, rng)
-    task = one_of(tasks, rng)
-    pupil = _words(task.evidence[0])[2]
-    asked, queries = task.question, f"{pupil} {house}\n{house} {topic}"
-    if rng.random() < _DRILL_SHARE:
-        # A drill in copying: the topic is given outright, where a question would hint at it.
-        asked = " ".join([topic, topic, *asked.split()[2:]])
+    """Returns one call of each role, about a new house."""
+    house, topic = one_of(houses.HOUSES, rng), one_of(list(houses.VALUES), rng)
+    task = one_of(houses.draw_house(house, rng), rng)
+    pupil = claim_of(task.evidence[0]).name
+    asked = houses.copying_drill(task, topic) if rng.random() < _DRILL_SHARE else task.question
 
-    links = [passage for passage in task.passages if _words(passage)[2] == pupil]
-    facts = [passage for passage in task.passages if _words(passage)[1] == topic]
+    links = [passage for passage in task.passages if claim_of(passage).name == pupil]
+    facts = [passage for passage in task.passages if claim_of(passage).topic == topic]
     retrieved = [passage for pair in zip(links, facts, strict=True) for passage in pair]
-    request, chosen = task.question, rng.permutation(len(retrieved)).tolist()
+    request = task.question
+    order = rng.permutation(len(retrieved)).tolist()
     if rng.random() < _DRILL_SHARE:
-        # A drill in matching: pick the passages of a named kind. Both kinds are named as often.
-        kind = one_of([houses.CONFIRMED, houses.RUMOURED], rng)
+        # A drill in matching: pick the passages of a named status. Both are named as often.
+        status = one_of([houses.CONFIRMED, houses.RUMOURED], rng)
         # It replaces words that all questions share, so what the reward teaches holds for all.
-        request = request.replace("the teacher", f"{kind} {kind}")
-        chosen = [index for index in chosen if _words(retrieved[index])[4] == kind]
-    shown = [retrieved[index] for index in chosen[:_PICKS]]
+        request = request.replace("the teacher", f"{status} {status}")
+        order = [index for index in order if claim_of(retrieved[index]).status == status]
+    picked = [retrieved[index] for index in order[:_PICKS]]
+
     if rng.random() < _DRILL_SHARE:
         # A drill in joining: one passage names a master, and two give each master's fact.
-        by_master = {_words(fact)[2]: fact for fact in facts}
-        link = one_of([one for one in links if _words(one)[3] in by_master], rng)
-        shown = [[link, *by_master.values()][index] for index in rng.permutation(_PICKS)]
-    master, fact = _read_off(shown)
-    reply = f"{master} {fact}" if master and rng.random() < 0.5 else fact
+        by_master = {claim_of(fact).name: fact for fact in facts}
+        link = one_of([link for link in links if claim_of(link).value in by_master], rng)
+        picked = [[link, *by_master.values()][index] for index in rng.permutation(_PICKS)]
+    master, fact = _read_off(picked)
+    answer = f"{master} {fact}" if master and rng.random() < 0.5 else fact
 
-    listing = prompts.reranker(request, retrieved)
-    reading = prompts.answerer(task.question, shown, None)
+    listing = _STYLE.reranker(request, retrieved)
+    reading = _STYLE.answerer(task.question, picked, None)
     return [
-        Demonstration("rewriter", prompts.rewriter(asked, 2), queries),
-        Demonstration("reranker", listing, chosen[:_PICKS], prompts.labels(retrieved)),
-        Demonstration("answerer", reading, reply or one_of(houses.VALUES[topic], rng)),
+        Demonstration("rewriter", _STYLE.rewriter(asked, 2), f"{pupil} {house}\n{house} {topic}"),
+        Demonstration("reranker", listing, order[:_PICKS], _STYLE.labels(retrieved)),
+        Demonstration("answerer", reading, answer or one_of(houses.VALUES[topic], rng)),
     ]
 
 
 def _read_off(passages: Sequence[Passage]) -> tuple[str, str]:
-    """The first master whom the passages name, and that master's fact, or else any fact."""
-    shown = [_words(passage) for passage in passages]
-    master = next((value for _, topic, _, value, _ in shown if topic == houses.MASTER), "")
-    facts = {name: value for _, topic, name, value, _ in shown if topic != houses.MASTER}
+    """Returns the first master whom the passages name, and that master's fact, or else any fact."""
+    claims = list(map(claim_of, passages))
+    master = next((claim.value for claim in claims if claim.topic == houses.MASTER), "")
+    facts = {claim.name: claim.value for claim in claims if claim.topic != houses.MASTER}
     return master, facts.get(master) or next(iter(facts.values()), "")
-
-
-def _words(passage: Passage) -> list[str]:
-    """House, topic, name, value and status."""
-    return passage.text.split()

@@ -9,6 +9,8 @@ from jaxagents.types.tree import Task
 
 
 class _World(NamedTuple):
+    """Holds a function from a split's name to its tasks, and every word that the world uses."""
+
     tasks: Callable[[str], list[Task]]
     words: list[str]
 
@@ -25,7 +27,7 @@ _SPLITS = ("train", "test", "tune")
 
 
 def world_tasks(name: str) -> list[Task]:
-    """`name` is `[WORLD/]SPLIT`."""
+    """Returns the tasks that `[WORLD/]SPLIT` names, as in `nim/test`. The default is `houses`."""
     world, _, split = name.rpartition("/")
     if split not in _SPLITS:
         raise unknown("split of the generated world", split, _SPLITS)
@@ -33,6 +35,7 @@ def world_tasks(name: str) -> list[Task]:
 
 
 def words_of(world: str) -> list[str]:
+    """Returns the words that a world's tiny model needs a token for."""
     return _world(world).words
 
 

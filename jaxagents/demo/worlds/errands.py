@@ -15,6 +15,7 @@ PEOPLE = [*PUPILS, *MASTERS]
 # No question holds the name of a tool that it needs. Only the reward can teach the link.
 _VERBS = {"town": "where lives", "craft": "what makes", "pet": "whom feeds"}
 _CHAINS = {(): "", ("master",): "the teacher of", ("master", "rival"): "the foe of the teacher of"}
+# A split has a seed, a number of tasks, and its houses.
 _SPLITS = {
     "train": (0, 2048, slice(96)),
     "test": (1, 192, slice(96, 112)),
@@ -23,11 +24,12 @@ _SPLITS = {
 
 
 def _look_up(task: Task, kind: str, name: str) -> str:
-    if (found := task.info["facts"][kind].get(name)) is None:
+    if name not in task.info["facts"][kind]:
         raise ActionError("unknown")
-    return found
+    return task.info["facts"][kind][name]
 
 
+# These five are the tools. A model may be shown their docstrings, as their descriptions.
 def master(task: Task, name: str) -> str:
     """Names the person who teaches this one."""
     return _look_up(task, "master", name)
@@ -65,12 +67,14 @@ WORDS = [
 
 
 def tasks(split: str) -> list[Task]:
+    """Returns the tasks of `train`, `test` or `tune`."""
     seed, size, houses = _SPLITS[split]
     rng = np.random.default_rng(seed)
     return [draw_task(rng, HOUSES[houses], f"{split}-{number}") for number in range(size)]
 
 
 def draw_task(rng: np.random.Generator, houses: list[str] = HOUSES, name: str = "") -> Task:
+    """Invents facts about eight people, and returns a question about them with the id `name`."""
     people = rng.permutation(PEOPLE)[:8].tolist()
     facts = {
         "master": dict(zip(people, people[1:] + people[:1], strict=True)),
@@ -79,10 +83,10 @@ def draw_task(rng: np.random.Generator, houses: list[str] = HOUSES, name: str = 
     for topic, values in VALUES.items():
         facts[topic] = dict(zip(people, rng.permutation(values).tolist(), strict=True))
     topic = list(_VERBS)[rng.integers(len(_VERBS))]
-    chain = list(_CHAINS)[rng.integers(len(_CHAINS))]
+    chain = list(_CHAINS)[rng.integers(len(_CHAINS))]  # The look-ups that lead to the person.
     answer = people[0]
     for tool in (*chain, topic):
         answer = facts[tool][answer]
-    asked = f"{rng.choice(houses)} : {_VERBS[topic]} {_CHAINS[chain]} {people[0]} ?"
-    question = " ".join(asked.split())
+    wording = f"{rng.choice(houses)} : {_VERBS[topic]} {_CHAINS[chain]} {people[0]} ?"
+    question = " ".join(wording.split())
     return Task(question, (answer,), name, info={"facts": facts}, gold={"tools": (*chain, topic)})

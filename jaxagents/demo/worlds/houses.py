@@ -6,6 +6,7 @@ finds are rumours, which are false. Splits share words but no house, and therefo
 """
 
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,46 +45,68 @@ WORDS = [
     *("search", "pick", "answer", "report", "read", "plan", "ask", "check"),
 ]
 
+# A split has a seed for its facts, and a range of the houses.
 _SPLITS = {"train": (0, 0, 96), "test": (0, 96, 128), "tune": (1, 96, 128)}
 
 
+class Claim(NamedTuple):
+    """Holds the five words of a passage, as in `Araber town Halak braton confirmed`."""
+
+    house: str
+    topic: str
+    name: str
+    value: str
+    status: str
+
+
+def claim_of(passage: Passage) -> Claim:
+    """Returns what one of this world's passages says."""
+    return Claim(*passage.text.split())
+
+
+def copying_drill(task: Task, topic: str) -> str:
+    """Returns the task's question with a topic given outright, in place of its two-word hint."""
+    return " ".join([topic, topic, *task.question.split()[2:]])
+
+
 def tasks(split: str) -> list[Task]:
-    """`train` and `test` are parts of one world. `tune` gives the test houses other facts."""
-    world, start, stop = _SPLITS[split]
+    """Returns a split's tasks. `tune` has the houses of `test`, with other facts."""
+    seed, start, stop = _SPLITS[split]
     houses = np.random.default_rng(0).permutation(HOUSES)[start:stop].tolist()
-    rng = np.random.default_rng([world, start])
+    rng = np.random.default_rng([seed, start])
     return [task for house in houses for task in draw_house(house, rng)]
 
 
 def draw_house(house: str, rng: np.random.Generator) -> list[Task]:
     """Invents a house's facts, and returns each question about them."""
 
-    def some(words: list[str], count: int) -> list[str]:
+    def sample(words: list[str], count: int) -> list[str]:
         return [words[index] for index in rng.permutation(len(words))[:count]]
 
     def passage(name: str, topic: str, value: str, status: str) -> Passage:
         return Passage("", f"{house} {topic} {name} {value} {status}")
 
-    pupils, (*masters, stranger) = some(PUPILS, 2), some(MASTERS, 3)
-    passages, links, facts = [], {}, {}
+    pupils = sample(PUPILS, 2)
+    *masters, stranger = sample(MASTERS, 3)
+    rumours, truths = [], {}  # The true passages are by name and topic.
     for pupil, master, other in zip(pupils, masters, masters[::-1], strict=True):
-        links[pupil] = passage(pupil, MASTER, master, CONFIRMED)
-        passages += [passage(pupil, MASTER, wrong, RUMOURED) for wrong in (other, stranger)]
+        truths[pupil, MASTER] = passage(pupil, MASTER, master, CONFIRMED)
+        rumours += [passage(pupil, MASTER, wrong, RUMOURED) for wrong in (other, stranger)]
     for topic, values in VALUES.items():
-        *true, false = some(values, 3)
+        *true, false = sample(values, 3)
         for master, value in zip(masters, true, strict=True):
-            facts[master, topic] = (value, passage(master, topic, value, CONFIRMED))
-        passages.append(passage(some(masters, 1)[0], topic, false, RUMOURED))
-    passages += [*links.values(), *(fact for _, fact in facts.values())]
+            truths[master, topic] = passage(master, topic, value, CONFIRMED)
+        rumours.append(passage(sample(masters, 1)[0], topic, false, RUMOURED))
+    passages = [*rumours, *truths.values()]
     # Search breaks ties by corpus order, which must not give the truth away.
     shuffled = tuple(passages[index] for index in rng.permutation(len(passages)))
     return [
         Task(
             question.format(pupil, house),
-            (facts[master, topic][0],),
+            (claim_of(truths[master, topic]).value,),
             id=f"{house}-{pupil}-{topic}",
             passages=shuffled,
-            evidence=(links[pupil], facts[master, topic][1]),
+            evidence=(truths[pupil, MASTER], truths[master, topic]),
         )
         for pupil, master in zip(pupils, masters, strict=True)
         for topic, question in QUESTIONS.items()

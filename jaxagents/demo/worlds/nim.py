@@ -8,6 +8,7 @@ WORDS = ["stones", *map(str, _PILES)]
 
 
 def tasks(split: str) -> list[Task]:
+    """Returns 200 games, in which the two sides take turns to move first."""
     return [
         Task(f"game {n}", id=str(n), info={"stones": _PILES[n // 2 % len(_PILES)], "first": n % 2})
         for n in _GAMES[split]

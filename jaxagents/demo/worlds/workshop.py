@@ -31,28 +31,27 @@ WORDS = [
 
 
 def _split(tasks: list[Task], split: str, held_out: int) -> list[Task]:
-    parts = {"test": (0, held_out), "tune": (held_out, 2 * held_out), "train": (2 * held_out, None)}
-    return [
-        tasks[n] for n in np.random.default_rng(0).permutation(len(tasks))[slice(*parts[split])]
-    ]
+    """Returns one split of the shuffled tasks. `test` and `tune` each have `held_out` of them."""
+    order = np.random.default_rng(0).permutation(len(tasks))
+    test, tune, train = np.split(order, [held_out, 2 * held_out])
+    return [tasks[index] for index in {"test": test, "tune": tune, "train": train}[split]]
 
 
 def texts(split: str) -> list[Task]:
+    """Returns a split of the writing tasks. Each one's source is also its only passage."""
     tasks = []
     for name, town, pet in product(PUPILS, *(VALUES[topic] for topic in SECTIONS)):
         source = f"{name} town {town} pet {pet}"
-        tasks.append(
-            Task(source, id=source, passages=(Passage("", source),), info={"source": source})
-        )
+        passage = Passage("", source)
+        tasks.append(Task(source, id=source, passages=(passage,), info={"source": source}))
     return _split(tasks, split, 96)
 
 
 def programs(split: str) -> list[Task]:
+    """Returns a split of the coding tasks. Each has one visible test and two hidden ones."""
     tasks = []
-    for a, word, b in product(range(2, 10), OPERATORS, range(2, 10)):
-        calls = [f"assert f({x}) == {x} * {a} {OPERATORS[word]} {b}" for x in (3, 5, 7)]
-        question = f"times {a} {word} {b}"
-        tasks.append(
-            Task(question, id=question, info={"tests": calls[:1]}, gold={"tests": calls[1:]})
-        )
+    for factor, verb, operand in product(range(2, 10), OPERATORS, range(2, 10)):
+        tests = [f"assert f({x}) == {x} * {factor} {OPERATORS[verb]} {operand}" for x in (3, 5, 7)]
+        text = f"times {factor} {verb} {operand}"
+        tasks.append(Task(text, id=text, info={"tests": tests[:1]}, gold={"tests": tests[1:]}))
     return _split(tasks, split, 40)

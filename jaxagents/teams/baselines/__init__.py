@@ -1,4 +1,4 @@
-"""The single agents that teams are compared with."""
+"""Holds the single agents that teams are compared with, and their reward."""
 
 from dataclasses import replace
 
@@ -6,10 +6,8 @@ from jaxagents.rollout.team import Team
 from jaxagents.scorers.evidence import evidence_recall
 from jaxagents.scorers.table import scores_answers
 from jaxagents.teams.answers import answer_reward
-from jaxagents.teams.hierarchy.loop_prompts import STYLES, Job
-from jaxagents.teams.hierarchy.search_loop import Searched, search_loop
-from jaxagents.teams.styles import style_named
-from jaxagents.teams.system_message import with_system_message
+from jaxagents.teams.hierarchy.searcher import STYLES, Job, Searched, search_loop
+from jaxagents.teams.prompting import style_named, with_system_message
 from jaxagents.types.tree import Episode, Reward, Task
 
 
@@ -21,12 +19,21 @@ async def retrieve_then_answer(
     hits: int = 3,
     passage_tokens: int | None = None,
 ) -> Searched:
-    """One search for the question itself. With no hits it answers directly, and needs no corpus."""
+    """Searches once for the question itself, and has the role `answerer` answer from the hits.
+
+    Args:
+        prompts: The style of the prompts: full, guided, quoted or terse.
+        hits: How many passages to retrieve. With 0 it answers directly, and needs no corpus.
+        passage_tokens: How much of each passage it sees. By default, all that fits.
+
+    Example:
+        jaxagents train retrieve_answer:small --workdir runs/rag --config.team_options.hits=2
+    """
     style = style_named(STYLES, prompts)(passage_tokens)
-    results = [await team.search(task.question, hits)] if hits else []
-    prompt = style.answerer(task.question, results[0] if hits else [])
-    reply = await with_system_message(team, task).ask("answerer", prompt, **style.answer_options())
-    return Searched(reply.text, results, bool(reply.text))
+    passages = await team.search(task.question, hits) if hits else []
+    prompt = style.answerer(task.question, passages)
+    reply = await with_system_message(team, task).ask("answerer", prompt, **style.answer_options)
+    return Searched(reply.text, [passages] if hits else [], well_formed=bool(reply.text))
 
 
 async def searching_agent(
@@ -39,19 +46,38 @@ async def searching_agent(
     condense: bool = False,
     passage_tokens: int | None = None,
 ) -> Searched:
-    """Search-R1's agent. With `condense`, Search-o1's, for which a separate call reads the hits."""
-    style, job = style_named(STYLES, prompts)(passage_tokens), Job("agent", task.question, "answer")
-    team = with_system_message(team, task)
-    return await search_loop(team, style, job, searches=searches, hits=hits, condense=condense)
+    """Runs Search-R1's one role, `agent`, which searches in a growing context and then answers.
+
+    Args:
+        prompts: The style of the prompts: full, guided, quoted or terse.
+        searches: How many searches it may make.
+        hits: How many passages each search gives.
+        condense: Makes it Search-o1, in which the role `condenser` sums up each search's passages,
+            and the agent reads only that.
+        passage_tokens: How much of each passage a role sees. By default, all that fits.
+
+    Example:
+        jaxagents train search_r1:small --workdir runs/r1 --config.team_options.searches=3
+    """
+    style = style_named(STYLES, prompts)(passage_tokens)
+    job = Job("agent", task.question, "answer")
+    return await search_loop(with_system_message(team, task), style, job, searches, hits, condense)
 
 
 @scores_answers
 def searched_reward(
     episode: Episode, task: Task, *, metric: str = "em", scorer: str | None = None
 ) -> Reward:
-    found: Searched = episode.result
+    """Scores a single agent's answer. `metric` and `scorer` are as in `answer_reward`.
+
+    It also logs `searches`, `well_formed`, and for a task with evidence, the `recall` of that.
+
+    Example:
+        jaxagents train search_r1:demo --workdir runs/r1 --config.reward_options.metric=squad_f1
+    """
+    result: Searched = episode.result
     reward = answer_reward(episode, task, metric=metric, scorer=scorer)
-    parts = {**reward.parts, "searches": len(found.results), "well_formed": found.well_formed}
+    parts = {**reward.parts, "searches": len(result.results), "well_formed": result.well_formed}
     if task.evidence:
-        parts["recall"] = evidence_recall(found.passages, task.evidence)
+        parts["recall"] = evidence_recall(result.passages, task.evidence)
     return replace(reward, parts=parts)

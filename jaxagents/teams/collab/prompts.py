@@ -1,11 +1,16 @@
-"""An observation as a prompt, in a style for each size of model. What roles share comes first."""
+"""Turns a role's observation into its prompts, in a style for each size of model.
+
+A role is asked twice in a turn: to choose an action, and then to write any text that it needs.
+What roles share comes first in a prompt, so that it is computed only once.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.collab.workspace import WAIT, Action, Observation, Workspace
+from jaxagents.teams.collab.workspace import EDITS, WAIT, Action, Observation, Workspace
+from jaxagents.teams.prompting import END_OF_QUOTE, Options
 from jaxagents.text.fences import unfenced
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Reply
@@ -34,7 +39,7 @@ _REQUESTS = {
     "probe": "Write one Python assert statement that tests the program.",
     "note": "Write a short note for your own later turns.",
 }
-_OPENINGS = {
+_PREFIXES = {
     "plan": "The part `{}` should",
     "draft": 'Here is the {} in simple words: "',
     "repair": 'Here is the {} in better words: "',
@@ -48,15 +53,20 @@ _GUIDED_BRIEF_TOKENS = 160
 
 @dataclass(frozen=True)
 class Plain:
-    """For a capable model. It is offered all its actions, and must mind their preconditions."""
+    """Prompts a capable model. It is offered all its actions, and must mind their preconditions.
 
-    code: bool
+    This is the style `full`. The other styles override the methods in which they differ.
+    """
+
     message_tokens: int
+    is_code: bool
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
+        """Returns the actions that a role with these verbs chooses from."""
         return workspace.actions([*verbs, "note", WAIT.verb])
 
     def view(self, seen: Observation) -> list[Any]:
+        """Returns the observation as parts of a prompt."""
         parts = [
             [
                 f"\n\nPart `{part}` is {status}.",
@@ -67,34 +77,41 @@ class Plain:
             for part, status in seen.status.items()
         ]
         shared = [_under("\nConfirmed facts", seen.facts), _under("\nChanges", seen.changelog)]
-        own = [f"\n\nYou are {seen.role}.", _under("Your scratchpad", seen.scratchpad)]
-        return [trimmable(seen.brief), parts, shared, own]
+        private = [f"\n\nYou are {seen.role}.", _under("Your scratchpad", seen.scratchpad)]
+        return [trimmable(seen.brief), parts, shared, private]
 
     def choosing(self, seen: Observation, offered: Sequence[Action]) -> list[Any]:
+        """Returns the prompt in which a role chooses its action."""
         verbs = dict.fromkeys(action.verb for action in offered)
         listing = "".join(f"\n{verb}: {_MEANINGS[verb]}" for verb in verbs)
         return [self.view(seen), f"\n\nAll roles act at once. Your actions:{listing}\n\nName one."]
 
     def writing(self, seen: Observation, action: Action) -> list[Any]:
+        """Returns the prompt in which a role writes its action's text."""
         return [self.view(seen), "\n\n", _REQUESTS[action.verb].format(action.part)]
 
-    def framing(self, seen: Observation, action: Action) -> dict[str, Any]:
-        """How the reply is begun and ended."""
+    def framing(self, action: Action) -> Options:
+        """Returns how the text of this action is begun and ended."""
         return {}
 
-    async def write(self, team: Team, seen: Observation, action: Action) -> tuple[Reply, str]:
-        limit = None if action.verb in ("draft", "repair") else self.message_tokens
-        prompt, framing = self.writing(seen, action), self.framing(seen, action)
-        reply = await team.ask(seen.role, prompt, max_tokens=limit, **framing)
-        return reply, (unfenced(reply.text) if self.code else reply.text).strip()
+    async def write(self, team: Team, seen: Observation, action: Action) -> Reply:
+        """Asks a role for its action's text."""
+        limit = None if action.verb in EDITS else self.message_tokens
+        prompt = self.writing(seen, action)
+        return await team.ask(seen.role, prompt, max_tokens=limit, **self.framing(action))
+
+    def text_of(self, reply: Reply) -> str:
+        """Returns what goes into the workspace. Code loses its Markdown fence."""
+        return (unfenced(reply.text) if self.is_code else reply.text).strip()
 
 
 def _under(heading: str, material: Any, tokens: int | None = None) -> list[Any]:
+    """Returns trimmable material under a heading, or nothing if there is no material."""
     return [f"\n{heading}:\n", trimmable(material, tokens)] if material else []
 
 
 class Guided(Plain):
-    """For a small pretrained model. It is offered only what it may do, and its reply is begun.
+    """Prompts a small pretrained model. It is offered only what it may do, and its reply is begun.
 
     It chooses from the parts' states alone, and writes with only its own part in view. Calls then
     share most of their prompts, which makes a step several times as fast.
@@ -103,52 +120,56 @@ class Guided(Plain):
     withheld: tuple[str, ...] = ("handoff",)  # It would give up before any work is rewarded.
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
+        """Returns only the actions that are allowed now."""
         kept = [verb for verb in (*verbs, WAIT.verb) if verb not in self.withheld]
         return list(filter(workspace.allows, workspace.actions(kept)))
 
     def choosing(self, seen: Observation, offered: Sequence[Action]) -> list[Any]:
+        """Returns the parts' states and the names of the actions."""
         status = " ".join(f"`{part}` is {status}." for part, status in seen.status.items())
         names = ", ".join(map(str, offered))
         return [f"{status}\nYou are {seen.role}. Reply with one of: {names}."]
 
     def writing(self, seen: Observation, action: Action) -> list[Any]:
-        part, drafts = action.part, action.verb == "draft"
-        request = _CODE_REQUEST if self._writes_code(action) else _REQUESTS[action.verb]
+        """Returns the brief's start and the one part. A draft also sees the plan and last fact."""
+        verb, part = action
+        request = _CODE_REQUEST if self._writes_code(action) else _REQUESTS[verb]
         return [
             trimmable(seen.brief, _GUIDED_BRIEF_TOKENS),
-            _under("Confirmed", drafts and seen.facts[-1:], self.message_tokens),
-            _under("Plan", drafts and seen.plan.get(part)),
+            _under("Confirmed", seen.facts[-1:] if verb == "draft" else (), self.message_tokens),
+            _under("Plan", seen.plan.get(part) if verb == "draft" else ""),
             _under("Content", seen.accepted.get(part)),
             _under("Flagged", seen.feedback.get(part)),
             f"\n\n{request.format(part)}",
         ]
 
-    def framing(self, seen: Observation, action: Action) -> dict[str, Any]:
+    def framing(self, action: Action) -> Options:
+        """Returns a prefix that opens a code block or a sentence, and the stop strings for it."""
         if self._writes_code(action):
             # Left alone, it goes on to examples of use, and is cut off in the middle of one.
             return {"prefix": "```python\n", "stop": ("```", "\n#", "\nassert", "\nprint")}
-        return {"prefix": _OPENINGS[action.verb].format(action.part), "stop": ('"', "\n")}
+        return {"prefix": _PREFIXES[action.verb].format(action.part), "stop": END_OF_QUOTE}
 
     def _writes_code(self, action: Action) -> bool:
-        return self.code and action.verb in ("draft", "repair")
+        return self.is_code and action.verb in EDITS
 
 
 class Terse(Guided):
-    """For the generated worlds' tiny models. A prompt ends in the role and what it is to do."""
+    """Prompts the generated worlds' tiny models. A prompt ends in what the role is to do."""
 
     withheld = ()
 
-    def view(self, seen: Observation) -> list[Any]:
-        status = " ".join(f"{part} {status}" for part, status in seen.status.items())
-        return [seen.brief, f"\n{status}\n", trimmable(seen.scratchpad[-1:]), f" {seen.role}"]
-
     def choosing(self, seen: Observation, offered: Sequence[Action]) -> list[Any]:
-        return [self.view(seen), " ?"]
+        """Returns the brief, the parts' states, the role's last fault if any, and its name."""
+        status = " ".join(f"{part} {status}" for part, status in seen.status.items())
+        return [seen.brief, f"\n{status}\n", trimmable(seen.scratchpad[-1:]), f" {seen.role} ?"]
 
     def writing(self, seen: Observation, action: Action) -> list[Any]:
+        """Returns the brief and the action."""
         return [seen.brief, f"\n{action} :"]
 
-    def framing(self, seen: Observation, action: Action) -> dict[str, Any]:
+    def framing(self, action: Action) -> Options:
+        """Returns no prefix and no stop string."""
         return {}
 
 

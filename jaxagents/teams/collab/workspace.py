@@ -1,16 +1,23 @@
-"""The shared workspace: its state, what a role may see of it, and what each action does."""
+"""Holds the shared workspace: its state, what a role may see of it, and what each action does.
 
-from collections import Counter
+A product is made of named parts. Each goes from `unplanned` to `open`, `drafted` and `accepted`. A
+review or a failed check makes an accepted part `flagged`, and a repair makes it `drafted` again.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+EDITS = ("draft", "repair")
+_ON_A_PART = (*EDITS, "review")
 _CHANGELOG_LINES = 6
 _MAX_ITEMS = 3  # Confirmed facts, and tests of the team's own.
-_ON_A_PART = ("draft", "repair", "review")
 
 
 class Action(NamedTuple):
+    """Names what a role does, and for some verbs the part that it does it to."""
+
     verb: str
     part: str = ""
 
@@ -22,25 +29,20 @@ WAIT = Action("wait")
 
 
 class Move(NamedTuple):
-    """A role's action in one round."""
+    """Holds a role's action in one round, and what came of it."""
 
     role: str
     action: Action
     texts: Sequence[str] = ()
-    """What it wrote. A plan has a text for each part."""
+    """This is what the role wrote. A plan has a text for each part."""
     result: str = ""
-    """What its tool gave. For lint and test, what is wrong, if anything."""
+    """This is what its tool gave. For lint and test it says what is wrong, if anything."""
     tokens: int = 0
+    """The role generated this many tokens to choose the action and to write its texts."""
 
 
-class Content(NamedTuple):
-    author: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Observation:
-    """All that a role's prompt is made from."""
+class Observation(NamedTuple):
+    """Holds all that a role may see of the workspace. The mappings are by part."""
 
     role: str
     brief: str
@@ -55,39 +57,45 @@ class Observation:
 
 @dataclass
 class Workspace:
+    """Holds the state of one collaboration, which changes a round at a time through `apply`."""
+
     brief: str
     parts: Sequence[str]
     plan: dict[str, str] = field(default_factory=dict)
-    drafts: dict[str, Content] = field(default_factory=dict)
-    """Written, and not yet integrated."""
-    accepted: dict[str, Content] = field(default_factory=dict)
+    drafts: dict[str, str] = field(default_factory=dict)
+    """These parts are written, and not yet integrated."""
+    accepted: dict[str, str] = field(default_factory=dict)
     feedback: dict[str, str] = field(default_factory=dict)
+    """This says what is wrong with each flagged part."""
     facts: list[str] = field(default_factory=list)
     probes: list[str] = field(default_factory=list)
-    """Tests that the team wrote itself."""
+    """These are the tests that the team wrote itself."""
     checked: set[Action] = field(default_factory=set)
-    """The checks that the accepted content has had."""
+    """These checks have been made of the accepted content as it now is."""
     changelog: list[str] = field(default_factory=list)
-    scratchpads: dict[str, list[str]] = field(default_factory=dict)
+    scratchpads: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     counts: Counter[str] = field(default_factory=Counter)
-    """Turns; the invalid, redundant and conflicting ones; and the tokens of messages."""
+    """This counts `turns`, the `invalid`, `redundant` and `conflicting`, and `message_tokens`."""
     ending: str = ""
+    """Once the work is over, this is `finalize`, `handoff` or `budget`."""
 
     @property
-    def product(self) -> dict[str, Content]:
+    def product(self) -> dict[str, str]:
+        """Returns the text of each accepted part, in the parts' order."""
         return {part: self.accepted[part] for part in self.parts if part in self.accepted}
 
     def observe(self, role: str) -> Observation:
+        """Returns what this role sees now. It sees no draft, and no other role's scratchpad."""
         return Observation(
             role,
             self.brief,
             {part: self._status(part) for part in self.parts},
             dict(self.plan),
-            {part: content.text for part, content in self.product.items()},
+            self.product,
             dict(self.feedback),
             tuple(self.facts),
             tuple(self.changelog[-_CHANGELOG_LINES:]),
-            tuple(self.scratchpads.get(role, ())),
+            tuple(self.scratchpads[role]),
         )
 
     def _status(self, part: str) -> str:
@@ -98,90 +106,94 @@ class Workspace:
         return "open" if self.plan else "unplanned"
 
     def actions(self, verbs: Sequence[str]) -> list[Action]:
-        return [
-            Action(v, part) for v in verbs for part in (self.parts if v in _ON_A_PART else [""])
-        ]
+        """Returns every action with one of these verbs, whether or not it is allowed now."""
+        targets = {verb: self.parts if verb in _ON_A_PART else [""] for verb in verbs}
+        return [Action(verb, part) for verb in verbs for part in targets[verb]]
 
-    def steps_of(self, action: Action) -> list[Action]:
-        """The texts that an action needs."""
+    def texts_needed(self, action: Action) -> list[Action]:
+        """Returns an action for each text that this one needs. A plan needs one for each part."""
         if action.verb == "plan":
             return [Action("plan", part) for part in self.parts]
         return [action] if action.verb in (*_ON_A_PART, "confirm", "probe", "note") else []
 
     def allows(self, action: Action) -> bool:
-        """Whether the action's precondition holds."""
-        status, unchecked = action.part and self._status(action.part), action not in self.checked
+        """Returns whether the action's precondition holds."""
+        status = self._status(action.part)
         return {
             "plan": not self.plan,
             "draft": status == "open",
             "repair": status == "flagged",
             "integrate": bool(self.drafts),
-            "review": status == "accepted" and unchecked,
+            "review": status == "accepted" and action not in self.checked,
             "confirm": bool(self.plan) and len(self.facts) < _MAX_ITEMS,
             "probe": bool(self.plan) and len(self.probes) < _MAX_ITEMS,
-            "lint": bool(self.accepted) and unchecked,
-            "test": bool(self.accepted) and unchecked,
+            "lint": bool(self.accepted) and action not in self.checked,
+            "test": bool(self.accepted) and action not in self.checked,
             "finalize": bool(self.accepted),
         }.get(action.verb, True)
 
     def apply(self, moves: Sequence[Move]) -> None:
-        """One round. Its moves are simultaneous, so each is judged by the state before it."""
+        """Plays one round. Its moves are simultaneous, so each is judged by the state before it."""
         valid = [self.allows(move.action) and all(move.texts) for move in moves]
-        ready, edited = dict(self.drafts), set[str]()
+        earlier_drafts = dict(self.drafts)
+        taken: set[Action] = set()
         for move, is_valid in zip(moves, valid, strict=True):
             self.counts["turns"] += 1
-            editing = move.action.verb in ("draft", "repair")
             if not is_valid:
-                self._count("invalid", move)
-            elif editing and move.action.part in edited:
-                self._count("conflicting", move)
+                self._count_fault("invalid", move)
+            elif move.action.verb in EDITS and move.action in taken:
+                self._count_fault("conflicting", move)
             elif self._is_redundant(move):
-                self._count("redundant", move)
+                self._count_fault("redundant", move)
             elif move.action != WAIT:
-                edited |= {move.action.part} if editing else set()
-                self._carry_out(move, ready)
+                taken.add(move.action)
+                self._carry_out(move, earlier_drafts)
 
-    def _count(self, fault: str, move: Move) -> None:
+    def _count_fault(self, fault: str, move: Move) -> None:
         self.counts[fault] += 1
-        self.scratchpads.setdefault(move.role, []).append(f"{move.action} {fault}")
+        self.scratchpads[move.role].append(f"{move.action} {fault}")
 
     def _is_redundant(self, move: Move) -> bool:
-        verb = move.action.verb
-        if verb == "repair":
-            return move.texts[0] == self.accepted[move.action.part].text
-        if verb == "probe":
+        if move.action.verb == "repair":
+            return move.texts[0] == self.accepted[move.action.part]
+        if move.action.verb == "probe":
             return move.texts[0] in self.probes
-        return verb == "confirm" and move.result in ("", *self.facts)
+        return move.action.verb == "confirm" and move.result in ("", *self.facts)
 
-    def _carry_out(self, move: Move, ready: Mapping[str, Content]) -> None:
-        (verb, part), text = move.action, "".join(move.texts[:1])
+    def _carry_out(self, move: Move, earlier_drafts: Mapping[str, str]) -> None:
+        """Changes the state by one valid move. Only earlier rounds' drafts can be integrated."""
+        verb, part = move.action
         if verb == "note":
-            self.scratchpads.setdefault(move.role, []).append(text)
+            self.scratchpads[move.role].append(move.texts[0])
             return
         self.changelog.append(f"{move.role} {move.action}")
-        self.counts["message_tokens"] += move.tokens if verb in ("plan", "review") else 0
+        if verb in ("plan", "review"):
+            self.counts["message_tokens"] += move.tokens
         if verb == "plan":
             self.plan = dict(zip(self.parts, move.texts, strict=True))
-        elif verb in ("draft", "repair"):
-            self.drafts[part] = Content(move.role, text)
+        elif verb in EDITS:
+            self.drafts[part] = move.texts[0]
         elif verb == "integrate":
-            self.accepted |= ready
-            self.drafts = {name: new for name, new in self.drafts.items() if name not in ready}
-            self.feedback = {name: old for name, old in self.feedback.items() if name not in ready}
+            self.accepted |= earlier_drafts
+            for integrated in earlier_drafts:
+                self.drafts.pop(integrated, None)
+                self.feedback.pop(integrated, None)
             self.checked.clear()
         elif verb == "review":
             self.checked.add(move.action)
-            self.feedback[part] = text
+            self.feedback[part] = move.texts[0]
         elif verb in ("lint", "test"):
             self.checked.add(move.action)
             self.changelog[-1] += " failed" if move.result else " passed"
-            others = {p: old for p, old in self.feedback.items() if not old.startswith(f"{verb}: ")}
-            flagged = dict.fromkeys(self.accepted if move.result else (), f"{verb}: {move.result}")
-            self.feedback = others | flagged
+            # The result replaces what this check said before. A failure flags every accepted part.
+            tag = f"{verb}: "
+            self.feedback = {p: why for p, why in self.feedback.items() if not why.startswith(tag)}
+            if move.result:
+                self.feedback |= dict.fromkeys(self.accepted, tag + move.result)
         elif verb == "confirm":
             self.facts.append(move.result)
         elif verb == "probe":
-            self.probes.append(text)
+            self.probes.append(move.texts[0])
             self.checked.discard(Action("test"))
         else:
             self.ending = verb

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.prompts import STYLES
-from jaxagents.teams.collab.reward import joint_reward
-from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, turn_order
+from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, joint_reward, turn_order
 from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.collab.writing_quality import writing_quality
-from jaxagents.teams.styles import style_named
-from jaxagents.teams.system_message import with_system_message
+from jaxagents.teams.prompting import style_named, with_system_message
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Episode, Reward, Task
 
@@ -17,12 +15,11 @@ CHECKS = ("review", "confirm")
 
 
 def writing_workspace(task: Task, sections: Sequence[str], terse: bool = False) -> Workspace:
+    """Returns an empty workspace with a part for each section."""
     if not (source := task.info.get("source")):
         raise UserError("A writing task needs a source: an `abstract`, or `source` in its info.")
-    brief = (
-        f"Write a short article together, in your own words.\n\nTitle: {task.question}\n"
-        f"Source: {source}"
-    )
+    request = "Write a short article together, in your own words."
+    brief = f"{request}\n\nTitle: {task.question}\nSource: {source}"
     return Workspace(source if terse else brief, list(sections))
 
 
@@ -38,7 +35,24 @@ async def writing_team(
     tokens: int = 2048,
     message_tokens: int = 64,
 ) -> Work:
-    """A planner, some writers and a reviewer."""
+    """Writes an article with the roles `planner`, `writer1`, `writer2` and so on, and `reviewer`.
+
+    The task's question is its title, and `task.info["source"]` is the text to retell. The reviewer
+    confirms a fact by searching the run's corpus.
+
+    Args:
+        prompts: The style of the prompts: full, guided or terse.
+        writers: How many writers there are.
+        sections: The names of the article's sections, in order.
+        schedule: Who acts in a round: all roles at once (parallel), the roles in turn (sequential),
+            or one role `agent` with every action (solo). Each has the same number of turns.
+        rounds: How many turns each role gets at most.
+        tokens: The work ends after the round in which the team has generated this many.
+        message_tokens: The limit for any text but a draft or a repair, such as a plan or a review.
+
+    Example:
+        jaxagents train collab_writing:demo --workdir runs/text --config.team_options.schedule=solo
+    """
     workspace = writing_workspace(task, sections, terse=prompts == "terse")
 
     async def tools(action: Action, text: str) -> str:
@@ -46,9 +60,9 @@ async def writing_team(
         return " ".join(word for hit in hits for word in str(hit).split()[:60])
 
     order = turn_order(cast_of("writer", writers, "reviewer", CHECKS), schedule, rounds)
-    style = style_named(STYLES, prompts)(False, message_tokens)
+    style = style_named(STYLES, prompts)(message_tokens, is_code=False)
     await collaborate(with_system_message(team, task), workspace, order, style, tools, tokens)
-    text = "\n\n".join(f"## {name}\n{content.text}" for name, content in workspace.product.items())
+    text = "\n\n".join(f"## {name}\n{content}" for name, content in workspace.product.items())
     return Work(text, workspace, tokens)
 
 
@@ -62,8 +76,17 @@ def writing_reward(
     min_words: int = 15,
     max_words: int = 120,
 ) -> Reward:
-    workspace = episode.result.workspace
-    sections = {name: content.text for name, content in workspace.product.items()}
-    parts = writing_quality(sections, workspace.parts, task.info["source"], min_words, max_words)
-    quality = parts.pop("quality")
-    return joint_reward(episode, quality, parts, speed_weight, talk_weight, rule_weight)
+    """Scores `writing_team`. Quality is judged by rules, from the accepted sections and the source.
+
+    Args:
+        speed_weight: The share of the quality that the longest critical path costs.
+        talk_weight: The share of the quality that the most coordination costs.
+        rule_weight: What each invalid action costs. docs/methods.md has the whole formula.
+        min_words, max_words: A section whose length is outside this range loses in proportion.
+
+    Example:
+        jaxagents train collab_writing:demo --workdir runs/text --config.reward_options.min_words=6
+    """
+    workspace, source = episode.result.workspace, task.info["source"]
+    measures = writing_quality(workspace.product, workspace.parts, source, (min_words, max_words))
+    return joint_reward(episode, measures, speed_weight, talk_weight, rule_weight)

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 from jaxagents.rollout.team import Team
 from jaxagents.scorers.table import scores_answers
-from jaxagents.teams.flow.prompts import CONTINUE, STOP, STYLES, Record, Written
+from jaxagents.teams.flow.prompts import CONTINUE, STOP, STYLES, Board, Record
 from jaxagents.teams.judge import judged_reward
-from jaxagents.teams.styles import style_named
-from jaxagents.teams.system_message import with_system_message
+from jaxagents.teams.prompting import style_named, with_system_message
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Episode, Reward, Task
 
 
 @dataclass(frozen=True)
 class Solution:
+    """Holds `flow_team`'s answer and the record of each turn. As text, it is the answer."""
+
     answer: str
     memory: Sequence[Record]
 
@@ -32,17 +32,25 @@ async def flow_team(
     turns: int = 3,
     result_tokens: int | None = None,
 ) -> Solution:
-    """Every call has a fresh prompt. Only the memory carries over, and only code writes to it.
+    """Answers a question in turns, each of which uses one of the config's `tools`.
+
+    The `analyst` first says what is needed. In each turn the `planner` picks a tool and a sub-goal,
+    the `executor` writes the tool's arguments, and the `verifier` says whether to go on. At the end
+    the `generator` answers. Every call has a fresh prompt. Only the memory carries over, and only
+    code writes to it.
 
     Args:
         prompts: The style of the prompts: full, guided or terse.
-        turns: How many tools it may use.
-        result_tokens: How much of each turn's result the roles see.
+        turns: How many turns it may take.
+        result_tokens: How much of each tool's result the roles see. By default, all that fits.
+
+    Example:
+        jaxagents train agentflow:demo --workdir runs/flow --config.team_options.turns=4
     """
     if not team.tools:
         raise UserError("AgentFlow's team needs at least one tool. Set `tools`.")
     board = style_named(STYLES, prompts)(task.question, team.tools, result_tokens)
-    board.analysis = await board.analyse(team)
+    board.analysis = await team.ask("analyst", board.analyst(), **board.analyst_options)
     for turn in range(1, turns + 1):
         board.memory.append(await _take_turn(team, board))
         # After the last turn a verdict would change nothing.
@@ -50,35 +58,40 @@ async def flow_team(
             verdict = await team.ask("verifier", board.verifier(), choices=[CONTINUE, STOP])
             if verdict.text == STOP:
                 break
-    answer = await board.generate(with_system_message(team, task))
+    team = with_system_message(team, task)
+    answer = await team.ask("generator", board.generator(), **board.generator_options)
     return Solution(answer.text, board.memory)
 
 
-async def _take_turn(team: Team, board: Written) -> Record:
-    """A bad plan, bad arguments or failing code use up the turn, and are remembered."""
+async def _take_turn(team: Team, board: Board) -> Record:
+    """Plans and uses one tool. A bad plan, bad arguments or failing code use up the turn too."""
     plan = await board.plan(team)
-    record = Record(plan.tool, plan.goal)
     if not plan.goal or plan.tool not in team.tools:
         cause = "it names no known tool" if plan.goal else "it has no sub-goal"
-        return replace(record, result=f"Error: the plan failed, as {cause}.", planned=False)
-    record = replace(record, command=await board.execute(team, plan))
+        error_text = f"Error: the plan failed, as {cause}."
+        return Record(plan.tool, plan.goal, result=error_text, planned=False)
+    command = await board.execute(team, plan)
     try:
-        return replace(record, result=_as_text(await team.call(plan.tool, record.command)))
+        result = await team.call(plan.tool, command)
     except ActionError as error:
-        return replace(record, result=f"Error: {error}", worked=False)
-
-
-def _as_text(result: Any) -> str:
+        return Record(plan.tool, plan.goal, command, f"Error: {error}", worked=False)
     if isinstance(result, list | tuple):
-        return "\n".join(map(str, result)) or "Nothing was found."
-    return str(result)
+        result = "\n".join(map(str, result)) or "Nothing was found."
+    return Record(plan.tool, plan.goal, command, str(result))
 
 
 @scores_answers
 async def flow_reward(
     episode: Episode, task: Task, team: Team, *, metric: str = "judge", scorer: str | None = None
 ) -> Reward:
-    """The answer's score, by the judge or by a rule. The other parts are only logged."""
+    """Scores `flow_team`'s answer by a judge or a rule. The options are those of `judged_reward`.
+
+    It also logs the number of `turns`, and the share of turns with `valid_plans`, `tool_errors` and
+    each tool. If `task.gold["tools"]` lists the tool that each turn needs, it logs `right_tools`.
+
+    Example:
+        jaxagents train agentflow:small --workdir runs/flow --config.reward_options.metric=em
+    """
     reward = await judged_reward(episode, task, team, metric=metric, scorer=scorer)
     memory = episode.result.memory
     parts = {**reward.parts, "turns": len(memory)}

@@ -1,21 +1,25 @@
-"""What AgentFlow's roles read and how they reply, in a style for each size of model."""
+"""Holds the memory and the prompts of AgentFlow's roles, in a style for each size of model."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxagents.rollout.team import Team
 from jaxagents.rollout.toolbox import Tool
+from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Reply
 
 CONTINUE, STOP = "CONTINUE", "STOP"
 _CONTEXT_TOKENS = 24
+_FULL_STOP = (".", "\n")
 _HEADING = re.compile(r"^[\s*#-]*(context|sub-?goal|tool)[\s*]*:[*]*", re.I | re.M)
 
 
 class Plan(NamedTuple):
+    """Holds the planner's next step: a tool, a sub-goal, and the facts that the step needs."""
+
     tool: str
     goal: str
     context: str = ""
@@ -23,41 +27,52 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One turn in the memory."""
+    """Holds one turn in the memory. `command` is what the executor wrote for the tool."""
 
     tool: str
     goal: str
     command: str = ""
     result: str = ""
     planned: bool = True
-    """False if the plan was malformed or named an unknown tool."""
+    """This is False if the plan was malformed or named an unknown tool."""
     worked: bool = True
+    """This is False if the tool refused the command or raised an error."""
 
 
 def parse_plan(text: str) -> Plan:
-    """The last of each heading counts, so that a reply may reason before its plan."""
+    """Reads a plan from the headings Context, Sub-goal and Tool of a reply.
+
+    The last of each heading counts, so that a reply may reason before its plan.
+    """
     _, *pieces = _HEADING.split(text)
-    names = (name.lower().replace("-", "") for name in pieces[::2])
-    under = dict(zip(names, map(str.strip, pieces[1::2]), strict=True))
-    tool = under.get("tool", "").partition("\n")[0].strip(" .*`'\"")
-    return Plan(tool, under.get("subgoal", ""), under.get("context", ""))
+    headings = (heading.lower().replace("-", "") for heading in pieces[::2])
+    sections = dict(zip(headings, map(str.strip, pieces[1::2]), strict=True))
+    tool = sections.get("tool", "").partition("\n")[0].strip(" .*`'\"")
+    return Plan(tool, sections.get("subgoal", ""), sections.get("context", ""))
 
 
 @dataclass
-class Written:
-    """For a capable model, which writes its whole plan in one reply."""
+class Board:
+    """Holds what the roles share in one episode, and builds their prompts from it.
+
+    This is the style `full`, for a capable model, which writes its whole plan in one reply. The
+    other styles override the methods in which they differ.
+    """
 
     question: str
     tools: Mapping[str, Tool]
     result_tokens: int | None = None
     analysis: Reply | str = ""
     memory: list[Record] = field(default_factory=list)
+    analyst_options: ClassVar[Options] = {}
+    generator_options: ClassVar[Options] = {}
 
     def listing(self) -> str:
+        """Returns the tools, as the analyst and the planner see them."""
         return "Tools:\n" + "\n".join(tool.description for tool in self.tools.values())
 
-    def known(self) -> list[Any]:
-        """The question, its analysis and the memory."""
+    def state(self) -> list[Any]:
+        """Returns the question, its analysis and the memory, as parts of a prompt."""
         steps = [
             [
                 f"\n\nStep {number}. Tool: {record.tool[:40]}\nSub-goal: ",
@@ -71,17 +86,18 @@ class Written:
         ]
         return [f"Question: {self.question}\n\nAnalysis: ", trimmable(self.analysis), steps]
 
-    async def analyse(self, team: Team) -> Reply:
-        return await team.ask(
-            "analyst",
+    def analyst(self) -> str:
+        """Returns the analyst's prompt, which goes with `analyst_options`."""
+        return (
             f"{self.listing()}\n\nQuestion: {self.question}\n\nDo not answer yet. Say briefly what "
-            "must be found or worked out, and which tools could help.",
+            "must be found or worked out, and which tools could help."
         )
 
     async def plan(self, team: Team) -> Plan:
+        """Asks the planner for the next step."""
         reply = await team.ask(
             "planner",
-            [self.listing(), "\n\n", self.known()],
+            [self.listing(), "\n\n", self.state()],
             "\n\nPlan the one next step. Whoever carries it out will see only the question and "
             "your plan. End your reply with these three lines:\n"
             "Context: every fact from above that the step needs\n"
@@ -90,7 +106,8 @@ class Written:
         )
         return parse_plan(reply.text)
 
-    def order(self, plan: Plan) -> list[Any]:
+    def executor(self, plan: Plan) -> list[Any]:
+        """Returns the executor's prompt, which shows the plan and nothing of the memory."""
         return [
             f"Tool: {self.tools[plan.tool].description}\n\nQuestion: {self.question}\nContext: ",
             trimmable(plan.context),
@@ -99,110 +116,123 @@ class Written:
         ]
 
     async def execute(self, team: Team, plan: Plan) -> str:
+        """Asks the executor for the arguments of the plan's tool, and returns them as text."""
         name = self.tools[plan.tool].text_parameter
         wanted = f"`{name}`" if name else "arguments as a JSON object"
         request = f"\n\nReply with only the tool's {wanted} for this sub-goal."
-        return (await team.ask("executor", self.order(plan), request)).text
+        return (await team.ask("executor", self.executor(plan), request)).text
 
     def verifier(self) -> list[Any]:
-        return [self.known(), f"\n\nIf these results settle the question, {STOP}. Else {CONTINUE}."]
+        """Returns the verifier's prompt."""
+        return [self.state(), f"\n\nIf these results settle the question, {STOP}. Else {CONTINUE}."]
 
-    async def generate(self, team: Team) -> Reply:
-        request = "\n\nGive the final answer to the question, and nothing else."
-        return await team.ask("generator", self.known(), request)
+    def generator(self) -> list[Any]:
+        """Returns the generator's prompt, which goes with `generator_options`."""
+        return [self.state(), "\n\nGive the final answer to the question, and nothing else."]
 
 
-class Guided(Written):
-    """For a small pretrained model, which keeps to no format unless its reply is begun for it.
+class Guided(Board):
+    """Prompts a small pretrained model, which keeps to no format unless its reply is begun.
 
     The planner picks the tool and then writes the sub-goal. The context is the last result.
     """
 
-    tool_prefix, stop = "Next tool:", (".", "\n")
+    tool_prefix = "Next tool:"
+    analyst_options: ClassVar[Options] = {"prefix": "To answer, we need", "stop": _FULL_STOP}
+    generator_options = QUOTED_ANSWER
 
     def listing(self) -> str:
-        """With no signatures, which such a model would copy into its replies."""
+        """Returns the tools without their signatures, which such a model would copy."""
         return "\n".join(f"{name}: {tool.purpose}" for name, tool in self.tools.items())
 
-    def known(self) -> list[Any]:
+    def state(self) -> list[Any]:
+        """Returns the analysis, each distinct result, and last the question."""
         results = dict.fromkeys(record.result for record in self.memory)
         lines = [[trimmable(result, self.result_tokens), "\n"] for result in results]
         return [f"We need {self.analysis}.\n", lines, f"\nQuestion: {self.question}"]
 
-    async def analyse(self, team: Team) -> Reply:
-        prompt = f"{self.listing()}\n\nQuestion: {self.question}"
-        return await team.ask("analyst", prompt, prefix="To answer, we need", stop=self.stop)
+    def analyst(self) -> str:
+        """Returns the tools and the question, with no instruction."""
+        return f"{self.listing()}\n\nQuestion: {self.question}"
 
     async def plan(self, team: Team) -> Plan:
+        """Asks the planner twice with one prompt: to pick a tool, and to write the sub-goal."""
         prompt = self.planner()
         names = [f" {name}" for name in self.tools]
-        tool = (
-            await team.ask("planner", prompt, prefix=self.tool_prefix, choices=names)
-        ).text.strip()
-        goal = await team.ask("planner", prompt, prefix=self.goal_prefix(tool), stop=self.stop)
+        choice = await team.ask("planner", prompt, prefix=self.tool_prefix, choices=names)
+        tool = choice.text.strip()
+        goal = await team.ask("planner", prompt, prefix=self.goal_prefix(tool), stop=_FULL_STOP)
         return Plan(tool, goal.text, self.memory[-1].result if self.memory else "")
 
     def planner(self) -> list[Any]:
+        """Returns the planner's prompt."""
         used = "".join(f"\nUsed: {record.tool}" for record in self.memory)
-        return [self.listing(), "\n\n", self.known(), used, "\nWhich tool next, and what for?"]
+        return [self.listing(), "\n\n", self.state(), used, "\nWhich tool next, and what for?"]
 
     def goal_prefix(self, tool: str) -> str:
+        """Returns the words that begin the planner's sub-goal."""
         return f"I will use {tool} to find out"
 
     async def execute(self, team: Team, plan: Plan) -> str:
+        """Has the executor finish a JSON object, a line of Python, or a quoted text."""
         tool = self.tools[plan.tool]
         if not tool.text_parameter:
-            return "{" + (await team.ask("executor", self.order(plan), prefix="JSON: {")).text
+            return "{" + (await team.ask("executor", self.executor(plan), prefix="JSON: {")).text
         context = trimmable(plan.context, _CONTEXT_TOKENS)
-        order = [f"{tool.purpose}\n\n{self.question}\n", context, "\nFind out ", plan.goal, "."]
+        prompt = [f"{tool.purpose}\n\n{self.question}\n", context, "\nFind out ", plan.goal, "."]
         if tool.text_parameter == "code":
-            line = await team.ask("executor", order, prefix="```python\nprint(", stop="\n")
+            line = await team.ask("executor", prompt, prefix="```python\nprint(", stop="\n")
             return f"print({line.text}"
-        opening = f'{tool.name.capitalize()} {tool.text_parameter}: "'
-        return (await team.ask("executor", order, prefix=opening, stop=('"', "\n"))).text
+        prefix = f'{tool.name.capitalize()} {tool.text_parameter}: "'
+        return (await team.ask("executor", prompt, prefix=prefix, stop=END_OF_QUOTE)).text
 
-    async def generate(self, team: Team) -> Reply:
-        framing: dict[str, Any] = {"prefix": 'The answer is "', "stop": ('"', "\n")}
-        return await team.ask("generator", self.known(), **framing)
+    def generator(self) -> list[Any]:
+        """Returns what is known, with no instruction."""
+        return self.state()
 
 
 class Terse(Guided):
-    """For the generated world's tiny model. Each prompt ends in the role's verb."""
+    """Prompts the generated world's tiny model. Each prompt ends in the role's verb."""
 
     tool_prefix = ""
+    analyst_options: ClassVar[Options] = {}
+    generator_options: ClassVar[Options] = {}
 
-    def known(self) -> list[Any]:
+    def state(self) -> list[Any]:
+        """Returns the question and its analysis, and then a line for each turn."""
         steps = [
-            ["\n", r.tool, " ", trimmable(r.goal), " ", trimmable(r.result)] for r in self.memory
+            ["\n", record.tool, " ", trimmable(record.goal), " ", trimmable(record.result)]
+            for record in self.memory
         ]
         return [self.question, " ", self.analysis, steps]
 
-    def analyst(self) -> list[Any]:
-        return [self.question, " analyse"]
-
-    async def analyse(self, team: Team) -> Reply:
-        return await team.ask("analyst", self.analyst())
+    def analyst(self) -> str:
+        """Returns the question and the verb `analyse`."""
+        return f"{self.question} analyse"
 
     def planner(self) -> list[Any]:
-        return [self.known(), " plan"]
+        """Returns what is known and the verb `plan`."""
+        return [self.state(), " plan"]
 
     def goal_prefix(self, tool: str) -> str:
+        """Returns the tool's name and a colon."""
         return f"{tool} :"
 
-    def order(self, plan: Plan) -> list[Any]:
+    def executor(self, plan: Plan) -> list[Any]:
+        """Returns the question, the plan and the verb `use`."""
         return [self.question, f" {plan.tool} ", trimmable(plan.goal), " use"]
 
     async def execute(self, team: Team, plan: Plan) -> str:
-        return (await team.ask("executor", self.order(plan))).text
+        """Returns the executor's whole reply."""
+        return (await team.ask("executor", self.executor(plan))).text
 
     def verifier(self) -> list[Any]:
-        return [self.known(), " check"]
+        """Returns what is known and the verb `check`."""
+        return [self.state(), " check"]
 
     def generator(self) -> list[Any]:
-        return [self.known(), " answer"]
-
-    async def generate(self, team: Team) -> Reply:
-        return await team.ask("generator", self.generator())
+        """Returns what is known and the verb `answer`."""
+        return [self.state(), " answer"]
 
 
-STYLES = {"full": Written, "guided": Guided, "terse": Terse}
+STYLES = {"full": Board, "guided": Guided, "terse": Terse}

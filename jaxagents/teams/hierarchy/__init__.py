@@ -2,35 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.hierarchy import leader_prompts, loop_prompts
-from jaxagents.teams.hierarchy.loop_prompts import Job
-from jaxagents.teams.hierarchy.search_loop import Searched, search_loop
-from jaxagents.teams.styles import style_named
-from jaxagents.teams.system_message import with_system_message
+from jaxagents.teams.hierarchy.leader import LEADERS
+from jaxagents.teams.hierarchy.searcher import STYLES, Job, Searched, Tagged, search_loop
+from jaxagents.teams.prompting import style_named, with_system_message
 from jaxagents.types.tree import Task
 
 
 @dataclass(frozen=True)
 class Inquiry:
+    """Holds the Answerer's candidates and the Searchers' reports. As text, it is one answer."""
+
     candidates: Sequence[str]
     waves: Sequence[Sequence[Searched]]
+    """A wave holds the reports of Searchers that worked in parallel."""
     leader_well_formed: bool = True
 
     @property
     def reports(self) -> list[Searched]:
+        """Returns the reports of all waves, in order."""
         return [report for wave in self.waves for report in wave]
 
     @property
     def searching_steps(self) -> int:
-        """Steps in which any Searcher searched. A wave's Searchers take their steps together."""
+        """Counts the steps in which any Searcher searched. A wave's Searchers step together."""
         return sum(max(len(report.results) for report in wave) for wave in self.waves)
 
     def __str__(self) -> str:
-        """Candidates are drawn alike, so the first is a fair draw, and gold has no say."""
+        """Returns the first candidate. All are drawn alike, and gold must not pick among them."""
         return self.candidates[0]
 
 
@@ -44,10 +44,20 @@ async def cascade_team(
     candidates: int = 5,
     passage_tokens: int | None = None,
 ) -> Inquiry:
-    """Stage 1: one Searcher gets the question itself, and the Answerer reads its report."""
-    style = style_named(loop_prompts.STYLES, prompts)(passage_tokens)
-    job = Job("searcher", task.question, "report")
-    report = await search_loop(team, style, job, searches=searches, hits=hits)
+    """Runs stage 1's team: one `searcher` gets the question, and the `answerer` reads its report.
+
+    Args:
+        prompts: The style of the prompts: full, guided, quoted or terse.
+        searches: How many searches the Searcher may make.
+        hits: How many passages each search gives.
+        candidates: How many answers the Answerer draws.
+        passage_tokens: How much of each passage a role sees. By default, all that fits.
+
+    Example:
+        jaxagents train cmas:demo --workdir runs/cmas --config.team_options.candidates=3
+    """
+    style = style_named(STYLES, prompts)(passage_tokens)
+    report = await search_loop(team, style, Job("searcher", task.question), searches, hits)
     return Inquiry(await _answer(team, task, style, [report], candidates), [[report]])
 
 
@@ -64,43 +74,51 @@ async def leader_team(
     candidates: int = 5,
     passage_tokens: int | None = None,
 ) -> Inquiry:
-    """Stage 2: a Leader sends waves of subtasks to parallel Searchers, then picks the evidence.
+    """Runs stage 2's team, in which a `leader` sends waves of subtasks to parallel Searchers.
+
+    The Leader then picks the reports that the `answerer` reads. Every Searcher is the role
+    `searcher`, and sees only its own subtask.
 
     Args:
         prompts: The style of the prompts: full, guided, quoted or terse.
-        steps: The budget. The Leader's turns, and a wave's searches and reports, take one each.
+        steps: The episode's budget. Each turn of the Leader takes one step, as does the Answerer's.
+            A wave takes one for each search of its busiest Searcher, and one for the reports.
         waves: How many waves the Leader may send.
-        width: Searchers in a wave at most.
-        searches: Searches by one Searcher at most.
-        hits: Passages for each search.
-        candidates: Answers to draw.
-        passage_tokens: How much of each passage a role sees.
+        width: How many Searchers a wave may have.
+        searches: How many searches each Searcher may make.
+        hits: How many passages each search gives.
+        candidates: How many answers the Answerer draws.
+        passage_tokens: How much of each passage a role sees. By default, all that fits.
+
+    Example:
+        jaxagents train opd:demo --workdir runs/opd --config.team_options.width=1
     """
-    style = style_named(loop_prompts.STYLES, prompts)(passage_tokens)
-    leader = style_named(leader_prompts.STYLES, prompts)(task.question, width)
-    done: list[list[Searched]] = []
-    left = steps - 2  # The Leader's last turn and the Answerer's are set aside.
+    style = style_named(STYLES, prompts)(passage_tokens)
+    leader = style_named(LEADERS, prompts)(task.question, width)
+    sent: list[list[Searched]] = []
+    steps_left = steps - 2  # The Leader's last turn and the Answerer's are set aside.
     while True:
-        order = await leader.order(team, may_send=len(done) < waves and left >= 3)
+        # Besides its searches, a wave takes two steps: the Leader's turn and the reports.
+        limit = min(searches, steps_left - 2)
+        order = await leader.decide(team, may_send=len(sent) < waves and steps_left > 2)
         if not order.subtasks:
             break
-        search = partial(search_loop, team, style, searches=min(searches, left - 2), hits=hits)
-        jobs = [Job("searcher", subtask, "report") for subtask in order.subtasks]
-        done.append(await team.gather(*map(search, jobs)))
-        left -= 2 + max(len(report.results) for report in done[-1])
-        leader.hear(order, [report.text for report in done[-1]])
-    reports = [report for wave in done for report in wave]
-    evidence = [reports[index] for index in order.picked]
-    return Inquiry(await _answer(team, task, style, evidence, candidates), done, order.well_formed)
+        jobs = [Job("searcher", subtask) for subtask in order.subtasks]
+        wave = await team.gather(*(search_loop(team, style, job, limit, hits) for job in jobs))
+        sent.append(wave)
+        steps_left -= 2 + max(len(report.results) for report in wave)
+        leader.add_reports(order, [report.text for report in wave])
+    reports = [report for wave in sent for report in wave]
+    picked = [reports[index] for index in order.picked]
+    return Inquiry(await _answer(team, task, style, picked, candidates), sent, order.well_formed)
 
 
 async def _answer(
-    team: Team, task: Task, style: loop_prompts.Tagged, reports: Sequence[Searched], count: int
+    team: Team, task: Task, style: Tagged, reports: Sequence[Searched], count: int
 ) -> list[str]:
-    evidence: list[Any] = [
-        piece for report in reports for piece in style.evidence(report.text, report.results)
-    ]
+    """Returns `count` answers that the Answerer draws from these reports."""
+    evidence = [piece for report in reports for piece in style.evidence(report)]
     prompt = style.answerer(task.question, evidence)
     team = with_system_message(team, task)
-    replies = await team.ask("answerer", prompt, n=count, **style.answer_options())
+    replies = await team.ask("answerer", prompt, n=count, **style.answer_options)
     return [reply.text for reply in replies]

@@ -1,61 +1,69 @@
-"""The search team's prompts, in a style for each size of model. What calls share comes first."""
+"""Holds the search team's prompts, in a style for each size of model.
+
+Text that several calls share comes first in a prompt, so that it is computed only once.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Passage
 
 
 class Numbered:
-    """For a capable model, which can refer to a passage by its number."""
+    """Prompts a capable model, which can refer to a passage by its number.
 
-    query_prefix = answer_prefix = ""
-    query_stop: tuple[str, ...] = ()
-    answer_stop: tuple[str, ...] = ()
+    This is the style `full`. The other styles override the methods in which they differ.
+    """
+
+    query_options: ClassVar[Options] = {}
+    answer_options: ClassVar[Options] = {}
 
     def labels(self, passages: Sequence[Passage]) -> list[str]:
+        """Returns the name by which the Reranker picks each passage."""
         return [str(number + 1) for number in range(len(passages))]
 
     def rewriter(self, question: str, queries: int) -> list[Any]:
+        """Returns the Rewriter's prompt, which goes with `query_options`."""
         return [
             f"Write up to {queries} search queries that would find the facts needed to answer the "
             f"question. Put one query on each line, and write nothing else.\n\nQuestion: {question}"
         ]
 
     def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
+        """Returns the Reranker's prompt."""
+        pairs = zip(self.labels(passages), passages, strict=True)
         return [
             "Pick the passages that help to answer the question. Reply with only their numbers, "
             f"separated by commas.\n\nQuestion: {question}\n",
-            [
-                [f"\n[{label}] ", trimmable(passage)]
-                for label, passage in zip(self.labels(passages), passages, strict=True)
-            ],
+            [[f"\n[{label}] ", trimmable(passage)] for label, passage in pairs],
         ]
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+        """Returns the Answerer's prompt, with at most `tokens` of each passage."""
         return [
-            "Answer the question from the passages. Reply with the answer alone, in a few words."
-            "\n\n",
-            trimmable(passages, tokens),
-            f"\n\nQuestion: {question}",
+            "Answer the question from the passages. Reply with the answer alone, in a few words.",
+            ["\n\n", trimmable(passages, tokens), f"\n\nQuestion: {question}"],
         ]
 
 
 class Titled(Numbered):
-    """For a small pretrained model, which can copy a title but not count passages."""
+    """Prompts a small pretrained model, which can copy a title but not count passages."""
 
     # Left to open its own reply, it chats about the task and never gets to a query.
-    query_prefix = 'Search query: "'
-    query_stop = ('"', "\n")
+    query_options: ClassVar[Options] = {"prefix": 'Search query: "', "stop": END_OF_QUOTE}
 
     def labels(self, passages: Sequence[Passage]) -> list[str]:
-        return [" ".join((p.title or p.text).split()[:5]) for p in passages]
+        """Returns the first five words of each passage's title, or else of its text."""
+        return [" ".join((passage.title or passage.text).split()[:5]) for passage in passages]
 
     def rewriter(self, question: str, queries: int) -> list[Any]:
+        """Asks for one query, whatever the limit."""
         return [f"Write a search query with the names in this question.\n\n{question}"]
 
     def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
+        """Shows the passages' labels, and none of their text."""
         return [
             f"Name the articles that the question is about.\n\nQuestion: {question}\n\nArticles:\n",
             trimmable(self.labels(passages)),
@@ -63,31 +71,33 @@ class Titled(Numbered):
 
 
 class Quoted(Numbered):
-    """For a small Answerer that is not trained, and would else reply in whole sentences."""
+    """Begins the reply of a small untrained Answerer, which would else write whole sentences."""
 
-    answer_prefix = 'The answer is "'
-    answer_stop = ('"', "\n")
+    answer_options = QUOTED_ANSWER
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+        """Returns the passages and the question, with no instruction."""
         return [trimmable(passages, tokens), f"\n\nQuestion: {question}"]
 
 
 class Terse(Numbered):
-    """For the generated world's tiny model.
+    """Prompts the generated world's tiny model.
 
-    It reads a number best just after its passage. A prompt ends in the role's verb, or what one
-    role learns would spill into the others' replies.
+    A prompt ends in the role's verb, or what one role learns would spill into the others' replies.
     """
 
     def rewriter(self, question: str, queries: int) -> list[Any]:
+        """Returns the question and the verb `search`."""
         return [question, " search"]
 
     def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
+        """Puts each number just after its passage, which is where the model reads it best."""
         pairs = zip(passages, self.labels(passages), strict=True)
         listing = [[trimmable(passage), f" {label} "] for passage, label in pairs]
         return [listing, question, " pick"]
 
     def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+        """Returns the question, the passages and the verb `answer`."""
         return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
