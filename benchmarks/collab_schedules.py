@@ -1,4 +1,4 @@
-"""Sets a trained collaborative team beside the untrained one, and beside one agent alone."""
+"""Compares a trained collaborative team with the untrained one, and with one agent alone."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from jaxagents.runs.scores import mean_and_error
 from jaxagents.training.datasets import read_datasets
 
 ALONE = "one agent"
+# Each arm has a checkpoint's step, where None is the latest, and a schedule.
 ARMS = {
     "trained team": (None, "parallel"),
     "untrained team": (0, "parallel"),
@@ -20,13 +21,17 @@ ARMS = {
 
 
 def teams(folder: str, data: str) -> Iterator[tuple[str, ja.TrainedTeam]]:
+    """Yields each arm's name and its team, loaded from the run in `folder`."""
     for arm, (step, schedule) in ARMS.items():
         changes = {"team_options.schedule": schedule, "data.eval": data}
         yield arm, ja.load(folder, changes, step=step)
 
 
 def times(loaded: dict[str, ja.TrainedTeam], count: int) -> Iterator[dict]:
-    """One task at a time. The arms take turns, since a machine's speed drifts."""
+    """Yields each arm's seconds for a task, over `count` tasks that run one at a time.
+
+    The arms take turns, since a machine's speed drifts.
+    """
     config = loaded[ALONE].config
     seconds: dict[str, list[float]] = {arm: [] for arm in loaded}
     for task in read_datasets(config.data.eval, config)[0].tasks[: count + 1]:

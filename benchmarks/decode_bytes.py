@@ -1,4 +1,4 @@
-"""The bytes that one step of decoding moves on an H100, counted from the compiled program.
+"""Counts the bytes that one step of decoding moves on an H100, from the compiled program.
 
 It needs the extra `compile`, and no GPU. The case is Qwen3-0.6B's shape with 128 rows: 32 prompts
 of 512 to 2,048 tokens, each with 4 replies that are 256 tokens in. The floor is the weights once,
@@ -44,7 +44,8 @@ _VIEWS = ("parameter", "get-tuple-element", "bitcast", "tuple", "constant")
 
 def live_calls(settings: SamplerSettings) -> list[LiveCall]:
     """Returns the case's calls, with the pages that the sampler's own cache gives them."""
-    rng, calls = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    calls = []
     cache = PrefixCache(settings.pages, settings.attention.page)
     for length in PROMPTS:
         request = Request(tuple(rng.integers(settings.vocab, size=length).tolist()), 2 * REPLY)
@@ -56,11 +57,15 @@ def live_calls(settings: SamplerSettings) -> list[LiveCall]:
 
 def pages_read(calls: Sequence[LiveCall], reads: Any, page: int) -> dict[int, int]:
     """Returns the pages that each call of the paged kernel reads, by its batch size."""
-    own = np.array([call.position + 1 for call in calls]) - reads.skipped
-    return {len(n): int(np.maximum(-(-n // page), 1).sum()) for n in (own, reads.common.lengths)}
+    unshared = np.array([call.position + 1 for call in calls]) - reads.skipped
+    return {
+        len(lengths): int(np.maximum(-(-lengths // page), 1).sum())
+        for lengths in (unshared, reads.common.lengths)
+    }
 
 
 def moved(program: Program, kernel: Instruction, pages: dict[int, int]) -> tuple[str, int]:
+    """Returns the kind of one kernel, and the bytes that it reads and writes."""
     operands = [_bytes([program.named[name]]) for name in kernel.operands]
     if "__cudnn$fmha" in kernel.attributes:
         queries, keys = (program.named[name].results[0] for name in kernel.operands[:2])
@@ -69,8 +74,9 @@ def moved(program: Program, kernel: Instruction, pages: dict[int, int]) -> tuple
     kind = "products" if "gemm" in kernel.name or "cublas" in kernel.attributes else "all else"
     if kernel.operation != "fusion":
         return kind, sum(operands) + _bytes([kernel])
-    inside, written = program.computations[kernel.calls[0]], _bytes([kernel])
-    for parameter in (one for one in inside if one.operation == "parameter"):
+    inside = program.computations[kernel.calls[0]]
+    written = _bytes([kernel])
+    for parameter in (op for op in inside if op.operation == "parameter"):
         size, users = _bytes([parameter]), _users(inside, parameter)
         if all(user.operation == "gather" and user.operands[0] == name for user, name in users):
             operands[operands.index(size)] = min(size, _bytes([user for user, _ in users]))
@@ -81,21 +87,22 @@ def moved(program: Program, kernel: Instruction, pages: dict[int, int]) -> tuple
 
 
 def _users(inside: list[Instruction], of: Instruction) -> list[tuple[Instruction, str]]:
-    """The instructions that read an array, past any views of it, with the name that each reads."""
-    direct = [one for one in inside if of.name in one.operands]
-    return [
-        pair
-        for one in direct
-        for pair in (_users(inside, one) if one.operation == "bitcast" else [(one, of.name)])
-    ]
+    """Returns what reads an array or a view of it, each instruction with the name that it reads."""
+    users = []
+    for user in inside:
+        if of.name in user.operands:
+            users += _users(inside, user) if user.operation == "bitcast" else [(user, of.name)]
+    return users
 
 
 def _bytes(instructions: Sequence[Instruction]) -> int:
-    return sum(array.bytes for one in instructions for array in one.results)
+    return sum(array.bytes for instruction in instructions for array in instruction.results)
 
 
 def measure(config: dict[str, Any], fused: bool) -> dict[str, Any]:
-    arch, mesh = read_architecture(config), make_mesh(devices=absent_devices("h100", 1))
+    """Compiles a step of decoding, and returns its gigabytes by kind of kernel beside the floor."""
+    arch = read_architecture(config)
+    mesh = make_mesh(devices=absent_devices("h100", 1))
     rows = len(PROMPTS) * GROUP
     recipe = build_config("mhgpo", {"sampler.decode_rows": [rows], "model.fused_attention": fused})
     placement = Placement(recipe, arch, mesh, Backend("gpu", 59 << 30, present=False))
@@ -104,10 +111,10 @@ def measure(config: dict[str, Any], fused: bool) -> dict[str, Any]:
     batch = decode_batch(settings, calls, rows, [])
     traced = traced_decoding(placement, batch)
     program = Program(compile_offline(traced).as_text())
-    (loop,) = (one for one, _ in program.walk() if one.operation in ("while", "conditional"))
+    (loop,) = (op for op, _ in program.walk() if op.operation in ("while", "conditional"))
     pages = pages_read(calls, batch[1], settings.attention.page) if fused else {}
     total = Counter[str]()
-    for kernel in (one for name in loop.calls for one in program.computations[name]):
+    for kernel in (op for name in loop.calls for op in program.computations[name]):
         if kernel.operation not in _VIEWS:
             kind, size = moved(program, kernel, pages)
             total[kind] += size

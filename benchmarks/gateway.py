@@ -1,4 +1,4 @@
-"""What a call costs through the gateway, with 256 episodes at once and an instant engine.
+"""Times a call through the gateway, with 256 episodes at once and an instant engine.
 
 The agents are a few lines on a raw socket, so that a client library's own cost is left out.
 """
@@ -23,21 +23,27 @@ QUESTION = "where is " * 20
 
 
 class Instant:
+    """Stands in for the sampler, and answers every request at once with eight tokens."""
+
     def __init__(self) -> None:
-        self.counts, self.waiting = Counter[str](), list[ja.Request]()
+        self.counts = Counter[str]()
+        self.waiting: list[ja.Request] = []
 
     def reset(self) -> None:
-        pass
+        """Does nothing, as no request outlasts a rollout."""
 
     def submit(self, request: ja.Request) -> None:
+        """Queues a request."""
         self.waiting.append(request)
 
     def advance(self) -> list[tuple[ja.Request, ja.Completion]]:
+        """Answers all that are queued."""
         batch, self.waiting = self.waiting, []
         return [(r, ja.Completion([20 + r.seed % 9] * 8, [0.0] * 8, [0.0] * 8)) for r in batch]
 
 
 async def direct(team: ja.Team, task: ja.Task) -> None:
+    """Holds the conversation through `team.ask`."""
     messages: list[dict[str, Any]] = []
     for _ in range(TURNS):
         messages.append({"role": "user", "content": QUESTION})
@@ -45,7 +51,9 @@ async def direct(team: ja.Team, task: ja.Task) -> None:
 
 
 async def through_the_gateway(team: ja.Team, task: ja.Task) -> None:
-    gateway, messages = await team.gateway(), []
+    """Holds the same conversation over HTTP."""
+    gateway = await team.gateway()
+    messages = []
     url = urlsplit(gateway.base_url)
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     for _ in range(TURNS):
@@ -61,6 +69,7 @@ async def through_the_gateway(team: ja.Team, task: ja.Task) -> None:
 
 
 def milliseconds(team: Any, chat: Chat) -> float:
+    """Rolls out all episodes with this team, and returns the milliseconds for each call."""
     rollouts = [Rollout(ja.Task(""), (n,)) for n in range(EPISODES)]
     start = time.perf_counter()
     trees = roll_out(RolloutConfig(team, None, {"": chat}), Instant(), rollouts)  # type: ignore[arg-type]

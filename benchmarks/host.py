@@ -1,4 +1,4 @@
-"""What the host spends on a step, with a scripted sampler and no model.
+"""Measures what the host spends on a step, with a scripted sampler and no model.
 
     python benchmarks/host.py
 
@@ -42,15 +42,17 @@ PASSAGE_WORDS = 100
 
 
 class Writer:
-    """Text whose words follow Zipf's law, with a share of names that occur only once."""
+    """Writes text whose words follow Zipf's law, with a share of names that occur only once."""
 
     def __init__(self, vocabulary: Vocabulary, new_words: float) -> None:
         tokens = (vocabulary.decode([token]) for token in range(vocabulary.size))
         self._words = [text[1:] for text in tokens if text[:1] == " " and text[1:].isalpha()]
         self._odds = list(accumulate(1 / rank for rank in range(1, len(self._words) + 1)))
-        self._rng, self._new_words = random.Random(0), new_words
+        self._rng = random.Random(0)
+        self._new_words = new_words
 
     def words(self, count: int) -> str:
+        """Returns `count` words, with some punctuation."""
         rng = self._rng
         return " ".join(
             (self._name() if rng.random() < self._new_words else word)
@@ -62,31 +64,37 @@ class Writer:
         return "".join(word[:4] for word in self._rng.sample(self._words, 2)).title()
 
     def passages(self, count: int) -> list[Passage]:
+        """Returns `count` passages of the usual Wikipedia corpus's length."""
         return [Passage(self.words(2), self.words(PASSAGE_WORDS)) for _ in range(count)]
 
 
 class Unrepeating:
-    """A retriever that never gives a passage twice."""
+    """Stands in for a retriever, and never gives a passage twice."""
 
     def __init__(self, passages: list[Passage]) -> None:
         self._passages = passages
 
     def search(self, queries: Sequence[str], k: int) -> list[list[Passage]]:
+        """Returns `k` new passages for each query."""
         return [[self._passages.pop() for _ in range(k)] for _ in queries]
 
 
 class Scripted:
-    """Stands in for the sampler."""
+    """Stands in for the sampler, and answers each request with the ids that `reply_to` gives."""
 
     def __init__(self, reply_to: Callable[[Request], list[int]]) -> None:
-        self._reply_to, self._waiting = reply_to, list[Request]()
+        self._reply_to = reply_to
+        self._waiting: list[Request] = []
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Does nothing, as no request outlasts a rollout."""
 
     def submit(self, request: Request) -> None:
+        """Queues a request."""
         self._waiting.append(request)
 
     def advance(self) -> list[tuple[Request, Completion]]:
+        """Answers all that are queued."""
         batch, self._waiting = self._waiting, []
         replies = map(self._reply_to, batch)
         done = [Completion(ids, [-1.0] * len(ids), [1.0] * len(ids)) for ids in replies]
@@ -96,8 +104,10 @@ class Scripted:
 def take_step(
     overrides: dict[str, Any], chat: Chat, sampler: Scripted, tasks: list[Task], hits: list[Passage]
 ) -> dict[str, Any]:
+    """Does the host's part of one step, and returns each phase's CPU-seconds and some sizes."""
     config = build_config("mhgpo", overrides)
-    method, search = Method(config), BatchedSearch(Unrepeating(hits))
+    method = Method(config)
+    search = BatchedSearch(Unrepeating(hits))
     rollout_config = TeamSpec(config).rollout_config({"": chat}, training=True)
     rollout_config = replace(rollout_config, open_search=lambda: search)
     seconds: dict[str, float] = {}
@@ -123,10 +133,9 @@ def take_step(
         with timed("metrics"):
             metrics = rollout_metrics(trees, credits)
         with timed("log"):
-            log, shown = Path(folder, "episodes.jsonl"), trees[: config.log.trees]
-            write_lines(
-                log, (tree_record(tree, credits, rollout_config.vocabulary) for tree in shown)
-            )
+            log = Path(folder, "episodes.jsonl")
+            logged = trees[: config.log.trees]
+            write_lines(log, (tree_record(t, credits, rollout_config.vocabulary) for t in logged))
         log_bytes = log.stat().st_size
     assert not metrics["failed"] + metrics["excluded"], trees[0].episodes[0].error
     lengths = [len(call.prompt) for tree in trees for call in tree.calls]
@@ -143,11 +152,14 @@ def take_step(
 
 
 def search_step(model: Path, writer: Writer, count: int) -> dict[str, Any]:
-    chat, other = Chat(Vocabulary(model)), Vocabulary(model)
-    rng, episodes = random.Random(0), 4 * count
+    """Measures one step of the search team on `count` tasks."""
+    chat = Chat(Vocabulary(model))
+    vocabulary = Vocabulary(model)  # The script's own, so that it fills none of the chat's caches.
+    rng = random.Random(0)
+    episodes = 4 * count
 
     def script(write: Callable[[], str]) -> list[list[int]]:
-        return [[*other.encode(write()), other.stop_ids[0]] for _ in range(episodes)]
+        return [[*vocabulary.encode(write()), vocabulary.stop_ids[0]] for _ in range(episodes)]
 
     replies = {
         "Write up": script(lambda: "\n".join(writer.words(8) for _ in range(4))),
@@ -156,8 +168,8 @@ def search_step(model: Path, writer: Writer, count: int) -> dict[str, Any]:
     }
 
     def reply_to(request: Request) -> list[int]:
-        opening = other.decode(request.prompt[:48])
-        return next(some for words, some in replies.items() if words in opening).pop()
+        opening = vocabulary.decode(request.prompt[:48])
+        return next(unused for words, unused in replies.items() if words in opening).pop()
 
     tasks = [
         Task(writer.words(18), (writer.words(2),), evidence=tuple(writer.passages(2)))
@@ -167,7 +179,7 @@ def search_step(model: Path, writer: Writer, count: int) -> dict[str, Any]:
 
 
 async def chat_team(team: Team, task: Task, *, turns: int) -> Any:
-    """Every turn has the same size: three passages and a reply."""
+    """Holds one conversation, in which every turn has the same size: three passages and a reply."""
     messages: list[dict] = []
     reply: Any = task.question
     for _ in range(turns):
@@ -178,8 +190,12 @@ async def chat_team(team: Team, task: Task, *, turns: int) -> Any:
 
 
 def long_chat(model: Path, writer: Writer, turns: int) -> dict[str, Any]:
-    chat, other = Chat(Vocabulary(model)), Vocabulary(model)
-    replies = [[*other.encode(writer.words(90)), other.stop_ids[0]] for _ in range(4 * turns)]
+    """Measures one step of a task whose conversations have this many turns."""
+    chat = Chat(Vocabulary(model))
+    vocabulary = Vocabulary(model)  # The script's own, so that it fills none of the chat's caches.
+    replies = [
+        [*vocabulary.encode(writer.words(90)), vocabulary.stop_ids[0]] for _ in range(4 * turns)
+    ]
     overrides = {
         "team": chat_team,
         "team_options.turns": turns,
@@ -187,15 +203,18 @@ def long_chat(model: Path, writer: Writer, turns: int) -> dict[str, Any]:
         "branching": {"rule": "fof", "roles": []},
         "role.max_prompt_tokens": PACK_TOKENS - 256,
     }
-    sampler, task = Scripted(lambda request: replies.pop()), Task(writer.words(18), ("gold",))
+    sampler = Scripted(lambda request: replies.pop())
+    task = Task(writer.words(18), ("gold",))
     return take_step(overrides, chat, sampler, [task], writer.passages(12 * turns))
 
 
 def show(**record: Any) -> None:
+    """Prints a JSON line, with its numbers rounded."""
     print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in record.items()}))
 
 
 def main() -> None:
+    """Runs the parts that the command names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["step", "chat"], metavar="step|chat")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

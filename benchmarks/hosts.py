@@ -1,6 +1,7 @@
-"""What a host packs and receives in a step, with 1, 2 and 4 processes and as many tasks for each.
+"""Measures what a host packs and receives in a step, with 1, 2 and 4 processes.
 
-`backward` declares that it reads only numbers. `whole` is the same rule with no declaration.
+Each process has the same number of tasks. The credit rule `backward` declares that it reads only
+numbers, and `whole` is the same rule with no such declaration.
 """
 
 import json
@@ -20,10 +21,12 @@ LAUNCH = Path(__file__).parents[1] / "launch/local.py"
 
 
 def whole(batch: Batch) -> Any:
+    """Assigns credit as `backward` does, but makes the hosts exchange whole trees for it."""
     return backward(batch)
 
 
 def measure(processes: int, rule: str) -> dict[str, Any]:
+    """Trains the demo on this many processes, and returns a step's packing time and traffic."""
     settings = {"steps": STEPS, "rollout.tasks": TASKS * processes, "credit.rule": rule}
     settings |= {"warm_start.steps": 0, "data.eval": "", "loss.drop_flat": False}
     with tempfile.TemporaryDirectory() as folder:

@@ -16,10 +16,11 @@ import jaxagents as ja
 TASKS, TURNS, STEPS = 16, 2, 12
 _QUANTILES = [NormalDist().inv_cdf((n + 0.5) / TASKS) for n in range(TASKS)]
 DELAYS = np.exp(np.array(_QUANTILES) - max(_QUANTILES))
-"""Log-normal, with a longest of 1."""
+"""The delays are log-normal, and the longest is 1."""
 
 
 async def slow_team(team: ja.Team, task: ja.Task, *, scale: float = 0.0) -> ja.Reply:
+    """Asks one role three times, and waits in a tool before the second and the third."""
     reply = await team.ask("agent", task.question)
     for turn in range(TURNS):
         # Each turn has another straggler.
@@ -42,6 +43,7 @@ CONFIG = {
 
 
 def timed(lag: int, overlap: bool, scale: float) -> dict[str, float]:
+    """Returns the seconds of a step and of its phases, when the longest delay is `scale`."""
     settings = {"rollout": {"lag": lag, "overlap": overlap}, "team_options.scale": scale}
     trainer = ja.Trainer.from_recipe(CONFIG, settings)
     for _ in range(3):  # These compile, and fill the pipeline.
@@ -56,18 +58,19 @@ def timed(lag: int, overlap: bool, scale: float) -> dict[str, float]:
 
 
 def main() -> None:
+    """Scales the delays to this machine, and then times each lag with and without overlap."""
     quick = timed(0, True, 0.0)
     longest = (DELAYS + np.roll(DELAYS, -5)).max()
     scale = max(quick["update_s"] - quick["rollout_s"], 0) / longest
     base = timed(0, True, scale)
     for lag, overlap in [(0, True), (1, True), (2, True), (0, False), (1, False), (2, False)]:
-        own = base if (lag, overlap) == (0, True) else timed(lag, overlap, scale)
+        seconds = base if (lag, overlap) == (0, True) else timed(lag, overlap, scale)
         ratios = {
-            "speedup": base["step_s"] / own["step_s"],
-            "against_the_longer": own["step_s"] / max(base["rollout_s"], base["update_s"]),
+            "speedup": base["step_s"] / seconds["step_s"],
+            "against_the_longer": seconds["step_s"] / max(base["rollout_s"], base["update_s"]),
         }
-        shown = {name: round(value, 3) for name, value in (own | ratios).items()}
-        print(json.dumps({"lag": lag, "overlap": overlap, **shown}), flush=True)
+        rounded = {name: round(value, 3) for name, value in (seconds | ratios).items()}
+        print(json.dumps({"lag": lag, "overlap": overlap, **rounded}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Recall of the supporting paragraphs, searching a task file's pooled paragraphs by question.
+"""Measures how much of its evidence each question finds, among all of a task file's paragraphs.
 
 python benchmarks/retrieval_recall.py hotpotqa/dev.json.gz [--encoder intfloat/e5-small-v2]
 """
@@ -18,6 +18,7 @@ from jaxagents.scorers.evidence import evidence_recall
 
 
 def main() -> None:
+    """Builds the index, searches it, and prints one JSON line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks")
     parser.add_argument("--encoder", default="")
@@ -34,10 +35,10 @@ def main() -> None:
         retriever = open_index(Path(folder))
         retriever.search(questions, args.k)  # Compiles.
         started = time.perf_counter()
-        found = retriever.search(questions, args.k)
+        results = retriever.search(questions, args.k)
         search_seconds = time.perf_counter() - started
 
-    recalls = [evidence_recall(hits, t.evidence) for hits, t in zip(found, tasks, strict=True)]
+    recalls = [evidence_recall(hits, t.evidence) for hits, t in zip(results, tasks, strict=True)]
     figures = {
         "method": args.encoder or "bm25",
         "questions": len(tasks),

@@ -1,4 +1,4 @@
-"""Time, memory and speed of a BM25 index of generated passages.
+"""Measures the time, memory and disk space of a BM25 index of generated passages.
 
     python benchmarks/retrieval_scale.py 100000 1000000
 
@@ -41,7 +41,7 @@ print(json.dumps({
 
 
 def write_corpus(path: Path, count: int) -> dict[str, str]:
-    """Returns queries by the id of the passage that each was drawn from."""
+    """Writes `count` passages, and returns queries by the id of the passage that each is from."""
     rng = np.random.default_rng(0)
     queries = {}
     with path.open("w") as file:
@@ -56,7 +56,7 @@ def write_corpus(path: Path, count: int) -> dict[str, str]:
 
 
 def run_python(*arguments: str | Path) -> tuple[dict, float, float]:
-    """The JSON that the process printed, its seconds, and its peak resident gigabytes."""
+    """Runs Python, and returns the JSON that it printed, its seconds and its peak gigabytes."""
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as process:
         printed = process.stdout.read()
@@ -68,6 +68,7 @@ def run_python(*arguments: str | Path) -> tuple[dict, float, float]:
 
 
 def measure(count: int, folder: Path) -> dict:
+    """Builds and searches an index of `count` passages, each in a new process."""
     corpus, index, queries = folder / "corpus.jsonl", folder / "index", folder / "queries.json"
     queries.write_text(json.dumps(write_corpus(corpus, count)))
     built, build_seconds, build_gb = run_python(
@@ -85,6 +86,7 @@ def measure(count: int, folder: Path) -> dict:
 
 
 def main() -> None:
+    """Prints a JSON line for each number of passages."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("passages", type=int, nargs="+")
     for count in parser.parse_args().passages:

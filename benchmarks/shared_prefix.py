@@ -1,4 +1,4 @@
-"""What a shared prefix gains in the update of a dense model and of a hybrid one.
+"""Measures what a shared prefix gains in the update of a dense model and of a hybrid one.
 
 Each has 4 layers of width 512, on random weights. Two prompts of 256 tokens each get 8
 replies of 32. Unshared, every call has a prompt of its own.
@@ -24,16 +24,26 @@ from jaxagents.types.tree import Call, Reply
 
 PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS, VOCAB = 2, 8, 256, 32, 4096
 HYBRID = {
-    **{"model_type": "qwen3_5_text", "num_hidden_layers": 4, "max_position_embeddings": 4096},
-    **{"hidden_size": 512, "intermediate_size": 1792, "vocab_size": VOCAB},
-    **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
-    **{"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 4},
-    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 4096,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "vocab_size": VOCAB,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 SHAPES = {"dense": HYBRID | {"model_type": "qwen3"}, "hybrid": HYBRID}
 
 
 def targets(shared: bool) -> list[Target]:
+    """Returns the calls to train on, whose groups may or may not share a prompt."""
     rng = np.random.default_rng(0)
     prompts = rng.integers(VOCAB, size=(PROMPTS * GROUP, PROMPT_TOKENS))
     prompts = np.repeat(prompts[:PROMPTS], GROUP, axis=0) if shared else prompts
@@ -45,15 +55,20 @@ def targets(shared: bool) -> list[Target]:
 
 
 def measure(shape: dict) -> dict[str, float]:
-    arch, mesh, backend = read_architecture(shape), make_mesh(fsdp=1), local_backend()
+    """Returns the seconds of a gradient with and without shared prompts, and their ratio."""
+    arch = read_architecture(shape)
+    mesh = make_mesh(fsdp=1)
+    backend = local_backend()
     config = build_config(
         {"role": {"max_prompt_tokens": PROMPT_TOKENS, "max_tokens": REPLY_TOKENS}}
     )
     settings = Placement(config, arch, mesh, backend).pass_settings(VOCAB)
-    params, seconds = jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0)), {}
+    params = jax.jit(init_params, static_argnums=0)(arch, jax.random.key(0))
+    seconds = {}
     for name, pack in (("shared_s", 512), ("unshared_s", 320)):  # Each fits its tries closely.
         learner = Learner(settings, Optimizer(), mesh, [pack], backend.stream(mesh))
-        batch, times = learner.prepare(targets(name == "shared_s")), []
+        batch = learner.prepare(targets(name == "shared_s"))
+        times = []
         jax.block_until_ready(learner.gradient(params, batch[:2]))
         for _ in range(3):
             start = time.perf_counter()

@@ -21,9 +21,11 @@ STEPS = 3
 
 
 class Peer(NamedTuple):
+    """Says how to install another library, and which micro-batch is its best for each workload."""
+
     requirements: tuple[str, ...]
     micro_batches: tuple[int, ...]
-    """All that `--sweep` tries. TRL counts replies, and Tunix questions."""
+    """`--sweep` tries all of these. TRL counts replies, and Tunix questions."""
     best: dict[str, int]
 
 
@@ -34,6 +36,7 @@ PEERS = {
 
 
 def install(name: str, python: str) -> Path:
+    """Installs a peer in a cached environment, and returns that environment's Python."""
     folder = cache_folder("peers") / name
     if not (folder / "bin/python").exists():
         subprocess.run([python, "-m", "venv", folder], check=True)
@@ -43,7 +46,7 @@ def install(name: str, python: str) -> Path:
 
 
 def measure(command: list[Any], **labels: Any) -> dict[str, Any]:
-    """Runs a system in a process of its own, whose peak memory the kernel reports."""
+    """Runs a system in a process of its own, and prints and returns its times and peak memory."""
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=on_cpu) as process:
         output = process.stdout.read()
@@ -64,6 +67,7 @@ def measure(command: list[Any], **labels: Any) -> dict[str, Any]:
 
 
 def time_peer(name: str, python: Path, workload: str, micro_batch: int) -> dict[str, Any]:
+    """Measures a peer on one workload, which it is given as a JSON file."""
     shape = workloads.SINGLE_ROLE[workload]
     job = {
         **dataclasses.asdict(shape),
@@ -82,6 +86,7 @@ def time_peer(name: str, python: Path, workload: str, micro_batch: int) -> dict[
 
 
 def main() -> None:
+    """Times every system on each workload, and prints the ratios."""
     parser = argparse.ArgumentParser(description=__doc__)
     names = list(workloads.SINGLE_ROLE)
     parser.add_argument("--workloads", nargs="*", choices=names, default=names)
@@ -90,16 +95,8 @@ def main() -> None:
     args = parser.parse_args()
     pythons = {"trl": install("trl", sys.executable), "tunix": install("tunix", args.tunix_python)}
     for workload in args.workloads:
-        bench = [
-            sys.executable,
-            "-P",
-            "-m",
-            "jaxagents",
-            "bench",
-            workload,
-            f"--config.steps={STEPS}",
-        ]
-        ours = measure(bench, system="jaxagents")
+        bench = [sys.executable, "-P", "-m", "jaxagents", "bench", workload]
+        ours = measure([*bench, f"--config.steps={STEPS}"], system="jaxagents")
         runs = [
             time_peer(name, pythons[name], workload, size)
             for name, peer in PEERS.items()

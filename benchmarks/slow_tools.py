@@ -8,6 +8,7 @@ import jaxagents as ja
 
 
 async def team_with_a_wait(team: ja.Team, task: ja.Task) -> ja.Reply:
+    """Asks a role a few times, waits in a blocking tool, and asks once more."""
     # Episodes reach the tool at different times, as they do in a real team.
     for _ in range(task.info["calls_before"]):
         await team.ask("agent", task.question)
@@ -16,6 +17,7 @@ async def team_with_a_wait(team: ja.Team, task: ja.Task) -> ja.Reply:
 
 
 def seconds(trained: ja.TrainedTeam, wait: float) -> float:
+    """Returns how long 64 episodes take when each waits for `wait` seconds."""
     tasks = [ja.Task("where", info={"calls_before": 1 + n % 8, "wait": wait}) for n in range(64)]
     start = time.perf_counter()
     trained.run(tasks)
@@ -23,13 +25,15 @@ def seconds(trained: ja.TrainedTeam, wait: float) -> float:
 
 
 def main() -> None:
+    """Prints a JSON line without `rollout.overlap`, and one with it."""
     config = {
         "model.name": "tiny",
         "team": team_with_a_wait,
         "data.train": "world:train",
+        "role": {"max_prompt_tokens": 56, "max_tokens": 8},
+        "eval.sample": True,
         "steps": 0,
     }
-    config |= {"role": {"max_prompt_tokens": 56, "max_tokens": 8}, "eval.sample": True}
     with tempfile.TemporaryDirectory() as folder:
         ja.train(config, folder)
         teams = {on: ja.load(folder, {"rollout.overlap": on}) for on in (False, True)}

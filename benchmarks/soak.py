@@ -19,40 +19,37 @@ import jaxagents as ja
 
 
 def logged(folder: Path) -> list[dict]:
+    """Returns a run's metrics without its times, which never repeat."""
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [{k: v for k, v in json.loads(line).items() if "time/" not in k} for line in lines]
 
 
 def main() -> None:
+    """Trains both runs, prints one JSON line, and exits non-zero if they differ."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="mhgpo:demo")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--lag", type=int, default=0)
-    args, rng = parser.parse_args(), random.Random(0)
+    args = parser.parse_args()
+    rng = random.Random(0)
     settings = {"steps": args.steps, "rollout.tasks": 4, "checkpoint.every": 5, "eval.every": 0}
     settings["rollout.lag"] = args.lag
 
     with tempfile.TemporaryDirectory() as scratch:
-        whole, broken, memory = Path(scratch, "whole"), Path(scratch, "broken"), []
+        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
+        memory = []
         ja.train(
             args.recipe,
             whole,
             settings,
             on_step=lambda _: memory.append(psutil.Process().memory_info().rss),
         )
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "jaxagents",
-            "train",
-            args.recipe,
-            "--workdir",
-            broken,
-        ]
+        command = [sys.executable, "-P", "-m", "jaxagents", "train", args.recipe]
+        command += ["--workdir", broken]
         command += [f"--config.{key}={value}" for key, value in settings.items()]
-        log, during_saves = broken / "metrics.jsonl", 0
+        log = broken / "metrics.jsonl"
+        during_saves = 0
 
         def saving() -> bool:
             return any(broken.glob("checkpoints/*tmp*"))
@@ -69,6 +66,7 @@ def main() -> None:
                     wait(process, 0.2)
                 while log.read_text().count("\n") <= step:
                     wait(process, 0.2)
+                # Every other kill waits for a save, and the rest come at a random moment.
                 while kill % 2 and not saving():
                     wait(process, 0.005)
                 time.sleep(0 if kill % 2 else rng.random() / 2)

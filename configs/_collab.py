@@ -1,4 +1,4 @@
-"""What collaborative writing and coding share. The paper gives no values, so all are ours."""
+"""Holds what collaborative writing and coding share. The paper gives no values: all are ours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +48,8 @@ _DEMO = {
 }
 
 
-def collab_recipe(size: str, common: Mapping[str, Any], **own: Mapping[str, Any]) -> ConfigDict:
-    layers = {"paper": [ACCELERATOR, _PAPER], "small": [_SMALL], "demo": [TINY, _DEMO]}
-    sizes = {name: [*some, common, own.get(name, {})] for name, some in layers.items()}
+def collab_recipe(size: str, common: Mapping[str, Any], **by_size: Mapping[str, Any]) -> ConfigDict:
+    """Returns a config: the shared settings, then `common`, then the recipe's for that size."""
+    shared = {"paper": [ACCELERATOR, _PAPER], "small": [_SMALL], "demo": [TINY, _DEMO]}
+    sizes = {name: [*layers, common, by_size.get(name, {})] for name, layers in shared.items()}
     return sized(size, _COMMON, **sizes)

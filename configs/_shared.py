@@ -1,4 +1,4 @@
-"""What several recipes have in common."""
+"""Holds the data sources and the layers of settings that several recipes share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +17,7 @@ POPQA = "hf:osunlp/HippoRAG_2/popqa.json[:800]"
 POPQA_DEV = "hf:osunlp/HippoRAG_2/popqa.json[800:]"
 
 ACCELERATOR = {"eval.every": 25}
+"""This is the first layer of every `paper` size."""
 
 TINY = {
     "model.remat": "none",
@@ -29,9 +30,10 @@ TINY = {
     "eval": {"every": 50, "samples": 2},
     "checkpoint.every": 50,
 }
+"""This is the first layer of every `demo` size."""
 
-# MultiAgent-OPD's setting, which its baselines share.
-_SEARCH_SIZES: dict[str, list[Mapping[str, Any]]] = {
+# These are MultiAgent-OPD's settings, which its baselines share.
+_SEARCH: dict[str, list[Mapping[str, Any]]] = {
     "paper": [
         ACCELERATOR,
         {
@@ -88,7 +90,7 @@ _SEARCH_SIZES: dict[str, list[Mapping[str, Any]]] = {
 }
 
 
-def search_recipe(size: str, common: Mapping[str, Any], **own: Mapping[str, Any]) -> ConfigDict:
-    """The shared setting of that size, then `common`, then what the recipe has for that size."""
-    sizes = {name: [*layers, common, own.get(name, {})] for name, layers in _SEARCH_SIZES.items()}
+def search_recipe(size: str, common: Mapping[str, Any], **by_size: Mapping[str, Any]) -> ConfigDict:
+    """Returns a config: the shared settings, then `common`, then the recipe's for that size."""
+    sizes = {name: [*layers, common, by_size.get(name, {})] for name, layers in _SEARCH.items()}
     return sized(size, {}, **sizes)

@@ -1,4 +1,7 @@
-"""AgentFlow (arXiv 2510.05592). docs/methods.md tells the paper's values from ours."""
+"""Trains the planner of AgentFlow's tool-using team (arXiv 2510.05592).
+
+docs/methods.md says which values are the paper's and which are ours.
+"""
 
 from jaxagents.configs._shared import ACCELERATOR, NQ, POPQA, POPQA_DEV, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
@@ -86,4 +89,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

@@ -1,4 +1,4 @@
-"""C-MAS + RL: a Searcher and Answerer cascade. It is also MultiAgent-OPD's stage 1."""
+"""Trains C-MAS + RL, a Searcher and Answerer cascade. It is also MultiAgent-OPD's stage 1."""
 
 from jaxagents.configs._shared import POPQA, POPQA_DEV, search_recipe
 from ml_collections import ConfigDict
@@ -31,4 +31,5 @@ SMALL = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return search_recipe(size, _COMMON, small=SMALL, demo=_DEMO)

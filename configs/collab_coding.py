@@ -1,4 +1,4 @@
-"""Collaborative coding (arXiv 2512.24609)."""
+"""Trains a planner, coders and a tester to write programs together (arXiv 2512.24609)."""
 
 from jaxagents.configs._collab import collab_recipe
 from ml_collections import ConfigDict
@@ -25,4 +25,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return collab_recipe(size, _COMMON, small=_SMALL, demo=_DEMO)

@@ -1,4 +1,7 @@
-"""Collaborative writing (arXiv 2512.24609). `data.train` must name titles and abstracts."""
+"""Trains a planner, writers and a reviewer to write articles together (arXiv 2512.24609).
+
+Outside the demo, `data.train` must name a file of titles and abstracts.
+"""
 
 from jaxagents.configs._collab import collab_recipe
 from ml_collections import ConfigDict
@@ -18,4 +21,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return collab_recipe(size, _COMMON, small=_SMALL, demo=_DEMO)

@@ -1,4 +1,4 @@
-"""Direct answer: no retrieval. In the generated world it is the negative control."""
+"""Trains one agent to answer with no retrieval. In the generated world it is a negative control."""
 
 from ml_collections import ConfigDict
 
@@ -8,4 +8,5 @@ _CHANGES = {"team_options.hits": 0, "data.corpus": ""}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return build_config(f"retrieve_answer:{size}", _CHANGES)

@@ -1,4 +1,4 @@
-"""MAPPO: MHGPO's team with a critic in place of groups."""
+"""Trains MHGPO's team with MAPPO, which has a critic in place of groups."""
 
 from ml_collections import ConfigDict
 
@@ -8,4 +8,5 @@ _CHANGES = {"credit.rule": "critic", "branching.rule": "fof", "learner.minibatch
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return build_config(f"mhgpo:{size}", _CHANGES)

@@ -1,4 +1,7 @@
-"""MHGPO (arXiv 2506.02718). docs/methods.md says which values are the paper's and which ours."""
+"""Trains a Rewriter, a Reranker and an Answerer with MHGPO (arXiv 2506.02718).
+
+docs/methods.md says which values are the paper's and which are ours.
+"""
 
 from jaxagents.configs._shared import (
     ACCELERATOR,
@@ -83,4 +86,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

@@ -1,9 +1,13 @@
-"""MultiAgent-OPD (arXiv 2610.23234). Stage 1 is the recipe `cmas`, which this one trains first."""
+"""Trains a Leader, Searchers and an Answerer with MultiAgent-OPD (arXiv 2610.23234).
+
+The Searchers learn from a teacher. That is stage 1, the recipe `cmas`, which is trained first.
+"""
 
 from jaxagents.configs import cmas
 from jaxagents.configs._shared import search_recipe
 from ml_collections import ConfigDict
 
+# Prompted Critic shares TEAM, SMALL and DEMO.
 TEAM = {
     "team": "jaxagents.teams.hierarchy:leader_team",
     "reward": "jaxagents.teams.hierarchy_rewards:leader_reward",
@@ -25,7 +29,7 @@ DEMO = {
     "rollout.tasks": 16,
 }
 
-_TAUGHT = {
+_WITH_TEACHER = {
     "roles.searcher": {"credit": "teacher", "kl": 0.0},
     "loss.anchor": "teacher",
     "teacher": {"recipe": "cmas", "steps": 200},
@@ -40,4 +44,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return search_recipe(size, TEAM | _TAUGHT, small=SMALL | _SMALL, demo=DEMO | _DEMO)
+    """Returns the config of one size: `paper`, `small` or `demo`."""
+    return search_recipe(size, TEAM | _WITH_TEACHER, small=SMALL | _SMALL, demo=DEMO | _DEMO)

@@ -1,4 +1,4 @@
-"""Prompted Critic: MultiAgent-OPD's team with a judge in place of the teacher, as in M-GRPO."""
+"""Trains Prompted Critic: MultiAgent-OPD's team with a judge and no teacher, as in M-GRPO."""
 
 from jaxagents.configs import opd
 from jaxagents.configs._shared import search_recipe
@@ -15,4 +15,5 @@ _DEMO = {"roles.searcher.credit_options.rubric": RUBRIC}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return search_recipe(size, opd.TEAM | _COMMON, small=opd.SMALL, demo=opd.DEMO | _DEMO)

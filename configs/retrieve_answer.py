@@ -1,4 +1,4 @@
-"""Retrieve, then answer: one search for the question itself, and GRPO on the answer."""
+"""Trains one agent with GRPO to answer from one search for the question itself."""
 
 from jaxagents.configs._shared import search_recipe
 from ml_collections import ConfigDict
@@ -15,4 +15,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return search_recipe(size, _COMMON, small={"team_options.hits": 3}, demo=_DEMO)

@@ -1,4 +1,4 @@
-"""Search-o1: Search-R1's loop, untrained, with each result condensed by a separate call."""
+"""Evaluates Search-o1: Search-R1's loop, untrained, with each result condensed by another call."""
 
 from ml_collections import ConfigDict
 
@@ -8,4 +8,5 @@ _CHANGES = {"team_options.condense": True, "steps": 0}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return build_config(f"search_r1:{size}", _CHANGES)

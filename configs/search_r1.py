@@ -1,4 +1,4 @@
-"""Search-R1: GRPO on one agent that searches in a growing context."""
+"""Trains Search-R1 with GRPO. It is one agent that searches in a growing context."""
 
 from jaxagents.configs._shared import search_recipe
 from ml_collections import ConfigDict
@@ -8,8 +8,9 @@ _COMMON = {
     "reward": "jaxagents.teams.baselines:searched_reward",
     "loss.average": "token",
 }
-_SHORT = {"team_options.searches": 2}
+_TWO_SEARCHES = {"team_options.searches": 2}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    return search_recipe(size, _COMMON, small=_SHORT, demo=_SHORT)
+    """Returns the config of one size: `paper`, `small` or `demo`."""
+    return search_recipe(size, _COMMON, small=_TWO_SEARCHES, demo=_TWO_SEARCHES)

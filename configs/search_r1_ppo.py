@@ -1,4 +1,4 @@
-"""Search-R1 with PPO: a critic in place of groups."""
+"""Trains Search-R1 with PPO, which has a critic in place of groups."""
 
 from ml_collections import ConfigDict
 
@@ -8,4 +8,5 @@ _CHANGES = {"credit.rule": "critic", "learner.minibatches": 2}
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return build_config(f"search_r1:{size}", _CHANGES)

@@ -1,4 +1,4 @@
-"""Self-play: one policy takes both sides of a game, and is evaluated against a random player."""
+"""Trains one policy on both sides of Nim, and evaluates it against a random player."""
 
 from jaxagents.configs._shared import ACCELERATOR, TINY
 from ml_collections import ConfigDict
@@ -43,4 +43,5 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
+    """Returns the config of one size: `paper`, `small` or `demo`."""
     return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])

@@ -1,4 +1,4 @@
-"""A new method in one file: best-of-n debate, in which a frozen judge picks and grades.
+"""Trains a new method in one file: best-of-n debate, in which a frozen judge picks and grades.
 
 jaxagents train examples/debate.py --workdir runs/debate
 """
@@ -7,10 +7,13 @@ import jaxagents as ja
 
 
 async def debate(team, task, *, debaters=3):
-    """Each debater answers alone, reads the others, and answers again. The judge picks one."""
+    """Returns the final answer that the judge picks.
+
+    Each debater first answers alone, then reads the others, and then answers again.
+    """
     openings = await team.ask("debater", task.question, n=debaters)
-    heard = ja.trimmable([reply.text for reply in openings])
-    prompt = [task.question, "\nOthers say:\n", heard, "\nGive your final answer."]
+    opening_texts = ja.trimmable([reply.text for reply in openings])
+    prompt = [task.question, "\nOthers say:\n", opening_texts, "\nGive your final answer."]
     finals = await team.ask("debater", prompt, n=debaters)
 
     numbers = [str(n + 1) for n in range(debaters)]
@@ -29,14 +32,14 @@ def fork_in_a_round(branching, *, late=0.5):
 
 @ja.needs("judge")
 def winner_takes_the_outcome(batch, *, graded=0.5):
-    """Every reply earns its grade. The one that the judge picked also earns the outcome."""
+    """Credits every reply with its grade, and the judge's pick also with the outcome."""
     credits = {}
     for number, tree in enumerate(batch.trees):
         earned = {}
         for episode in tree.scored:
             for call in episode.calls_of("debater"):
-                won = call.reply is episode.result
-                earned[call] = graded * episode.grades[call] + won * episode.reward.outcome
+                prize = episode.reward.outcome if call.reply is episode.result else 0
+                earned[call] = graded * episode.grades[call] + prize
         advantages = batch.compare(list(earned.values()))
         for (call, reward), advantage in zip(earned.items(), advantages, strict=True):
             credits[call] = ja.Credit(advantage, number, reward)
@@ -44,6 +47,7 @@ def winner_takes_the_outcome(batch, *, graded=0.5):
 
 
 def get_config():
+    """Returns the recipe's settings, which override the defaults."""
     return {
         "team": debate,
         "branching": {"rule": fork_in_a_round, "options": {"late": 0.5}, "group": 2},

@@ -14,7 +14,7 @@ from jaxagents.types.tree import Task
 
 
 def single_hops(tasks: Iterable[Task]) -> Iterator[dict[str, Any]]:
-    """One question for each subject, so that two ranges never ask about the same one."""
+    """Yields a record for each hop. No subject is asked about twice, so splits share none."""
     asked = set()
     for task in tasks:
         paragraphs = [{"title": p.title, "text": p.text} for p in task.passages]
@@ -25,6 +25,7 @@ def single_hops(tasks: Iterable[Task]) -> Iterator[dict[str, Any]]:
 
 
 def hops_of(task: Task) -> Iterator[tuple[str, str, str]]:
+    """Yields the subject, the question and the answer of each hop that a task was built from."""
     for subject, relation, answer in task.gold.get("evidences", ()):
         yield subject, worded(subject, relation), answer
     hops = task.gold.get("question_decomposition", ())
@@ -37,6 +38,7 @@ def hops_of(task: Task) -> Iterator[tuple[str, str, str]]:
 
 
 def worded(subject: str, relation: str) -> str:
+    """Returns a question that asks for this relation of the subject."""
     if relation.startswith("located in the "):
         return f"In what {relation.removeprefix('located in the ')} is {subject}?"
     if relation.split()[-1] in ("after", "at", "by", "of", "to", "with"):

@@ -1,4 +1,4 @@
-"""TRL's GRPO on the workload in a JSON file. Prints the seconds of each step."""
+"""Runs TRL's GRPO on the workload in a JSON file, and prints the seconds of each step."""
 
 import itertools
 import json
@@ -15,20 +15,25 @@ from timing import time_calls
 
 
 class StepClock(transformers.TrainerCallback):
+    """Notes the time when training begins, and when each step ends."""
+
     def __init__(self) -> None:
         self.ticks: list[float] = []
 
     def tick(self, *args: object, **kwargs: object) -> None:
+        """Notes the time."""
         self.ticks.append(time.perf_counter())
 
     on_train_begin = on_step_end = tick
 
 
 def lengths(completions: list[str], **unused: object) -> list[float]:
+    """Rewards each reply with its length."""
     return [float(len(text)) for text in completions]
 
 
 def main(job: dict, scratch: str) -> None:
+    """Trains as the job says, and prints one JSON line."""
     sampling = {
         "num_generations": job["group"],
         "max_completion_length": job["new_tokens"],
@@ -43,7 +48,8 @@ def main(job: dict, scratch: str) -> None:
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     learning = {"beta": job["kl"], "learning_rate": job["learning_rate"], "max_steps": job["steps"]}
     config = trl.GRPOConfig(scratch, **sampling, **batching, **in_float32, **quiet, **learning)
-    prompts, clock = datasets.Dataset.from_dict({"prompt": job["prompts"]}), StepClock()
+    prompts = datasets.Dataset.from_dict({"prompt": job["prompts"]})
+    clock = StepClock()
     trainer = trl.GRPOTrainer(job["model"], lengths, config, prompts, callbacks=[clock])
     sampled = time_calls(trainer, "_generate")
     trainer.train()

@@ -1,4 +1,4 @@
-"""Tunix's GRPO on the workload in a JSON file. Prints the seconds of each step."""
+"""Runs Tunix's GRPO on the workload in a JSON file, and prints the seconds of each step."""
 
 import json
 import sys
@@ -30,6 +30,7 @@ NAME_IN_CHECKPOINT = {
 
 
 def build_cluster(job: dict, mesh: jax.sharding.Mesh) -> RLCluster:
+    """Returns Tunix's actor, reference and sampler for the job's model, in float32."""
     stored = json.loads((Path(job["model"]) / "config.json").read_text())
     sizes = {ours: stored[theirs] for ours, theirs in NAME_IN_CHECKPOINT.items()}
     shape = ModelConfig(head_dim=sizes["embed_dim"] // sizes["num_heads"], **sizes)
@@ -61,8 +62,10 @@ def build_cluster(job: dict, mesh: jax.sharding.Mesh) -> RLCluster:
 
 
 def main(job: dict) -> None:
+    """Trains as the job says, and prints one JSON line."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
-    cluster, ticks = build_cluster(job, mesh), [time.perf_counter()]
+    cluster = build_cluster(job, mesh)
+    ticks = [time.perf_counter()]
 
     def lengths(completions: list[str], **unused: object) -> list[float]:
         # Tunix has no hook for the end of a step, but it asks for rewards once in each.

@@ -4,8 +4,9 @@ import time
 
 
 def time_calls(owner: object, method: str) -> list[float]:
-    """The list that it returns gets the seconds of each later call."""
-    untimed, seconds = getattr(owner, method), []
+    """Wraps an object's method, and returns a list that gets the seconds of each later call."""
+    untimed = getattr(owner, method)
+    seconds = []
 
     def timed(*args: object, **kwargs: object) -> object:
         start = time.perf_counter()

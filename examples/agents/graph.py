@@ -1,4 +1,4 @@
-"""A LangGraph graph with two parallel nodes, trained as it is.
+"""Trains a LangGraph graph with two parallel nodes, with no change to the graph.
 
 jaxagents train examples/agents/graph.py --workdir runs/graph
 """
@@ -12,6 +12,8 @@ import jaxagents as ja
 
 
 class Review(TypedDict, total=False):
+    """Holds the graph's state: the plan to review, and what each node says of it."""
+
     plan: str
     pro: str
     con: str
@@ -19,7 +21,7 @@ class Review(TypedDict, total=False):
 
 
 def review_graph(base_url, api_key):
-    """The graph. Each node's model name is its role."""
+    """Returns the compiled graph. Each node's model name is its role."""
 
     def node(model, key, prompt):
         async def run(state):
@@ -37,16 +39,19 @@ def review_graph(base_url, api_key):
 
 
 async def team(team, task):
+    """Runs the graph with its client pointed at the gateway, which samples from the policy."""
     gateway = await team.gateway()
     graph = review_graph(gateway.base_url, gateway.api_key)
     return (await graph.ainvoke({"plan": task.question}))["verdict"]
 
 
 def brief_and_on_topic(episode, task):
+    """Pays 1 if the verdict has the plan's last word, less a little for each character."""
     return (task.question.split()[-1] in episode.result) - len(episode.result) / 200
 
 
 def get_config():
+    """Returns the recipe's settings, which override the defaults."""
     plans = ("adopt a cat", "buy a bicycle", "learn the piano", "plant a garden")
     return {
         "team": team,

@@ -1,4 +1,4 @@
-"""A handoff in the OpenAI Agents SDK, trained as it is.
+"""Trains a handoff in the OpenAI Agents SDK, with no change to the agents.
 
 jaxagents train examples/agents/handoff.py --workdir runs/handoff
 """
@@ -10,7 +10,7 @@ import jaxagents as ja
 
 
 async def help_desk(client, message):
-    """The agents. Each one's model name is its role."""
+    """Returns the desk that got the message, and its reply. An agent's model name is its role."""
 
     def agent(name, instructions, **more):
         model = OpenAIChatCompletionsModel(name, client)
@@ -27,12 +27,14 @@ async def help_desk(client, message):
 
 
 async def team(team, task):
+    """Runs the agents with their client pointed at the gateway, which samples from the policy."""
     gateway = await team.gateway()
     async with AsyncOpenAI(base_url=gateway.base_url, api_key=gateway.api_key) as client:
         return await help_desk(client, task.question)
 
 
 def right_desk_and_brief(episode, task):
+    """Pays 1 if the right desk replied, less a little for each character of its reply."""
     desk, reply = episode.result
     return (desk in task.answers) - len(reply) / 500
 
@@ -44,6 +46,7 @@ MESSAGES = {
 
 
 def get_config():
+    """Returns the recipe's settings, which override the defaults."""
     return {
         "team": team,
         "reward": right_desk_and_brief,

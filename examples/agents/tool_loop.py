@@ -1,4 +1,4 @@
-"""A plain `openai` tool loop, trained as it is.
+"""Trains a plain `openai` tool loop, with no change to the loop.
 
 jaxagents train examples/agents/tool_loop.py --workdir runs/tool_loop
 """
@@ -20,11 +20,12 @@ TOOLS = [
 
 
 def look_up(fact, item):
+    """Returns an invented two-digit number, which is always the same for one fact and item."""
     return str(10 + zlib.crc32(f"{fact} {item.lower().strip()}".encode()) % 90)
 
 
 async def shop_assistant(client, model, question):
-    """The agent. It knows nothing of training."""
+    """Calls a tool, and then answers from its result. This agent knows nothing of training."""
     messages = [{"role": "user", "content": question}]
     for tool_choice, limit in (("required", 40), ("none", 12)):
         completion = await client.chat.completions.create(
@@ -38,16 +39,19 @@ async def shop_assistant(client, model, question):
 
 
 async def team(team, task):
+    """Runs the agent with its client pointed at the gateway, which samples from the policy."""
     gateway = await team.gateway()
     async with AsyncOpenAI(base_url=gateway.base_url, api_key=gateway.api_key) as client:
         return await shop_assistant(client, "assistant", task.question)
 
 
 def says_the_number(episode, task):
+    """Pays 1 if the first number in the answer is the right one."""
     return re.findall(r"\d+", episode.result or "")[:1] == list(task.answers)
 
 
 def tasks(items):
+    """Returns three questions about each of the items, which are separated by spaces."""
     questions = {
         "price": "How much does the {} cost?",
         "stock": "How much {} is left in stock?",
@@ -65,6 +69,7 @@ HELD_OUT = "honey flour sugar coffee butter cheese tape wool juice pepper wire c
 
 
 def get_config():
+    """Returns the recipe's settings, which override the defaults."""
     return {
         "team": team,
         "reward": says_the_number,

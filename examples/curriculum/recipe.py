@@ -1,4 +1,4 @@
-"""Nim, from small piles to large ones. docs/experiments.md takes it through a sweep to a test."""
+"""Trains Nim from small piles to large ones. docs/experiments.md takes it from sweep to test."""
 
 from pathlib import Path
 
@@ -6,11 +6,13 @@ HERE = Path(__file__).parent
 
 
 def small_piles_first(step):
+    """Returns the weights of the two training files at this step."""
     large = min(step / 10, 0.7)
     return [1 - large, large]
 
 
 def get_config():
+    """Returns the recipe's settings, which override the defaults."""
     return {
         "model.name": "tiny:nim",
         "team": "jaxagents.teams.selfplay:nim_team",
