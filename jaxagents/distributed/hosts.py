@@ -88,7 +88,7 @@ def all_gather(value: Any, among: Sequence[int] | None = None) -> list[Any]:
     _put(f"{channel}/{_rounds[channel]}/{index()}", value)
     values = [_get(f"{channel}/{_rounds[channel]}/{host}", host) for host in members]
     # All have come to this round, so all have read the one before.
-    global_state.client.key_value_delete(f"{channel}/{_rounds[channel] - 1}/{index()}")
+    _store().key_value_delete(f"{channel}/{_rounds[channel] - 1}/{index()}")
     return values
 
 
@@ -104,7 +104,7 @@ def send(outgoing: Mapping[int, Any], senders: Collection[int]) -> dict[int, Any
     received = {}
     for host in senders:
         received[host] = _get(f"{prefix}/{host}-{index()}", host)
-        global_state.client.key_value_delete(f"{prefix}/{host}-{index()}")
+        _store().key_value_delete(f"{prefix}/{host}-{index()}")
     return received
 
 
@@ -157,7 +157,7 @@ def announce_failure(cause: str) -> None:
     """
     message = f"Host {index()} failed: {cause}"
     with suppress(jax.errors.JaxRuntimeError):
-        global_state.client.key_value_set(f"{_FAILURES}/{index()}", message)
+        _store().key_value_set(f"{_FAILURES}/{index()}", message)
 
 
 def see_one_folder(folder: str) -> bool:
@@ -184,8 +184,12 @@ def agree(**values: Any) -> None:
         raise UserError(f"The hosts see different {' and '.join(differing)}.")
 
 
+def _store() -> Any:
+    return global_state.client
+
+
 def _put(key: str, value: Any) -> None:
-    global_state.client.key_value_set_bytes(key, zlib.compress(json.dumps(value).encode(), 1))
+    _store().key_value_set_bytes(key, zlib.compress(json.dumps(value).encode(), 1))
 
 
 def _get(key: str, sender: int) -> Any:
@@ -193,12 +197,12 @@ def _get(key: str, sender: int) -> Any:
     start = time.perf_counter()
     while True:
         try:
-            data = global_state.client.blocking_key_value_get_bytes(key, _WAIT_MILLISECONDS)
+            data = _store().blocking_key_value_get_bytes(key, _WAIT_MILLISECONDS)
             break
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise UserError("The first host cannot be reached.") from error
-        for _, cause in global_state.client.key_value_dir_get(_FAILURES):
+        for _, cause in _store().key_value_dir_get(_FAILURES):
             raise UserError(cause)
     traffic["seconds"] += time.perf_counter() - start
     traffic["bytes"] += 0 if sender == index() else len(data)

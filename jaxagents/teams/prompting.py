@@ -10,7 +10,7 @@ A team has its prompts in a style for each size of model, which its option `prom
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 
 from jaxagents.rollout.team import Team
 from jaxagents.text.prompts import as_messages, text_of
@@ -19,8 +19,14 @@ from jaxagents.types.tree import Task
 
 T = TypeVar("T")
 
-Options = Mapping[str, Any]
-"""Keyword arguments for `team.ask`, such as the `prefix` that begins a reply and its `stop`."""
+
+class Options(TypedDict, total=False):
+    """Holds the keyword arguments of `team.ask` that begin a reply and end it."""
+
+    prefix: str
+    stop: str | tuple[str, ...]
+
+
 END_OF_QUOTE = ('"', "\n")
 """These stop strings end a reply whose prefix has opened a quotation."""
 QUOTED_ANSWER: Options = {"prefix": 'The answer is "', "stop": END_OF_QUOTE}

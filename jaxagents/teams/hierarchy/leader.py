@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from jaxagents.rollout.team import Team
@@ -93,17 +92,22 @@ class GuidedLeader(Leader):
 
     async def decide(self, team: Team, may_send: bool) -> Order:
         """Asks for a number of subtasks and then for each, or if that is 0, for the best report."""
-        ask = partial(team.ask, "leader", self.messages)
-        count = int((await ask(choices=self.counts())).text) if may_send else 0
+        count = 0
+        if may_send:
+            count = int((await team.ask("leader", self.messages, choices=self.counts())).text)
         if count:
-            replies: Any = await ask(n=count, prefix=self.subtask_prefix, stop=self.stop)
+            replies = await team.ask(
+                "leader", self.messages, n=count, prefix=self.subtask_prefix, stop=self.stop
+            )
             subtasks = [reply.text for reply in replies]
             if all(subtasks):
                 return Order(["\n".join(subtasks)], subtasks)
             return Order(picked=range(self.report_count), well_formed=False)
         if self.report_count < 2:
             return Order(picked=range(self.report_count))
-        return Order(picked=(await ask(prefix=self.pick_prefix, choices=self.labels())).picked)
+        labels = self.labels()
+        reply = await team.ask("leader", self.messages, prefix=self.pick_prefix, choices=labels)
+        return Order(picked=reply.picked)
 
 
 class QuotedLeader(GuidedLeader):
