@@ -1,20 +1,22 @@
-"""The commands that show how a data file is read and that score predictions."""
+"""Defines `jaxagents data`, which shows how a file is read, and `jaxagents score`."""
 
 import argparse
 import io
 import json
 import math
 import re
+import statistics
 import sys
 
 from jaxagents.types.errors import UserError
 
 _PREDICTION = ("prediction", "pred", "predicted_answer")
-# Controls, line separators and halves of surrogate pairs, which JSON leaves as they are.
+# JSON leaves these as they are: controls, line separators and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the commands `data` and `score` to the parser."""
     data = commands.add_parser("data", help="print each task of a data set as it is read")
     data.add_argument("file", metavar="FILE", help="a path, hf:OWNER/NAME:SPLIT or tfds:NAME")
     data.add_argument(
@@ -41,6 +43,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _print_tasks(args: argparse.Namespace) -> None:
+    """Prints a JSON line for each task, and on stderr how the file was read."""
     from jaxagents.data.reading import read_source
     from jaxagents.scorers.table import DEFAULT_METRIC, scorer_for
 
@@ -69,12 +72,13 @@ def _print_tasks(args: argparse.Namespace) -> None:
                 shown[key] = [{"title": p.title, "text": p.text} for p in passages]
             shown |= {"info": task.info, "gold": task.gold}
         line = json.dumps(shown, default=repr, ensure_ascii=False)
-        print(_UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
+        print(_UNPRINTABLE.sub(lambda char: f"\\u{ord(char[0]):04x}", line))
 
 
 def _print_scores(args: argparse.Namespace) -> None:
-    from jaxagents.data.answers import ANSWERS, read_answers
-    from jaxagents.data.sources import read_records
+    """Prints the mean exact match and F1 of a file of predictions, with their standard errors."""
+    from jaxagents.data.formats.sources import read_records
+    from jaxagents.data.tasks.answers import ANSWERS, read_answers
     from jaxagents.scorers import words
 
     f1 = words.hotpotqa_f1 if args.metric == "hotpotqa" else words.squad_f1
@@ -96,8 +100,6 @@ def _print_scores(args: argparse.Namespace) -> None:
 
     result: dict[str, object] = {"n": n}
     for name, values in scores.items():
-        mean = math.fsum(values) / n
-        squares = math.fsum((value - mean) ** 2 for value in values)
-        result[name] = mean
-        result[f"{name}_se"] = math.sqrt(squares / (n - 1) / n) if n > 1 else None
+        result[name] = statistics.fmean(values)
+        result[f"{name}_se"] = math.sqrt(statistics.variance(values) / n) if n > 1 else None
     print(json.dumps(result | {"metric": args.metric}))

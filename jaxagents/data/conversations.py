@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxagents.data.record import Record
-from jaxagents.data.sources import read_records
+from jaxagents.data.formats.record import Record
+from jaxagents.data.formats.sources import read_records
 from jaxagents.text.prompts import short_id
 from jaxagents.text.thoughts import THOUGHT_FIELDS
 

@@ -1,9 +1,6 @@
-"""Which tasks each training step gets."""
+"""Decides which tasks each training step gets."""
 
-import hashlib
 import math
-import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -14,7 +11,7 @@ from jaxagents.types.tree import Task
 
 
 class TaskStream:
-    """An endless mix of task sets, in which any step's batch is found without the earlier ones.
+    """Mixes task sets without end, and finds any step's batch without the earlier ones.
 
     Each set is gone through whole, in a new order each epoch. The sets take turns in proportion
     to `weights`, or to their sizes if there are none, so every batch has nearly the exact mix.
@@ -26,18 +23,21 @@ class TaskStream:
         if not sets or not all(len(tasks) for tasks in sets):
             raise UserError("Training needs at least one set of tasks, and none may be empty.")
         exact = _exact([len(tasks) for tasks in sets] if weights is None else weights, len(sets))
-        # Each set's share of the turns that the sets before it leave.
+        # This is each set's share of the turns that the sets before it leave.
         self._shares = [weight and weight / sum(exact[i:]) for i, weight in enumerate(exact)]
-        self._sets, self._seed = sets, seed
+        self._sets = sets
+        self._seed = seed
+        # This holds each set's latest epoch, and its order in that epoch.
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def batch(self, step: int, size: int) -> list[Task]:
-        """The tasks of a step, counted from 0."""
+        """Returns the `size` tasks of a step, which is counted from 0."""
         if step < 0 or size < 1:
             raise ValueError(f"No batch has step {step} and size {size}.")
         return [self._task(turn) for turn in range(step * size, (step + 1) * size)]
 
     def _task(self, turn: int) -> Task:
+        """Returns the task of a turn. Each set takes its share, and passes the other turns on."""
         for index, share in enumerate(self._shares):
             before, after = (math.floor(t * share + Fraction(1, 2)) for t in (turn, turn + 1))
             if after > before:
@@ -46,32 +46,36 @@ class TaskStream:
         raise AssertionError("The last set with any weight takes every turn that is left.")
 
     def _drawn(self, index: int, count: int) -> Task:
-        epoch, offset = divmod(count, len(self._sets[index]))
-        return self._sets[index][int(self._order(index, epoch)[offset])]
-
-    def _order(self, index: int, epoch: int) -> np.ndarray:
-        kept = self._orders.get(index)
-        if kept is None or kept[0] != epoch:
+        """Returns the task that set `index` gives after it has given `count`."""
+        tasks = self._sets[index]
+        epoch, offset = divmod(count, len(tasks))
+        if index not in self._orders or self._orders[index][0] != epoch:
             generator = np.random.default_rng([self._seed % 2**64, index, epoch])
-            kept = self._orders[index] = epoch, generator.permutation(len(self._sets[index]))
-        return kept[1]
+            self._orders[index] = epoch, generator.permutation(len(tasks))
+        return tasks[int(self._orders[index][1][offset])]
 
 
 class Curriculum(TaskStream):
-    """Its weights are a function of the step, counted from 1. What rounding leaves carries on."""
+    """Mixes task sets by weights that are a function of the step, which it counts from 1.
+
+    The part of a turn that rounding leaves a set is owed to it in the next step.
+    """
 
     def __init__(
         self, sets: Sequence[Sequence[Task]], weights: Callable[[int], Sequence[float]], seed: int
     ) -> None:
         super().__init__(sets, None, seed)
-        self._weights, self._owed = weights, np.zeros(len(sets))
+        self._weights = weights
+        self._owed = np.zeros(len(sets))
         self._counts = [0] * len(sets)
         self._steps: list[list[tuple[int, int]]] = []
-        self._shares_at(1)
+        self._shares_at(1)  # This refuses bad weights before training starts.
 
     def batch(self, step: int, size: int) -> list[Task]:
+        """Returns the tasks of a step, counted from 0. It first works out all earlier steps."""
         while len(self._steps) <= step:
-            shares, turns = self._shares_at(len(self._steps) + 1), []
+            shares = self._shares_at(len(self._steps) + 1)
+            turns = []
             for _ in range(size):
                 self._owed += shares
                 index = int(np.where(shares > 0, self._owed, -np.inf).argmax())
@@ -87,16 +91,9 @@ class Curriculum(TaskStream):
 
 
 def _exact(weights: Sequence[float], count: int) -> list[Fraction]:
+    """Checks that there are `count` usable weights, and returns them as exact fractions."""
     if np.ndim(weights) != 1 or len(weights) != count:
         raise UserError(f"There are {np.size(weights)} weights for {count} training sets.")
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
         raise UserError(f"Weights must be finite, not negative and not all 0: {list(weights)}.")
     return [Fraction(str(float(weight))) for weight in weights]
-
-
-def question_key(task: Task) -> str:
-    """The same for questions that differ only in case, spacing and stops."""
-    text = unicodedata.normalize("NFC", task.question).casefold()
-    # Other signs stay, since "2+3" and "2-3" are different questions.
-    words = re.findall(r"\w+(?:\.\d+)?|[^\w\s.,?!'\"\u2018-\u201d]", text)
-    return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]

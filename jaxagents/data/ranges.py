@@ -1,25 +1,27 @@
-"""`SOURCE[START:STOP]`, which names some of a source's tasks."""
+"""Parses `SOURCE[START:STOP]`, which names some of a source's tasks."""
 
 import os
 import re
 
 from jaxagents.types.errors import UserError
 
-_RANGED = re.compile(r"(.+?)(\[[\d\s%:-]*:[\d\s%:-]*\])")
-
 
 def without_range(source: str) -> tuple[str, str]:
-    """The whole source, and the range as it was written. TFDS reads its own ranges."""
-    found = _RANGED.fullmatch(source)
-    if not found or source.startswith("tfds:") or os.path.exists(os.path.expanduser(source)):
+    """Returns the whole source, and the range as it was written, which is empty if there is none.
+
+    A `tfds:` source keeps its range, as TFDS reads ranges itself.
+    """
+    ranged = re.fullmatch(r"(.+?)(\[[\d\s%:-]*:[\d\s%:-]*\])", source)
+    if not ranged or source.startswith("tfds:") or os.path.exists(os.path.expanduser(source)):
         return source, ""
-    return found[1], found[2]
+    return ranged[1], ranged[2]
 
 
 def bounds(written: str) -> tuple[int, int | None]:
-    found = re.fullmatch(r"\[(\d{0,18}):(\d{0,18})\]", written)
-    if found:
-        start, stop = int(found[1] or 0), int(found[2]) if found[2] else None
+    """Returns the start and the stop of a range such as `[20:80]`. An open stop is None."""
+    if numbers := re.fullmatch(r"\[(\d{0,18}):(\d{0,18})\]", written):
+        start = int(numbers[1] or 0)
+        stop = int(numbers[2]) if numbers[2] else None
         if stop is None or start < stop:
             return start, stop
     raise UserError(

@@ -1,1 +1,1 @@
-"""A reply and a gold answer to a score from 0 to 1."""
+"""Scores a reply against a gold answer, from 0 to 1. `table` lists the scorers by name."""

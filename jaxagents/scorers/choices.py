@@ -21,24 +21,24 @@ _NEXT_GUESS = re.compile(r"[\s)\]*$]*+(?:,? ?(?:or|and)\b|[,/&])[\s(*$]*+([A-Z])
 _LATER_GUESS = re.compile(r"(?:^\W*|\b(?:or|and)\s+\(?)([A-Z])(?=\W*$|[.),])|\s([A-Z])[.)]\s")
 
 
-def picked_option(reply: str, options: Sequence[str]) -> int | None:
-    """The option that a reply names by letter or by text; None if it names none, or several.
+def picked_option(reply: str, options: Sequence[str]) -> str | None:
+    """Returns the option that a reply names by letter or by text, or None if it names not just one.
 
     A box counts before "the answer is", and that before the reasoning that led there.
     """
     reply = with_ascii_marks(reply)
-    distinct, options = options, [with_ascii_marks(option).strip() for option in options]
+    texts = [with_ascii_marks(option).strip() for option in options]
     boxes, end = last_boxes(reply)
-    named = _same_text(reply, options).union(*(_named(box, options) for box in boxes))
+    named = _same_text(reply, texts).union(*(_named(box, texts) for box in boxes))
     for stated in statements(reply[end:]):
-        named = named or _named(stated, options, stated=True)
+        named = named or _named(stated, texts, stated=True)
     if not named and not boxes:
-        named = _concluded(reply, options) or _named(reply, options)
-    return min(named) if len({distinct[index] for index in named}) == 1 else None
+        named = _concluded(reply, texts) or _named(reply, texts)
+    return options[min(named)] if len({options[index] for index in named}) == 1 else None
 
 
 def _concluded(reply: str, options: Sequence[str]) -> set[int]:
-    """A label that is called right, or that stands alone under the reasoning."""
+    """Returns the options whose label is called right, or stands alone under the reasoning."""
     labels = re.findall(rf"(?<!or )(?<!and )\b([A-Z])[)*]* {_VERDICT}", reply)
     *above, last = reply.strip().split("\n")
     if above and not above[-1].strip() and (alone := re.fullmatch(r"\W*([A-Z])\W*", last[:20])):
@@ -47,19 +47,26 @@ def _concluded(reply: str, options: Sequence[str]) -> set[int]:
 
 
 def _same_text(text: str, options: Sequence[str]) -> set[int]:
+    """Returns the options that the whole text spells, or that are the same number."""
+
     def bare(text: str) -> str:
         return re.sub(r"[\s$]|(?<=\\)[dt](?=frac)", "", unstyled(text.rstrip(". ")))
 
-    if (number := as_number(text := bare(text))) is not None:
+    text = bare(text)
+    if (number := as_number(text)) is not None:
         return {i for i, option in enumerate(options) if as_number(bare(option)) == number}
     if len(text) > 1:  # One letter is a label.
-        for same in (str, str.casefold):
-            if exact := {i for i, option in enumerate(options) if same(bare(option)) == same(text)}:
+        for case in (str, str.casefold):
+            if exact := {i for i, option in enumerate(options) if case(bare(option)) == case(text)}:
                 return exact
     return set()
 
 
 def _named(text: str, options: Sequence[str], *, stated: bool = False) -> set[int]:
+    """Returns the options that a text names by label or by text, before it gives its reason.
+
+    With `stated`, the text is what follows "the answer is".
+    """
     text = unstyled(text)
     claim = re.split(_REASON, text, maxsplit=1)[0].rstrip(" ,")
     # This comes before labels, for an option such as "C. difficile".
@@ -74,7 +81,7 @@ def _named(text: str, options: Sequence[str], *, stated: bool = False) -> set[in
         rest = claim[label.end() :].replace(options[index], "", 1)[:1000]
         # Once an answer is stated, the sentences after it may go through the other options.
         rest = re.split(r"\n|\. ", rest)[0] if stated else rest
-        others += [a or b for a, b in _LATER_GUESS.findall(rest)]
+        others += map("".join, _LATER_GUESS.findall(rest))
         return {index, *(letters.index(other) for other in others if other in letters)}
     if not stated:
         return _mentioned(text, options)
@@ -82,12 +89,13 @@ def _named(text: str, options: Sequence[str], *, stated: bool = False) -> set[in
 
 
 def _mentioned(text: str, options: Sequence[str]) -> set[int]:
-    found = set()
+    """Returns the options whose text occurs as whole words, and not after "not"."""
+    mentioned = set()
     text = spaced(text.casefold())
-    # Longest first, so that "type 2 diabetes" does not also name "diabetes".
+    # The longest goes first, so that "type 2 diabetes" does not also name "diabetes".
     for index in sorted(range(len(options)), key=lambda i: -len(options[i])):
         phrase = re.escape(spaced(unstyled(options[index].rstrip(".")).casefold()).strip())
         text, count = re.subn(rf"(?<!not )(?<![\w./{{^-]){phrase}(?![\w}}]|[./]\d)", " ", text)
         if count and phrase:
-            found.add(index)
-    return found
+            mentioned.add(index)
+    return mentioned

@@ -13,8 +13,7 @@ import sqlite3
 import warnings
 from collections.abc import Sequence
 
-from jaxagents.scorers.final_answer import last_boxes, statements
-from jaxagents.scorers.formulas import FUNCTION_NAMES
+from jaxagents.scorers.final_answer import FUNCTION_NAMES, last_boxes, statements
 
 _MAX_PARSED_CHARS = 20_000
 _MIN_SQL_WORDS = 4  # "Select Committee" and "Analyze This" are valid SQL too.
@@ -23,7 +22,7 @@ _FENCED = re.compile(r"```[\w+#-]*\n(.*?)```", re.S)
 _ELEMENT = re.compile(r"<(?!answer>)(\w+)[^<>]*>.*</\1>", re.S)
 _TAG = re.compile(r"(</?\w[^<>]*>)")
 _QUOTED = r"""'[^']*'|"[^"]*\""""
-# What neither prose nor a formula has: a name that is called, indexed or assigned, a quoted key,
+# Neither prose nor a formula has these: a name that is called, indexed or assigned, a quoted key,
 # a command's flag or pipe, and the operators that only programs use. "Iron(III) oxide" is prose.
 _SYNTAX = re.compile(
     rf"(?<![\w\\])(?!{FUNCTION_NAMES})[a-zA-Z]\w{{2,}}(?:=|[(\[](?!\w+[)\]] [a-zA-Z]))"
@@ -62,6 +61,7 @@ def same_code(prediction: str, answers: Sequence[str]) -> float:
 
 
 def _normal_form(code: str) -> tuple[str, ...]:
+    """Returns a form that is equal for two texts only if they are the same code."""
     fenced = _FENCED.fullmatch(code.strip())
     code = (fenced[1] if fenced else code).strip()
     if code.count("`") == 2 and code[0] == code[-1] == "`":
@@ -97,16 +97,13 @@ def _is_sql(text: str) -> bool:
 
 def _is_python_program(text: str) -> bool:
     # Prose may parse too: "global warming" as a statement, and "Mercury (planet)" as a call.
-    program = _parse_python(text) if re.search(r"[=<>+*/%(\[]| - ", text) else None
-    if program is None:
+    if not re.search(r"[=<>+*/%(\[]| - ", text) or not (program := _parse_python(text)):
         return False
     return not all(isinstance(line, ast.Expr | ast.Assign | ast.AnnAssign) for line in program.body)
 
 
 def _parse_python(text: str) -> ast.Module | None:
-    if len(text) > _MAX_PARSED_CHARS:
-        return None
     try:
-        return ast.parse(text, "<answer>")
+        return ast.parse(text, "<answer>") if len(text) <= _MAX_PARSED_CHARS else None
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

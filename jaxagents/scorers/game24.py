@@ -1,4 +1,4 @@
-"""The Game of 24. An expression is parsed and worked out in fractions, and never run."""
+"""Scores the Game of 24. An expression is parsed and worked out in fractions, and never run."""
 
 import ast
 import operator
@@ -27,7 +27,7 @@ _SPELLINGS = {
 
 
 def makes_24(reply: str, numbers: Sequence[int]) -> bool:
-    """Whether the reply's boxed or last expression uses each number once and equals 24."""
+    """Returns whether the reply's boxed or last expression uses each number once and equals 24."""
     boxed = ", ".join(last_boxes(reply)[0])
     expression = _last_expression(boxed) or _last_expression(reply)
     if not 0 < len(expression) <= _MAX_CHARS:
@@ -41,6 +41,7 @@ def makes_24(reply: str, numbers: Sequence[int]) -> bool:
 
 
 def _last_expression(reply: str) -> str:
+    """Returns the last run of arithmetic in a text, spelled as Python, or an empty text."""
     for spelling, plain in _SPELLINGS.items():
         reply = re.sub(spelling, plain, reply)
     # Stars at either end are Markdown's bold, and a last dot ends the sentence.
@@ -50,6 +51,7 @@ def _last_expression(reply: str) -> str:
 
 
 def _value(node: ast.expr, used: list[int]) -> Fraction:
+    """Works out an expression, and adds each number in it to `used`."""
     if isinstance(node, ast.Constant) and isinstance(node.value, int):
         used.append(node.value)
         return Fraction(node.value)

@@ -1,8 +1,9 @@
-"""Keeps a word metric from confusing numbers and symbols.
+"""Keeps a word metric from misjudging numbers, symbols, code and other scripts.
 
 SQuAD's normal form drops all punctuation, so it takes 8 for -8, 25 for 2.5 and C# for C++. Here
-the marks that carry meaning are spelled as letters first. It also knows only ASCII's
-punctuation, and only words with spaces between them. Other text scores as it does officially.
+the marks that carry meaning are spelled as letters first. That form also knows only ASCII's
+punctuation and words with spaces between them, so other scripts are brought into that shape. Any
+other text scores as it does officially.
 """
 
 import itertools
@@ -35,7 +36,11 @@ _MARKS = {
 def literal_score(
     metric: Callable[[str, Sequence[str]], float], prediction: str, answers: Sequence[str]
 ) -> float:
-    bare, words = _bare(prediction), _words(prediction)
+    """Returns the best score over `answers`, by a word metric where that can judge the answer.
+
+    Two numbers are compared by value, and code by `same_code`.
+    """
+    words = _words(prediction)
     number = as_number(_bare(with_ascii_marks(prediction)))
 
     def against(answer: str) -> float:
@@ -43,15 +48,15 @@ def literal_score(
             return float(number == gold)
         if is_code(answer):
             return same_code(prediction, [answer])
-        if not (wanted := _words(answer)):  # Such as "A" or "%".
-            return float(bare.casefold() == _bare(answer).casefold())
-        return metric(words, [wanted])
+        if not (gold_words := _words(answer)):  # Nothing is left of "A" or "%".
+            return float(_bare(prediction).casefold() == _bare(answer).casefold())
+        return metric(words, [gold_words])
 
     return max(map(against, answers), default=0.0)
 
 
 def _bare(text: str) -> str:
-    """Without the bold, quotes and full stop around an answer, unless they are all of it."""
+    """Strips the bold, quotes and full stop around an answer, unless they are all of it."""
     return text.strip().lstrip("*\"'").rstrip("*\"'.") or text.strip()
 
 
@@ -61,25 +66,21 @@ def _words(text: str) -> str:
     In a script with no spaces, each character is a word. So is each pair of neighbours, since the
     same characters in another order mean something else.
     """
-    text = normalize(_spelled(with_ascii_marks(text)))
-    if not is_unspaced(text):
-        return text
-    units = spaced(text).split()
+    text = with_ascii_marks(text)
+    for mark, name in _MARKS.items():
+        text = re.sub(mark, name, text)
+    units = spaced(normalize(_DIGITS.sub(_spelled_number, text))).split()
     words = units[:1]
     for left, right in itertools.pairwise(units):
         words += [left + right, right] if is_unspaced(left + right) else [right]
     return " ".join(words)
 
 
-def _spelled(text: str) -> str:
-    for mark, name in _MARKS.items():
-        text = re.sub(mark, name, text)
-    return _DIGITS.sub(lambda found: _spelled_digits(found[0]), text)
-
-
-def _spelled_digits(digits: str) -> str:
-    if "," in digits and not re.fullmatch(POINT_NUMBER, digits):
-        digits = with_decimal_points(digits) if re.fullmatch(COMMA_NUMBER, digits) else digits
+def _spelled_number(number: re.Match[str]) -> str:
+    """Spells the marks between digits as letters, so that 2.50 is "2point5" and 1/2 "1over2"."""
+    digits = number[0]
+    if re.fullmatch(COMMA_NUMBER, digits) and not re.fullmatch(POINT_NUMBER, digits):
+        digits = with_decimal_points(digits, grouped_integers=False)
     digits = re.sub(r",(?=\d{3}(?!\d))", "", digits)
     if decimal := re.fullmatch(r"(\d*)\.(\d+)", digits):
         fraction = decimal[2].rstrip("0")

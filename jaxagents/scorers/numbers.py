@@ -1,14 +1,14 @@
-"""Numbers as people and models write them, read exactly."""
+"""Reads numbers exactly, as people and models write them."""
 
 import re
 from fractions import Fraction
 
 DECIMAL_MARK = "decimal_mark"
-"""The key of `Task.gold` that is "comma" if the task's file writes 3,5 for three and a half."""
+"""This key of `Task.gold` is "comma" if the task's file writes 3,5 for three and a half."""
 POINT_NUMBER = r"(?:[1-9]\d{0,2}(?:[,'\s]\d{3})+|\d+)(?:\.\d+)?"
-"""A pattern for a number such as 1,234.5."""
+"""This matches a number such as 1,234.5."""
 COMMA_NUMBER = r"(?:[1-9]\d{0,2}(?:[.' \u00a0\u202f]\d{3})+|\d+)(?:,\d+)?"
-"""A pattern for a number such as 1.234,5."""
+"""This matches a number such as 1.234,5."""
 _COMMA_NUMBER = re.compile(rf"(?<!\d)(?<!\d[.,]){COMMA_NUMBER}(?![.,]?\d)")
 
 # The bounds keep a reply such as 1e999999999 from taking all memory.
@@ -46,12 +46,10 @@ def as_number(text: str) -> Fraction | None:
     """
     text = text.strip().replace("\u2212", "-").replace("{,}", ",")
     grouped = re.sub(r"(?<=\d)(?:,\\!|\\,|[' \u00a0\u202f])(?=\d{3}(?![\d/]))", ",", text)
-    spellings = (grouped, with_decimal_points(text))
-    found = next(filter(None, (form.fullmatch(s) for s in spellings for form in _FORMS)), None)
-    if found is None:
-        return None
-    parts = found.groupdict()
-    if not (bottom := int(parts.get("bottom") or 1)):
+    spellings = (grouped, with_decimal_points(text, grouped_integers=False))
+    matches = (form.fullmatch(spelling) for spelling in spellings for form in _FORMS)
+    parts = next((match.groupdict() for match in matches if match), None)
+    if parts is None or not (bottom := int(parts.get("bottom") or 1)):
         return None
     top = Fraction(parts["sign"] + (parts["top"] or "1").replace(",", ""))
     return top / bottom * Fraction(10) ** int(parts.get("power") or 0)

@@ -5,21 +5,17 @@ import unicodedata
 import regex
 
 UNSPACED = r"(?=\p{L})[\p{lb=Ideographic}\p{lb=CJ}\p{lb=Complex_Context}]\p{M}*"
-"""A pattern for one character of a script with no spaces, such as Chinese, Japanese or Thai."""
+"""This matches one character of a script with no spaces, such as Chinese, Japanese or Thai."""
 
 _WIDTH_VARIANTS = regex.compile(r"[\uff00-\uffef]+")
 _ASCII_MARKS = {
-    regex.compile(rf"(?!\p{{ASCII}}){kind}"): mark
-    for kind, mark in (
-        (r"\p{Format}", ""),
-        (r"\p{Dash}", "-"),
-        (r"\p{Sentence_Terminal}", ". "),
-        (r"\p{Terminal_Punctuation}", ", "),
-        # A mark between two digits stays, or they would join into another number.
-        (r"(?:(?<!\d)\p{P}|\p{P}(?!\d))", '"'),
-    )
+    r"\p{Format}": "",
+    r"\p{Dash}": "-",
+    r"\p{Sentence_Terminal}": ". ",
+    r"\p{Terminal_Punctuation}": ", ",
+    # A mark between two digits stays, or they would join into another number.
+    r"(?<!\d)\p{P}|\p{P}(?!\d)": '"',
 }
-_UNSPACED = regex.compile(UNSPACED)
 
 
 def with_ascii_marks(text: str) -> str:
@@ -28,15 +24,15 @@ def with_ascii_marks(text: str) -> str:
         return text
     text = _WIDTH_VARIANTS.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     for kind, mark in _ASCII_MARKS.items():
-        text = kind.sub(mark, text)
+        text = regex.sub(rf"(?!\p{{ASCII}})(?:{kind})", mark, text)
     return text
 
 
 def is_unspaced(text: str) -> bool:
     """Returns whether the text has a character of a script with no spaces."""
-    return bool(_UNSPACED.search(text))
+    return not text.isascii() and bool(regex.search(UNSPACED, text))
 
 
 def spaced(text: str) -> str:
     """Returns the text with each character of a script with no spaces set apart as a word."""
-    return _UNSPACED.sub(r" \g<0> ", text)
+    return text if text.isascii() else regex.sub(UNSPACED, r" \g<0> ", text)

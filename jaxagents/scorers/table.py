@@ -1,4 +1,4 @@
-"""The scorers by name, and which of them a task gets."""
+"""Lists the scorers by name, and chooses the one that a task gets."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -17,26 +17,9 @@ F = TypeVar("F", bound=Callable)
 
 DEFAULT_METRIC = "hotpotqa_f1"
 STRUCTURED = "structured"
-"""The key of `Task.gold` that names the field whose gold is an object, and not a text."""
+"""This key of `Task.gold` names the field whose gold is an object, and not a text."""
 NEEDS = {"choice": "choices", "game24": "numbers"}
-"""What a scorer reads from `Task.info`."""
-
-
-def multiple_choice(prediction: str, task: Task) -> float:
-    """Whether the reply picks the right one of `task.info["choices"]`, by letter or by text."""
-    options = task.info["choices"]
-    picked = picked_option(prediction, options)
-    return float(picked is not None and options[picked] in task.answers)
-
-
-def game_of_24(prediction: str, task: Task) -> float:
-    """Whether the reply makes 24 of `task.info["numbers"]`, in any valid way."""
-    return float(makes_24(prediction, task.info["numbers"]))
-
-
-def _on_answers(scorer: Callable[[str, Sequence[str]], float]) -> Callable[[str, Task], float]:
-    return lambda prediction, task: scorer(prediction, task.answers)
-
+"""These are the keys that a scorer reads from `Task.info`."""
 
 _WORD_METRICS = {
     "em": exact_match,
@@ -44,26 +27,36 @@ _WORD_METRICS = {
     "squad_f1": squad_f1,
     "hotpotqa_f1": hotpotqa_f1,
 }
+
+
+def _on_answers(scorer: Callable[[str, Sequence[str]], float]) -> Callable[[str, Task], float]:
+    return lambda reply, task: scorer(reply, task.answers)
+
+
 SCORERS: dict[str, Callable[[str, Task], float]] = {
     **{name: _on_answers(metric) for name, metric in _WORD_METRICS.items()},
     "math": _on_answers(math_equal),
     "code": _on_answers(same_code),
-    "choice": multiple_choice,
-    "game24": game_of_24,
+    "choice": lambda reply, task: float(picked_option(reply, task.info["choices"]) in task.answers),
+    "game24": lambda reply, task: float(makes_24(reply, task.info["numbers"])),
 }
+"""Each scorer takes a reply and a task, and returns a score from 0 to 1."""
 
 
 def scorer_for(task: Task) -> str | None:
-    """The name in `SCORERS` that the task's layout calls for; None for ordinary questions."""
+    """Returns the name of the scorer that the task's file gave it, or None for ordinary text."""
     return task.gold.get("scorer") or None
 
 
 def chosen_scorer(task: Task, metric: str, scorer: str | None) -> str:
-    """`scorer`, or else the layout's, or else `metric`. It refuses a task that it cannot score."""
+    """Returns the name `scorer`, or else that of the task's own scorer, or else `metric`.
+
+    It raises a `UserError` for an unknown name, and for a task that this scorer cannot score.
+    """
     name = scorer or scorer_for(task) or metric
-    for kind, given in (("metric", metric), ("scorer", name)):
-        if not isinstance(given, str) or given not in SCORERS:
-            raise unknown(kind, str(given), SCORERS)
+    for option, value in (("metric", metric), ("scorer", name)):
+        if not isinstance(value, str) or value not in SCORERS:
+            raise unknown(option, str(value), SCORERS)
     refuse_structured(task)
     if name in NEEDS and NEEDS[name] not in task.info:
         raise UserError(f"The scorer {name!r} needs {NEEDS[name]}, and task {task.id} has none.")
@@ -71,6 +64,7 @@ def chosen_scorer(task: Task, metric: str, scorer: str | None) -> str:
 
 
 def refuse_structured(task: Task) -> None:
+    """Raises a `UserError` if the task's gold is an object, which only a user's reward can read."""
     if not task.answers and (field := task.gold.get(STRUCTURED)):
         raise UserError(
             f"Field {field!r} holds structured gold, which no shipped reward can score. "
@@ -80,25 +74,21 @@ def refuse_structured(task: Task) -> None:
 
 
 def score(prediction: str, task: Task, metric: str, scorer: str | None = None) -> float:
-    """A word metric that stands in for a missing scorer keeps numbers and symbols apart."""
-    name = chosen_scorer(task, metric, scorer)
-    if name in _WORD_METRICS and not (scorer or scorer_for(task)):
-        metric_of_words = _WORD_METRICS[name]
-        readings = _readings(prediction, task)
-        return max(literal_score(metric_of_words, text, task.answers) for text in readings)
-    if name == "math":
-        return max(math_equal(text, task.answers) for text in _readings(prediction, task))
-    return SCORERS[name](prediction, task)
+    """Scores a reply by the scorer that `chosen_scorer` names.
 
-
-def _readings(prediction: str, task: Task) -> set[str]:
-    """Returns the reply with decimal points, if the task's file has decimal commas.
-
-    A model may write points all the same, so 1.250 is read both ways.
+    A word metric is the official one if it is named as a scorer. As the fallback `metric`, it goes
+    through `literal_score`, which keeps numbers and symbols apart.
     """
-    if task.gold.get(DECIMAL_MARK) != "comma":
-        return {prediction}
-    return {with_decimal_points(prediction, grouped_integers=flag) for flag in (True, False)}
+    name = chosen_scorer(task, metric, scorer)
+    readings = {prediction}
+    if task.gold.get(DECIMAL_MARK) == "comma":
+        # A model may write points all the same, so 1.250 is read both ways.
+        readings = {with_decimal_points(prediction, grouped_integers=on) for on in (True, False)}
+    if name in _WORD_METRICS and not (scorer or scorer_for(task)):
+        return max(literal_score(_WORD_METRICS[name], text, task.answers) for text in readings)
+    if name == "math":
+        return max(math_equal(text, task.answers) for text in readings)
+    return SCORERS[name](prediction, task)
 
 
 def scores_answers(reward: F) -> F:

@@ -9,10 +9,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.config.functions import IN_MEMORY
+from jaxagents.data.formats.tfds import require_split
 from jaxagents.data.ranges import without_range
 from jaxagents.data.reading import read_source
-from jaxagents.data.summary import Reading
-from jaxagents.data.tfds import require_split
+from jaxagents.data.tasks.whole_file import Reading
 from jaxagents.demo import worlds
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task

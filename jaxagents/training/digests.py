@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.data.corpus import corpus_files
-from jaxagents.data.hub import hub_files
+from jaxagents.data.formats.hub import hub_files
 from jaxagents.data.ranges import bounds, without_range
 from jaxagents.retrieval.manifest import is_index
 from jaxagents.rollout.tools import describe

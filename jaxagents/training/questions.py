@@ -15,9 +15,9 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import model_names
-from jaxagents.data.chats import Chat
 from jaxagents.data.conversations import read_conversations
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.data.tasks.chats import Chat
 from jaxagents.runs.backups import sound
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.formats import read_trees

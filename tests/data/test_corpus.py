@@ -4,7 +4,7 @@ import json
 import pytest
 
 from jaxagents.data.corpus import pool_passages, read_corpus
-from jaxagents.data.documents import PASSAGE_WORDS
+from jaxagents.data.corpus.documents import PASSAGE_WORDS
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage, Task
 

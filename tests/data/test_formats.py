@@ -16,9 +16,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jaxagents.data import files
+from jaxagents.data.formats import files
+from jaxagents.data.formats.record import MAX_DEPTH, MAX_RECORD_CHARS
 from jaxagents.data.reading import read_tasks
-from jaxagents.data.record import MAX_DEPTH, MAX_RECORD_CHARS
 from jaxagents.types.errors import UserError
 
 ROWS = [

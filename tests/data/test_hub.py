@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jaxagents.data.hub import split_files
+from jaxagents.data.formats.hub import split_files
 from jaxagents.data.reading import read_tasks
 from jaxagents.types.errors import UserError
 

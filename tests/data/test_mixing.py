@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from jaxagents.data.mixing import TaskStream, question_key
+from jaxagents.data.mixing import TaskStream
+from jaxagents.data.seen import SeenQuestions
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
 
@@ -58,5 +59,5 @@ def test_bad_weights_are_refused(weights):
 def test_overlap_sees_through_spelling_but_not_through_maths():
     train = [Task("who wrote  Faust"), Task("What is 2+3?"), Task("Round 1.5")]
     evaluation = [Task("Who wrote 'Faust'?"), Task("What is 2-3?"), Task("Round 1, 5")]
-    seen = set(map(question_key, train))
-    assert [task for task in evaluation if question_key(task) in seen] == evaluation[:1]
+    seen = SeenQuestions.of_tasks(train)
+    assert [task for task in evaluation if task in seen] == evaluation[:1]

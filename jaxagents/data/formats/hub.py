@@ -3,7 +3,6 @@
 import fnmatch
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,55 +16,47 @@ _SHARD = re.compile(r"-\d{5}(-of-\d+.*)?$")
 
 
 def hub_files(source: str) -> Iterator[tuple[str, Path]]:
-    """The name and the cached copy of each file, fetched as its turn comes."""
+    """Yields the name and the cached copy of each file of an `hf:` source, fetching it in turn."""
     from huggingface_hub import HfApi, hf_hub_download
 
-    parsed = _SOURCE.fullmatch(source)
-    if not parsed:
+    if not (parsed := _SOURCE.fullmatch(source)):
         raise UserError(
             f"{source} must be hf:OWNER/NAME[@REVISION][/CONFIG]:SPLIT or hf:OWNER/NAME/FILE."
         )
     repo, revision, part, split = parsed.groups()
-    if split is None and part and (_DATA_FILE.search(part) or part.endswith((".zip", ".gz"))):
-        files = [part]
-    else:
-        with _fetching(source):
-            info = HfApi().dataset_info(repo, revision=revision)
-        revision = info.sha  # All shards come from one commit, even if the branch moves.
-        configs = (info.card_data.get("configs") if info.card_data else None) or []
-        listed = [sibling.rfilename for sibling in info.siblings or []]
-        try:
-            files = split_files(listed, configs, part, split)
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from None
-    for file in files:
-        with _fetching(source):
-            path = hf_hub_download(repo, file, repo_type="dataset", revision=revision)
-        yield f"hf:{repo}/{file}", Path(path)
-
-
-@contextmanager
-def _fetching(source: str) -> Iterator[None]:
     try:
-        yield
+        if split is None and part and (_DATA_FILE.search(part) or part.endswith((".zip", ".gz"))):
+            files = [part]
+        else:
+            info = HfApi().dataset_info(repo, revision=revision)
+            revision = info.sha  # All shards come from one commit, even if the branch moves.
+            configs = getattr(info.card_data, "configs", None) or []
+            listed = [sibling.rfilename for sibling in info.siblings or []]
+            files = split_files(listed, configs, part, split)
+        for file in files:
+            path = hf_hub_download(repo, file, repo_type="dataset", revision=revision)
+            yield f"hf:{repo}/{file}", Path(path)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
     except Exception as error:  # The client's errors and its transport's share no base.
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{source} could not be fetched from the hub: {cause}") from error
 
 
 def split_files(
-    files: Sequence[str],
-    configs: Sequence[Mapping[str, Any]],
-    config: str | None,
-    split: str | None,
+    files: Sequence[str], configs: Sequence[Mapping], config: str | None, split: str | None
 ) -> list[str]:
-    """One split's files, by the `configs` of the data set's card, or else by their names."""
+    """Returns those of a data set's `files` that hold one split of one config.
+
+    It goes by the `configs` of the data set's card, or else by the files' names. `config` and
+    `split` may be None where there is only one, or where the card names a default config.
+    """
     files = sorted(file for file in files if _DATA_FILE.search(file))
     if not files:
         raise UserError("it has no JSON, CSV or Parquet file, and loading scripts are never run.")
     declared = {entry.get("config_name", "default"): entry for entry in configs}
-    defaults = [name for name, entry in declared.items() if entry.get("default")]
     if config is None and declared:
+        defaults = [name for name, entry in declared.items() if entry.get("default")]
         config = next(iter(defaults or declared)) if defaults or len(declared) == 1 else "default"
         if config not in declared:
             raise UserError(f"name a config, as in /{min(declared)}: {', '.join(declared)}.")
@@ -94,6 +85,7 @@ def split_files(
 
 
 def _declared_splits(files: list[str], data_files: Any, folder: str) -> dict[str, list[str]]:
+    """Returns each split's files, by any of the three forms that a card's `data_files` takes."""
     if isinstance(data_files, Mapping):
         patterns = dict(data_files)
     elif isinstance(data_files, list) and data_files and isinstance(data_files[0], Mapping):
@@ -108,7 +100,7 @@ def _declared_splits(files: list[str], data_files: Any, folder: str) -> dict[str
 
 
 def _matches(file: str, glob: str) -> bool:
-    """Unlike in `fnmatch`, a single star stays within one folder."""
+    """Returns whether a path fits a glob, in which a single star stays within one folder."""
     glob = "/".join(part for part in glob.split("/") if part not in ("", "."))
     if "**" in glob:
         return fnmatch.fnmatchcase(file, glob.replace("**/", "*"))
@@ -116,7 +108,11 @@ def _matches(file: str, glob: str) -> bool:
 
 
 def _splits_by_name(files: list[str]) -> dict[str, dict[str, list[str]]]:
-    """`CONFIG/SPLIT.jsonl`, `CONFIG/SPLIT-00000-of-00002.parquet` or `CONFIG/SPLIT/0.parquet`."""
+    """Returns the files of each folder and split, as their names tell.
+
+    A name is `CONFIG/SPLIT.jsonl`, `CONFIG/SPLIT-00000-of-00002.parquet` or
+    `CONFIG/SPLIT/0.parquet`.
+    """
     folders: dict[str, dict[str, list[str]]] = {}
     for file in files:
         folder, _, stem = _DATA_FILE.sub("", file).rpartition("/")

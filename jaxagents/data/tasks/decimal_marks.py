@@ -3,18 +3,17 @@
 1,250 may be either, and 3,5 may be a decimal or a list of two numbers. So the whole file decides.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import regex
 
-from jaxagents.data.looks import Look
-from jaxagents.data.row import Row
+from jaxagents.data.tasks.looks import Look
+from jaxagents.data.tasks.row import Row
 from jaxagents.scorers.numbers import COMMA_NUMBER, DECIMAL_MARK, POINT_NUMBER, with_decimal_points
 from jaxagents.types.errors import UserError
 
 POINT, COMMA = MARKS = ("point", "comma")
-# One number, with any sign, currency, exponent or unit.
+# This matches one number, with any sign, currency, exponent or unit.
 _QUANTITY = regex.compile(
     r"[-+\u2212\p{Sc}\s]*+(\d(?:[\d.,'\s]*\d)?)(?:[eE][-+]?\d+)?(?:[%\u00b0\p{Sc}\s]\D*)?"
 )
@@ -42,11 +41,10 @@ def decimal_mark(rows: Sequence[Row]) -> str:
 def read_with_commas(row: Row) -> None:
     """Rewrites a gold that is a number with a decimal point, and marks the task for its scorer."""
     if COMMA in _possible_marks(row):
-        answer = with_decimal_points(row.quantity)
-        row.task = dataclasses.replace(row.task, answers=(answer,))
-        row.as_written = (answer.partition(" (")[0],)
-    if row.look and all(map(_QUANTITY.fullmatch, row.task.answers)):
-        row.task = dataclasses.replace(row.task, gold={**row.task.gold, DECIMAL_MARK: COMMA})
+        row.answers = (with_decimal_points(row.quantity),)
+        row.as_written = (row.answers[0].partition(" (")[0],)  # A unit in brackets is no maths.
+    if row.look and all(map(_QUANTITY.fullmatch, row.answers)):
+        row.gold[DECIMAL_MARK] = COMMA
 
 
 def _possible_marks(row: Row) -> tuple[str, ...]:

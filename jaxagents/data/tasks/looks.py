@@ -20,29 +20,35 @@ _DATE_OR_PHONE = re.compile(r"[-+/.()\d\s]+")
 
 
 class Look(enum.Enum):
+    """A Look is what a row's gold seems to be, before the other rows are seen."""
+
     TEXT = enum.auto()
     PLAIN = enum.auto()
-    """A number, or a formula such as 2x+1. In a set of trivia it is a year or a name."""
+    """It is a number, or a formula such as 2x+1. In a set of trivia it is a year or a name."""
     MATHS = enum.auto()
-    """LaTeX, or an answer that its record marks as maths."""
+    """It is LaTeX, or an answer that its record marks as maths."""
     CODE = enum.auto()
-    """Code, a query or a tool call."""
+    """It is code, a query or a tool call."""
 
 
 def look_of(answers: Sequence[str]) -> Look:
-    if answers and all(map(is_code, answers)):
+    """Returns the look that all of a row's answers have, or else `Look.TEXT`."""
+    if not answers:
+        return Look.TEXT
+    if all(map(is_code, answers)):
         return Look.CODE
     if is_latex(answers):
         return Look.MATHS
-    return Look.PLAIN if answers and all(map(_is_plain, answers)) else Look.TEXT
+    return Look.PLAIN if all(map(_is_plain, answers)) else Look.TEXT
 
 
 def is_latex(answers: Sequence[str]) -> bool:
     """Returns whether every answer has LaTeX in it."""
-    return bool(answers) and all(_LATEX.search(answer[:1000]) for answer in answers)
+    return all(_LATEX.search(answer[:1000]) for answer in answers)
 
 
 def _is_plain(answer: str) -> bool:
+    """Returns whether an answer is a number or a formula that has no LaTeX."""
     if not _SYMBOLS.fullmatch(answer.replace("$", "")) or not re.search(r"\d", answer):
         return False
     return as_number(answer) is not None or not _DATE_OR_PHONE.fullmatch(answer)
@@ -54,7 +60,8 @@ def scorers_by_look(sample: Iterable[Look]) -> dict[Look, str]:
     A look that is left out is scored as text.
     """
     counts = Counter(sample)
-    total, formulas = counts.total(), counts[Look.PLAIN] + counts[Look.MATHS]
+    total = counts.total()
+    formulas = counts[Look.PLAIN] + counts[Look.MATHS]
     scorers = {Look.MATHS: "math", Look.CODE: "code"}
     if counts[Look.CODE] > 0.5 * total:
         return scorers | {Look.TEXT: "code", Look.PLAIN: "code"}

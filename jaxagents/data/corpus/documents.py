@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxagents.data import office
-from jaxagents.data.files import open_data, text_chunks
-from jaxagents.data.record import MAX_RECORD_CHARS, TOO_LARGE
+from jaxagents.data.corpus import office
+from jaxagents.data.formats.files import open_data, text_chunks
+from jaxagents.data.formats.record import MAX_RECORD_CHARS, TOO_LARGE
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 
@@ -16,7 +16,8 @@ _log = logging.getLogger(__name__)
 
 PASSAGE_WORDS = 100
 MARKDOWN = (".md", ".markdown", ".mdx")
-SUFFIXES = (*MARKDOWN, ".txt", ".text", ".rst", *office.SUFFIXES)
+PLAIN_TEXT = (*MARKDOWN, ".txt", ".text", ".rst")
+SUFFIXES = (*PLAIN_TEXT, ".pdf", ".docx", ".doc")
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u3000-\u30ff\u3400-\u9fff"
@@ -27,35 +28,41 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(\w[\w-]*:.*\n(?:.+\n)*?)---[ \t]*(?:
 
 
 def folder_files(folder: Path) -> list[Path]:
-    """All under `folder` that is not hidden, in order. A folder with two names is read once."""
-    files, seen, waiting = [], set(), deque([folder])
+    """Returns the files under `folder` that are not hidden, in order.
+
+    A folder that links give several names is read once.
+    """
+    files = []
+    seen = set()
+    waiting = deque([folder])
     while waiting:
         current = waiting.popleft()
         if (real := current.resolve()) in seen:
             continue
         seen.add(real)
         for path in sorted(current.iterdir()):
-            if path.name.startswith((".", "~$")):  # Word marks a file that is open with the latter.
+            if path.name.startswith((".", "~$")):  # Word marks an open file with the latter.
                 continue
             if not path.is_dir():
                 files.append(path)
             elif (path / "config.json").exists() and (path / "metrics.jsonl").exists():
                 continue  # A run's files are no documents, and change as it trains.
             elif path.is_symlink():
-                waiting.append(path)  # Last, so that a folder goes by its own name.
+                waiting.append(path)  # It comes last, so that a folder goes by its own name.
             else:
                 waiting.appendleft(path)
     return sorted(files)
 
 
 def is_document(path: Path) -> bool:
+    """Returns whether a path is a file of text, Markdown, PDF or Word, by its suffix."""
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
 def folder_passages(folder: Path) -> Iterator[Passage]:
-    """The passages of every document under `folder`, in the order of their paths."""
+    """Yields the passages of every document under `folder`, in the order of their paths."""
     files = folder_files(folder)
-    for broken in (path for path in files if not path.exists()):
+    if broken := next((path for path in files if not path.exists()), None):
         raise UserError(f"{broken} is a link to {broken.readlink()}, which does not exist.")
     others = [path for path in files if not is_document(path)]
     if len(others) == len(files):
@@ -67,13 +74,14 @@ def folder_passages(folder: Path) -> Iterator[Passage]:
 
 
 def file_passages(path: Path, label: str) -> Iterator[Passage]:
-    """Passages of whole sentences, none across a heading. Their ids are `label#1`, `label#2`..."""
-    is_office = path.suffix.lower() in office.SUFFIXES
-    number = 0
-    for title, section in office.sections(path) if is_office else _text_sections(path):
-        for piece in _cut(section):
-            number += 1
-            yield Passage(title, piece, id=f"{label}#{number}")
+    """Yields a document as passages of whole sentences, none of them across a heading.
+
+    Their ids are `label#1`, `label#2` and so on.
+    """
+    sections = _text_sections(path) if path.suffix.lower() in PLAIN_TEXT else office.sections(path)
+    pieces = ((title, piece) for title, section in sections for piece in _cut(section))
+    for number, (title, piece) in enumerate(pieces, 1):
+        yield Passage(title, piece, id=f"{label}#{number}")
 
 
 def _text_sections(path: Path) -> Iterable[tuple[str, str]]:
@@ -87,12 +95,16 @@ def _text_sections(path: Path) -> Iterable[tuple[str, str]]:
 
 
 def _sections(text: str, document: str) -> Iterator[tuple[str, str]]:
-    """Each section's text, titled `document: heading`. A top heading names the document."""
+    """Yields the title and the text of each section of Markdown.
+
+    A title is `document: heading`. Front matter or a top heading renames the document.
+    """
     if front := _FRONT_MATTER.match(text):
         text = text[front.end() :]
         if named := re.search(r"^title:(.+)", front[1], re.MULTILINE):
             document = named[1].strip(" \t\"'")
-    title, fenced = document, False
+    title = document
+    fenced = False
     lines: list[str] = []
     for line in text.split("\n"):
         fenced ^= line.lstrip().startswith(("```", "~~~"))
@@ -111,6 +123,7 @@ def _sections(text: str, document: str) -> Iterator[tuple[str, str]]:
 
 
 def _cut(text: str) -> Iterator[str]:
+    """Yields a text in pieces of at most `PASSAGE_WORDS` words."""
     words: list[str] = []
     for unit in _units(text):
         if words and len(words) + len(unit) > PASSAGE_WORDS:
@@ -122,7 +135,7 @@ def _cut(text: str) -> Iterator[str]:
 
 
 def _units(text: str) -> Iterator[list[str]]:
-    """The largest runs of words that fit a passage: paragraphs, else sentences, else slices."""
+    """Yields the largest runs of words that fit a passage: paragraphs, sentences or slices."""
     for block in re.split(r"\n[^\S\n]*\n", text):
         words = _WORD.findall(" ".join(block.split()) + " ")
         if len(words) <= PASSAGE_WORDS:

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 
-from jaxagents.data.record import MAX_RECORD_CHARS, TOO_LARGE, Record, names_any
+from jaxagents.data.formats.record import MAX_RECORD_CHARS, TOO_LARGE, Record, names_any
 from jaxagents.types.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -15,17 +15,26 @@ _DELIMITERS = "\t,;|"
 _HEADER_LINES = 30
 _MIN_ROWS = 4  # Fewer lines than this, with a blank one under them, are a title block.
 _MAX_HEADER_CHARS = 100_000
-# The rule under a header and the fence around a table that was copied from Markdown.
+# A table that was copied from Markdown has a rule under its header, and a fence around it.
 _DECORATION = re.compile(r"[\s|+:=-]{3,}|```\w*\s*")
+_UNCLOSED = (
+    "a cell opens a double quote that does not close at the cell's end. "
+    'Quote the whole cell, and write each quote inside it as "".'
+)
 _JSON_LINE = re.compile(r'\s*(\[?\s*\{\s*"|[\[{\s]*[\[{]$)')
 
 
 def table_records(chunks: Iterator[str], name: str, known: Sequence[str]) -> Iterator[Record]:
-    """The header is the line, among the first few, that names the most `known` fields."""
+    """Yields a record for each row under the header, with every cell as text.
+
+    The header is the line, among the first few, that names the most `known` fields. `name` is what
+    errors call the file.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = _lines(chunks, name)
     top = list(itertools.islice(lines, _HEADER_LINES))
     above, delimiter, header = _find_header(top, name, known)
+    _check_lines_above(top[:above], delimiter, header, name, known)
     named = [column for column in header if column]
     for column in named:
         if named.count(column) > 1:
@@ -57,11 +66,11 @@ def table_records(chunks: Iterator[str], name: str, known: Sequence[str]) -> Ite
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
-    count, rest = 0, ""
+    count = 0
+    rest = ""
     for chunk in chunks:
         *whole, rest = (rest + chunk).split("\n")
-        for line in whole:
-            yield line + "\n"
+        yield from (line + "\n" for line in whole)
         count += len(whole)
         if len(rest) > MAX_RECORD_CHARS:
             raise UserError(f"{name}, line {count + 1}: the record {TOO_LARGE}.")
@@ -70,8 +79,7 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return _clean(cells)
+    return _clean(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
 
 
 def _clean(cells: list[str]) -> list[str]:
@@ -79,57 +87,61 @@ def _clean(cells: list[str]) -> list[str]:
 
 
 def _find_header(top: list[str], name: str, known: Sequence[str]) -> tuple[int, str, list[str]]:
-    best, found = 0, None
+    """Returns the index of the header among the `top` lines, its delimiter and its cells."""
+    most_known = 0
+    best = None
     for index, line in enumerate(top):
         if _JSON_LINE.match(line[:1000].rstrip()):
-            if found:
+            if best:
                 break
             raise UserError(
                 f"{name}, line {index + 1}: JSON starts here, under text that is not JSON, such "
                 "as a comment or a code fence. Remove the lines above."
             )
-        for delimiter in _DELIMITERS if len(line) <= _MAX_HEADER_CHARS else "":
+        if len(line) > _MAX_HEADER_CHARS:
+            continue
+        for delimiter in _DELIMITERS:
             cells = _split(line, delimiter)
             count = sum(names_any([cell], known) for cell in cells if 0 < len(cell) < 200)
-            if count > best:
-                best, found = count, (index, delimiter, cells)
-    if found is None:
+            if count > most_known:
+                most_known = count
+                best = index, delimiter, cells
+    if best is None:
         index, line = next((i, line) for i, line in enumerate(top) if line.strip())
         raise UserError(
             f"{name}, line {index + 1}: {line.strip()[:80]!r} is neither JSON nor the header of a "
             f"table with a field {known[0]!r}. Add a header, or name the fields with a mapping."
         )
-    _check_lines_above(top, *found, name, known)
-    return found
+    return best
 
 
 def _check_lines_above(
-    top: list[str], above: int, delimiter: str, header: list[str], name: str, known: Sequence[str]
+    lines: list[str], delimiter: str, header: list[str], name: str, known: Sequence[str]
 ) -> None:
-    """A title may stand above the header. Rows that a sort has put there must not be lost."""
+    """Refuses rows above the header, which a sort may have put there. A title may stand there."""
     needed = max(sum(names_any([cell], known) for cell in header), min(len(header), 2))
-    lines = [_split(line, delimiter) for line in top[:above]]
+    table = [_split(line, delimiter) for line in lines]
     rows = [
         number
-        for number, cells in enumerate(lines, 1)
+        for number, cells in enumerate(table, 1)
         if sum(map(bool, cells)) >= needed and not cells[0].endswith(":")
     ]
-    set_apart = bool(rows) and not all(map(any, lines[rows[-1] :]))
-    if rows and not (set_apart and len(rows) < _MIN_ROWS):
-        raise UserError(
-            f"{name}, line {rows[0]}: {top[rows[0] - 1].strip()[:60]!r} looks like a row, but the "
-            f"header is on line {above + 1}. Move the header to the top, or put a blank line "
-            "under a title."
-        )
     for number in rows:
-        line = top[number - 1].strip()[:60]
+        line = lines[number - 1].strip()[:60]
+        has_blank_line_below = not all(map(any, table[rows[-1] :]))
+        if len(rows) >= _MIN_ROWS or not has_blank_line_below:
+            raise UserError(
+                f"{name}, line {number}: {line!r} looks like a row, but the header is on line "
+                f"{len(lines) + 1}. Move the header to the top, or put a blank line under a title."
+            )
         _log.warning("%s, line %d: skipped %r, above the header.", name, number, line)
 
 
 def _rows(
     lines: Iterator[str], name: str, number: int, delimiter: str, width: int
 ) -> Iterator[tuple[str, list[str]]]:
-    taken: list[str] = []
+    """Yields each row's place and cells. `number` is the first line's, and `width` the header's."""
+    taken: list[str] = []  # These are the lines of the current row.
     size = 0
 
     def feed() -> Iterator[str]:
@@ -150,20 +162,13 @@ def _rows(
             # Many tab-separated files do not quote, so a cell may well start with a quotation.
             cells = taken[0].split("\t")
             if delimiter != "\t" or len(taken) > 1 or len(cells) != width:
-                raise _quote_error(where) from None
+                raise UserError(f"{where}: {_UNCLOSED}") from None
         if cells is None:
             return
         if len(taken) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in taken):
-            raise _quote_error(where)  # Whole rows lie between two stray quotes.
+            raise UserError(f"{where}: {_UNCLOSED}")  # Whole rows lie between two stray quotes.
         if not (len(taken) == 1 and _DECORATION.fullmatch(taken[0])):
             yield where, _clean(cells)
         number += len(taken)
         taken.clear()
         size = 0
-
-
-def _quote_error(where: str) -> UserError:
-    return UserError(
-        f"{where}: a cell opens a double quote that does not close at the cell's end. "
-        'Quote the whole cell, and write each quote inside it as "".'
-    )

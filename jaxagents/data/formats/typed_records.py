@@ -1,16 +1,16 @@
-"""Makes records, as JSON would hold them, of the typed rows of Parquet and TFDS."""
+"""Turns the typed rows of Parquet and TFDS into records with the types that JSON has."""
 
 import datetime
 import decimal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Annotated, Any
 
 import pyarrow
 import pyarrow.parquet
 import pydantic
 
-from jaxagents.data.files import seekable
-from jaxagents.data.record import MAX_RECORD_CHARS, TOO_LARGE, Record
+from jaxagents.data.formats.files import seekable
+from jaxagents.data.formats.record import MAX_RECORD_CHARS, TOO_LARGE, Record
 from jaxagents.types.errors import UserError
 
 # TFDS and older Parquet writers store text as bytes, just as they store an image.
@@ -20,7 +20,7 @@ _TEXT_OR_BYTES = pydantic.TypeAdapter[str | bytes](
 
 
 def parquet_records(stream: IO[bytes], name: str) -> Iterator[Record]:
-    number = 0
+    """Yields the rows of a Parquet file. `name` is what errors call it."""
     try:
         with seekable(stream) as file, pyarrow.parquet.ParquetFile(file) as table:
             for index in range(table.num_row_groups):
@@ -28,24 +28,22 @@ def parquet_records(stream: IO[bytes], name: str) -> Iterator[Record]:
                 # A character takes up to 4 bytes. This refuses before anything is unpacked.
                 if group.total_byte_size > 4 * MAX_RECORD_CHARS * max(group.num_rows, 1):
                     raise UserError(f"{name}, row group {index + 1}: a record {TOO_LARGE}.")
-            for batch in table.iter_batches(batch_size=256):
-                for row in batch.to_pylist():
-                    number += 1
-                    yield plain_record(f"{name}, row {number}", row)
+            rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+            yield from plain_records(rows, f"{name}, row")
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{name} is a damaged Parquet file: {error}") from error
 
 
-def plain_record(where: str, values: Any) -> Record:
-    if not isinstance(values, dict):
-        raise UserError(f"{where}: a record must have named fields.")
-    return Record(where, _plain(values))
+def plain_records(rows: Iterable[Any], label: str) -> Iterator[Record]:
+    """Yields each row as a record, whose place is `label` and the row's number."""
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict):
+            raise UserError(f"{label} {number}: a record must have named fields.")
+        yield Record(f"{label} {number}", _plain(row))
 
 
 def _plain(value: Any) -> Any:
-    """The value as JSON would hold it. Bytes that are not text, such as an image, stay bytes."""
-    if isinstance(value, str):
-        return value
+    """Returns the value as JSON would hold it. Bytes that are not text stay bytes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):

@@ -1,9 +1,9 @@
-"""Questions that come as chat messages, in the layouts of verl, TRL and ShareGPT."""
+"""Reads a question that comes as chat messages, in the layouts of verl, TRL and ShareGPT."""
 
 import re
 from typing import Any, NamedTuple
 
-from jaxagents.data.record import Record
+from jaxagents.data.formats.record import Record
 
 CHATS = ("messages", "conversations", "conversation")
 _ROLES = {
@@ -12,25 +12,25 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
-_SPEAKER, _CONTENT = ("role", "from"), ("content", "value", "text")
+_SPEAKER = ("role", "from")
+_CONTENT = ("content", "value", "text")
 
 
 class Chat(NamedTuple):
+    """Holds the messages that ask a task's question, and the reply that may be its gold."""
+
     messages: list[dict[str, str]]
-    """Up to the user's last one. What follows would give the answer away."""
+    """These end at the user's last message. What follows would give the answer away."""
     reply: Any
-    """What the assistant's closing message holds, if there is one."""
+    """This is what the assistant's closing message holds, or None if there is no such message."""
 
     @property
     def question(self) -> str:
+        """Returns the user's message, or a transcript if there are several turns."""
         turns = [message for message in self.messages if message["role"] != "system"]
         if len(turns) == 1:
             return turns[0]["content"]
         return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
-
-
-def is_message(record: Record) -> bool:
-    return bool(_role_of(record.values) and record.present(_CONTENT))
 
 
 def makes_calls(message: Record) -> bool:
@@ -39,7 +39,7 @@ def makes_calls(message: Record) -> bool:
 
 
 def _role_of(value: Any) -> str | None:
-    """The role of a message, by its usual name; None for anything else."""
+    """Returns the usual name of a message's role, or None if the value is no message."""
     if not isinstance(value, dict):
         return None
     message = Record("", value)
@@ -47,7 +47,7 @@ def _role_of(value: Any) -> str | None:
 
 
 def read_chat(record: Record, field: str) -> Chat | None:
-    """None if the field holds no messages."""
+    """Returns the chat in a field, or None if the field holds no messages."""
     value = record.get(field)
     if isinstance(value, str) and re.match(r"""\s*\[[\s\[]*\{\s*["']\w+["']\s*:""", value):
         value = record.structure(field) if value.rstrip().endswith("]") else value
@@ -61,10 +61,7 @@ def read_chat(record: Record, field: str) -> Chat | None:
         raise record.error(field, "holds no message from the user")
     turns = [Record(f"{record.where}, in {field!r}", message) for message in value]
     asked = len(roles) - roles[::-1].index("user")
-    messages = [
-        {"role": str(role), "content": _content(turn)}
-        for role, turn in zip(roles[:asked], turns, strict=False)
-    ]
+    messages = [{"role": str(roles[i]), "content": _content(turns[i])} for i in range(asked)]
     if roles[-1] != "assistant":
         return Chat(messages, None)
     if makes_calls(turns[-1]):

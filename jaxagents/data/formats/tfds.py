@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from jaxagents.data.formats.record import Record
 from jaxagents.types.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -16,7 +17,10 @@ _SOURCE = re.compile(r"tfds:(?P<name>[^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(?P<s
 
 
 def require_split(source: str) -> None:
-    """For an evaluation, which must never fall back on `train`."""
+    """Refuses a `tfds:` source that has several splits and names none.
+
+    An evaluation calls this, as it must never fall back on `train`.
+    """
     parsed = _SOURCE.fullmatch(source)
     if parsed and not parsed["split"]:
         with _reading(source):
@@ -27,15 +31,16 @@ def require_split(source: str) -> None:
             )
 
 
-def tfds_examples(source: str) -> Iterator[Any]:
-    """The examples of `tfds:NAME[/CONFIG][:VERSION][:SPLIT]`, prepared first if need be."""
-    parsed = _SOURCE.fullmatch(source)
-    if not parsed:
+def tfds_records(source: str) -> Iterator[Record]:
+    """Yields the examples of `tfds:NAME[/CONFIG][:VERSION][:SPLIT]`, prepared first if need be."""
+    from jaxagents.data.formats.typed_records import plain_records
+
+    if not (parsed := _SOURCE.fullmatch(source)):
         raise UserError(f"{source} must be tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
     with _reading(source):
         builder = _prepared(parsed["name"])
         examples = builder.as_data_source(split=parsed["split"] or _default_split(source, builder))
-        yield from examples
+        yield from plain_records(examples, f"{source}, example")
 
 
 @contextlib.contextmanager
@@ -48,6 +53,7 @@ def _reading(source: str) -> Iterator[None]:
 
 
 def _prepared(name: str) -> Any:
+    """Returns the builder of a data set, which it first downloads and prepares if need be."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import read_only_builder
 

@@ -1,4 +1,4 @@
-"""Streams the passages of a corpus."""
+"""Streams the passages of a corpus, which is a file of records, a task file or documents."""
 
 import dataclasses
 import itertools
@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxagents.data import documents, office
-from jaxagents.data.files import open_data, text_chunks
-from jaxagents.data.hub import hub_files
-from jaxagents.data.layouts import QUESTION, questions_in
-from jaxagents.data.paragraphs import PASSAGES, one_line, read_paragraphs, titled
-from jaxagents.data.record import Record
-from jaxagents.data.sources import read_records
+from jaxagents.data.corpus import documents
+from jaxagents.data.formats.files import open_data, text_chunks
+from jaxagents.data.formats.hub import hub_files
+from jaxagents.data.formats.record import Record
+from jaxagents.data.formats.sources import read_records
+from jaxagents.data.tasks.layouts import QUESTION, questions_in
+from jaxagents.data.tasks.paragraphs import PASSAGES, one_line, read_paragraphs, titled
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage, Task
 
@@ -33,19 +33,19 @@ _TEXT = (
 _ID = ("id", "_id", "docid", "passage_id", "pid")
 _TITLE = ("title", "wikipedia_title")
 _MAX_FIELDS = 100
+# These fields mark a file of tasks, whose paragraphs are the corpus.
 _NESTED = (*QUESTION, "paragraphs", "qas")
 
 
 def read_corpus(source: str) -> Iterator[Passage]:
-    """The passages of a corpus file, a folder of text, a task file, or an `hf:` or `tfds:` source.
+    """Yields the passages of a corpus file, documents, a task file, or an `hf:` or `tfds:` source.
 
     A corpus file gives one passage for each record and in its order, even an empty or a repeated
     one, since a published index refers to passages by position.
     """
     source = os.fspath(source)
     passages = _passages(source)
-    first = next(passages, None)
-    if first is None:
+    if (first := next(passages, None)) is None:
         raise UserError(
             f"{source} holds no passages: it is empty, or its tasks have no paragraphs."
         )
@@ -54,7 +54,7 @@ def read_corpus(source: str) -> Iterator[Passage]:
 
 
 def corpus_files(source: str) -> list[Path]:
-    """Every file that a corpus may be read from, fetched if need be. A `tfds:` source has none."""
+    """Returns every file that a corpus may be read from, fetched if need be. TFDS has none."""
     if source.startswith("hf:"):
         return [path for _, path in hub_files(source)]
     root = Path(source).expanduser().absolute()
@@ -64,7 +64,7 @@ def corpus_files(source: str) -> list[Path]:
 
 
 def pool_passages(tasks: Iterable[Task]) -> list[Passage]:
-    """The distinct paragraphs of `tasks` in first-seen order, numbered where they have no id."""
+    """Returns the distinct paragraphs of `tasks` in order, numbered where they have no id."""
     return list(_distinct(passage for task in tasks for passage in task.passages))
 
 
@@ -79,23 +79,22 @@ def _distinct(passages: Iterable[Passage]) -> Iterator[Passage]:
 def _passages(source: str) -> Iterator[Passage]:
     path = Path(source).expanduser()
     if path.is_dir():
-        named = _beir_corpus(path)
-        return _record_passages(str(named[0])) if named else documents.folder_passages(path)
+        beir = _beir_corpus(path)
+        return _record_passages(str(beir[0])) if beir else documents.folder_passages(path)
     if path.is_file() and _is_prose(path):
         return documents.file_passages(path, path.name)
     return _record_passages(source)
 
 
 def _beir_corpus(folder: Path) -> list[Path]:
-    """A BEIR folder holds its queries beside the corpus."""
+    """Returns the corpus file of a BEIR folder, which holds its queries too, or else no file."""
     return sorted(folder.glob("corpus.jsonl*"))[:1]
 
 
 def _is_prose(path: Path) -> bool:
-    if path.suffix.lower() not in documents.SUFFIXES:
-        return False
-    if path.suffix.lower() in office.SUFFIXES:
-        return True
+    """Returns whether a file is a document to cut into passages, and not a file of records."""
+    if path.suffix.lower() not in documents.PLAIN_TEXT:
+        return documents.is_document(path)
     # Spreadsheets save tab-separated tables as .txt, and scripts save JSON Lines so.
     with open_data(path, str(path)) as stream:
         head = next(text_chunks(stream, str(path)), "").lstrip()[:1000]
@@ -106,37 +105,34 @@ def _is_prose(path: Path) -> bool:
 
 def _record_passages(source: str) -> Iterator[Passage]:
     records = read_records(source, [*_TEXT, *_NESTED], [*_ID, *_TITLE, *PASSAGES])
-    head = list(itertools.islice(records, 2))
-    if not head:
+    if not (head := list(itertools.islice(records, 2))):
         return
-    first, records = head[0], itertools.chain(head, records)
+    first = head[0]
+    records = itertools.chain(head, records)
     if len(head) == 1 and _is_keyed_by_title(first):
         for position, (title, text) in enumerate(first.values.items()):
             yield Passage(title.strip(), one_line(first, title, text), id=str(position))
         return
     if first.first(_NESTED) and (first.first(PASSAGES) or not first.first(_TEXT)):
         questions = (question for record in records for question in questions_in(record))
-        yield from _distinct(
-            passage
-            for question in questions
-            for passage in read_paragraphs(question, question.first(PASSAGES), None)[0]
-        )
+        paragraphs = (read_paragraphs(q, q.first(PASSAGES), None)[0] for q in questions)
+        yield from _distinct(itertools.chain.from_iterable(paragraphs))
         return
-    empty, where = 0, ""
+    empty = []
     for position, record in enumerate(records):
         passage = _passage(position, record)
         if not passage.text:
-            empty, where = empty + 1, where or record.where
+            empty.append(record.where)
         yield passage
     if empty:
-        _log.warning("%s: a passage has no text; the corpus has %d of these.", where, empty)
+        _log.warning("%s: a passage has no text; the corpus has %d of these.", empty[0], len(empty))
 
 
 def _is_keyed_by_title(record: Record) -> bool:
-    """KAG's and HippoRAG's layout: one object, with a text or its sentences under each title."""
+    """Returns whether a record has a text or sentences under each title, as KAG and HippoRAG do."""
     values = record.values.values()
-    lists = [v for v in values if isinstance(v, list) and all(isinstance(s, str) for s in v)]
-    if not values or len(lists) + sum(isinstance(v, str) for v in values) < len(values):
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    if not values or not all(isinstance(text, str) for texts in lists for text in texts):
         return False
     # Among thousands of titles, one may well be "Text" or "Question".
     return len(values) > _MAX_FIELDS or not record.present((*_TEXT, *_ID, *_TITLE, *_NESTED))
@@ -149,7 +145,8 @@ def _passage(position: int, record: Record) -> Passage:
     # An empty text is a passage, but a null or a row that stops short is a mistake.
     if record.raw(field) is None:
         raise record.error(field, "has no value")
-    title, value = record.text(record.first(_TITLE)).strip(), record.get(field)
+    title = record.text(record.first(_TITLE)).strip()
+    value = record.get(field)
     text = one_line(record, field, value) if isinstance(value, list) else record.text(field)
     if field == "contents":
         first_line, rest = titled(text)
