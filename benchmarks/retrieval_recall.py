@@ -13,7 +13,7 @@ from pathlib import Path
 from jaxagents.data.corpus import pool_passages
 from jaxagents.data.reading import read_tasks
 from jaxagents.retrieval.building import build_index
-from jaxagents.retrieval.opening import load_encoder, open_index
+from jaxagents.retrieval.opening import load_encoder, open_retriever
 from jaxagents.scorers.evidence import evidence_recall
 
 
@@ -32,7 +32,7 @@ def main() -> None:
         started = time.perf_counter()
         manifest = build_index(pool_passages(tasks), Path(folder), encoder=encoder)
         build_seconds = time.perf_counter() - started
-        retriever = open_index(Path(folder))
+        retriever = open_retriever(Path(folder))
         retriever.search(questions, args.k)  # Compiles.
         started = time.perf_counter()
         results = retriever.search(questions, args.k)

@@ -1,4 +1,4 @@
-"""`index`, `search` and `serve-index`."""
+"""Defines the commands `index`, `search` and `serve-index`."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ _ENCODER_HELP = "a BERT encoder for dense search: intfloat/e5-small-v2, e5:DIR, 
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the three commands to the command line."""
     index = commands.add_parser("index", help="build a search index, or resume a stopped build")
     index.add_argument("corpus", help="a corpus, a folder of text, or tasks with paragraphs")
     index.add_argument("--out", required=True, metavar="DIR")
@@ -20,10 +21,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         "--faiss", default="", metavar="FACTORY", help="build a FAISS index, such as IVF4096,SQ8"
     )
     faiss.add_argument(
-        "--faiss-file",
-        type=Path,
-        metavar="FILE",
-        help="use this FAISS index of the corpus as it is",
+        "--faiss-file", type=Path, metavar="FILE", help="use this FAISS index of the corpus as is"
     )
     index.set_defaults(run=_index)
 

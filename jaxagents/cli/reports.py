@@ -1,14 +1,16 @@
-"""`report` and `compare`."""
+"""Defines the commands `report` and `compare`."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from jaxagents.support.files import local_path
 from jaxagents.types.errors import UserError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the two commands to the command line."""
     summary = "Write the HTML report of one run, or a comparison of several."
     report = commands.add_parser("report", help=summary, description=summary)
     report.add_argument("folders", nargs="+", metavar="DIR")
@@ -38,20 +40,25 @@ def _report(args: argparse.Namespace) -> None:
     out = args.out and local_path(args.out, "--out")
     if out and not may_replace(out):
         raise UserError(f"--out would overwrite {out}, which is no report. Name a new file.")
-    buckets = {}
-    if remote := [name for name in args.folders if "://" in name]:
-        from jaxagents.runs.folder import RunFolder
-
-        buckets = {name: RunFolder(name) for name in remote}
-        for folder in buckets.values():
-            folder.stored()
-            folder.fetch_logs()
+    # A bucket's logs are read from a local copy, which lasts as long as its `RunFolder`.
+    buckets = {name: _fetched(name) for name in args.folders if "://" in name}
     paths = [buckets[name].path if name in buckets else Path(name) for name in args.folders]
-    alone = len(paths) == 1
-    beside = Path() if buckets else paths[0]
-    out = out or (report_file(beside) if alone else report_file(Path(), "comparison"))
+    if len(paths) > 1:
+        out = out or report_file(Path(), "comparison")
+    else:
+        out = out or report_file(Path() if buckets else paths[0])
     write_report(paths, out)
     print(json.dumps({"report": str(out)}))
+
+
+def _fetched(location: str) -> Any:
+    """Returns the `RunFolder` of a run in a bucket, with its logs. Only this needs JAX."""
+    from jaxagents.runs.folder import RunFolder
+
+    folder = RunFolder(location)
+    folder.stored()  # It refuses a location that holds no run.
+    folder.fetch_logs()
+    return folder
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -66,12 +73,12 @@ def _compare(args: argparse.Namespace) -> None:
         raise UserError(
             "Write --vary KEY VALUE..., give seeds with --seeds, and --jobs of 1 or more."
         )
-    if both := varied.keys() & args.overrides.keys():
-        raise UserError(f"{min(both)} is both varied and set with --config.")
+    if conflicts := varied.keys() & args.overrides.keys():
+        raise UserError(f"{min(conflicts)} is both varied and set with --config.")
     workdir = local_path(args.workdir, "A comparison")
-    named = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
+    base_arms = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
     seeds = list(dict.fromkeys(args.seeds))
-    arms = run_all(grid(named, varied), seeds, workdir, args.overrides, args.jobs)
+    arms = run_all(grid(base_arms, varied), seeds, workdir, args.overrides, args.jobs)
     rows = comparison.compare(arms)
     for row in rows:
         print_json(row)

@@ -1,1 +1,5 @@
-"""Search over a corpus: BM25, dense vectors, or a server."""
+"""Searches a corpus with BM25, with dense vectors, or through a server.
+
+Start at `opening.py`, which turns whatever names a corpus into a `Retriever`. `building.py` writes
+an index folder, and `batching.py` is the tool through which episodes search.
+"""

@@ -1,4 +1,9 @@
-"""Builds an index folder, or goes on with one whose build was stopped."""
+"""Builds an index folder, or goes on with one whose build was stopped.
+
+A build copies the passages, adds BM25's weights or the vectors, and then marks the manifest
+complete. `build_index` does all of that alone. A training job calls `start_index`, and later
+`finish_index` on all of its hosts together.
+"""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,14 +15,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxagents.retrieval import faiss_search, vectors
-from jaxagents.retrieval.bm25 import Postings
-from jaxagents.retrieval.bm25_building import write_postings
-from jaxagents.retrieval.files import UNFINISHED, Damaged, locked, naming_failure
+from jaxagents.retrieval import faiss_search
+from jaxagents.retrieval.bm25 import Postings, write_postings
+from jaxagents.retrieval.embedding import VectorFile, embed_corpus
+from jaxagents.retrieval.files import MANIFEST, UNFINISHED, Damaged, Manifest, is_index, locked
 from jaxagents.retrieval.hosts import ALONE, Hosts
-from jaxagents.retrieval.manifest import MANIFEST, Manifest, is_index
 from jaxagents.retrieval.store import PassageStore, corpus_digest, write_store
-from jaxagents.retrieval.vectors import VectorFile
+from jaxagents.support.files import writing
 from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
@@ -54,7 +58,7 @@ def build_index(
             faiss_search.check_published(faiss_file, store, encoder)
         else:
             file = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
-            vectors.fill(store, encoder, file, ALONE)
+            embed_corpus(store, encoder, file, ALONE)
             if faiss_factory:
                 faiss_search.write_index(np.asarray(file.rows), faiss_factory, folder)
         return _complete(folder)
@@ -63,73 +67,46 @@ def build_index(
 def start_index(
     passages: Iterable[Passage], folder: Path, encoder: "TextEncoder | None"
 ) -> Manifest:
-    """Only copies the passages. `finish_index` does the rest without the corpus."""
+    """Copies the passages into an index folder. `finish_index` does the rest without the corpus."""
     with _claimed(folder):
         return _copy_or_match(passages, folder, _plan(encoder, "", None))
 
 
 def finish_index(folder: Path, encoder: "TextEncoder | None", hosts: Hosts) -> None:
-    """Each host has its own `folder`, or shares it with others. One that locks it writes it."""
+    """Adds the weights or the vectors that an index folder lacks. All hosts call it together.
+
+    A host may have its own `folder` or share it with others. The one that locks it writes it.
+    """
     if encoder is None:
         hosts.with_heartbeat(partial(_finish_bm25, folder))
         return
-    while not all(hosts.all_gather(_is_complete(folder))):
+    while not all(hosts.all_gather(Manifest.load(folder).complete)):
         if not _embed_together(folder, encoder, hosts):
             # Another job has the folder. It may finish, or die and leave the rest to this one.
             hosts.with_heartbeat(partial(_wait_for, folder))
 
 
-def empty_if_damaged(folder: Path) -> None:
-    """For a folder of the cache, which holds nothing that cannot be built again."""
-    if not _damage(folder):
-        return
-    with locked(folder / _LOCK, f"building {folder}"):
-        if damage := _damage(folder):  # Another process may have built it again meanwhile.
-            say(f"The cache's {damage.path} is damaged, so its index is built again.")
-            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
-            for path in _contents(folder):
-                path.unlink()
-
-
-def _damage(folder: Path) -> Damaged | None:
-    if not is_index(folder):
-        return Damaged(folder / MANIFEST, "it is cut short") if _contents(folder) else None
-    try:
-        manifest = Manifest.load(folder)
-        if manifest.corpus_digest:
-            PassageStore(folder)
-        if manifest.complete:
-            (VectorFile.finished if manifest.encoder else Postings.load)(folder)
-    except Damaged as damage:
-        return damage
-    return None
-
-
-def _contents(folder: Path) -> list[Path]:
-    return [p for p in folder.glob("*") if p.name != _LOCK and p.suffix != UNFINISHED]
-
-
 def _embed_together(folder: Path, encoder: "TextEncoder", hosts: Hosts) -> bool:
-    """False if no host could lock an unfinished folder."""
+    """Completes the vectors on all hosts. Returns False if none could lock an unfinished folder."""
     store = PassageStore(folder)
-    with _claimed(folder, wait=False) as held:
-        own = VectorFile.finished(folder) if _is_complete(folder) else None
-        writes = held and own is None
+    with _claimed(folder, wait=False) as is_held:
+        file = VectorFile.finished(folder) if Manifest.load(folder).complete else None
+        writes = is_held and file is None
         if not any(hosts.all_gather(writes)):
             return False
         if writes:
-            own = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
-        vectors.fill(store, encoder, own, hosts)
+            file = VectorFile.to_fill(folder, _scratch(folder), len(store), encoder.width)
+        embed_corpus(store, encoder, file, hosts)
         if writes:
             _complete(folder)
-    hosts.all_gather(None)  # The others look at the manifest next.
+    hosts.all_gather(None)  # This is a barrier, as the others look at the manifest next.
     return True
 
 
 def _finish_bm25(folder: Path) -> None:
-    if not _is_complete(folder):
+    if not Manifest.load(folder).complete:
         with _claimed(folder):
-            if not _is_complete(folder):
+            if not Manifest.load(folder).complete:  # The lock's last holder may have finished it.
                 write_postings(PassageStore(folder), folder, _scratch(folder))
                 _complete(folder)
 
@@ -140,24 +117,19 @@ def _wait_for(folder: Path) -> None:
 
 
 def _scratch(folder: Path) -> Path:
-    """What a stopped build goes on from."""
+    """Returns the subfolder in which a build keeps its progress, so that it can go on."""
     (folder / _SCRATCH).mkdir(exist_ok=True)
     return folder / _SCRATCH
 
 
-def _is_complete(folder: Path) -> bool:
-    return Manifest.load(folder).complete
-
-
 def _complete(folder: Path) -> Manifest:
-    manifest = replace(Manifest.load(folder), complete=True)
-    manifest.save(folder)
+    manifest = replace(Manifest.load(folder), complete=True).save(folder)
     shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
     return manifest
 
 
 def _plan(encoder: "TextEncoder | None", faiss_factory: str, faiss_file: Path | None) -> Manifest:
-    """Checks all that can be checked before the corpus is read."""
+    """Returns the wanted index's manifest, after all the checks that need no corpus."""
     if encoder is None:
         if faiss_factory or faiss_file:
             raise UserError("A FAISS index needs the encoder of its vectors: add --encoder.")
@@ -179,47 +151,76 @@ def _claimed(folder: Path, wait: bool = True) -> Iterator[bool]:
     """Holds the folder against other builds. Yields False if one has it and `wait` is off."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. An index needs a folder.")
-    with naming_failure(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if _contents(folder) and not is_index(folder):
         raise UserError(f"{folder} holds other files. Choose a new or empty folder for the index.")
-    with locked(folder / _LOCK, f"building {folder}", wait) as held:
-        if held and is_index(folder):
+    with locked(folder / _LOCK, f"building {folder}", wait) as is_held:
+        if is_held and is_index(folder):
             for draft in folder.glob(f"*{UNFINISHED}"):
                 draft.unlink()
-        yield held
+        yield is_held
 
 
 def _copy_or_match(passages: Iterable[Passage], folder: Path, wanted: Manifest) -> Manifest:
     """Copies the passages, or checks that the work in `folder` was done for this same index."""
-    found = Manifest.load(folder) if is_index(folder) else Manifest()
+    stored = Manifest.load(folder) if is_index(folder) else Manifest()
     # Until a published index has passed its check, nothing here is worth more than a new try.
-    if not found.corpus_digest or (found.faiss_file and not found.complete):
+    if not stored.corpus_digest or (stored.faiss_file and not stored.complete):
         wanted.save(folder)
         count, digest = write_store(passages, folder)
         if not count:
             raise UserError("The corpus has no passages.")
-        manifest = replace(wanted, passages=count, corpus_digest=digest)
-        manifest.save(folder)
-        return manifest
+        return replace(wanted, passages=count, corpus_digest=digest).save(folder)
 
     advice = "Choose another folder, or delete this one."
     # An unfinished build may take another FAISS description: its vectors serve any.
     if (
-        found.encoder_digest != wanted.encoder_digest
-        or found.faiss_file_digest != wanted.faiss_file_digest
-        or (found.complete and found.faiss_factory != wanted.faiss_factory)
+        stored.encoder_digest != wanted.encoder_digest
+        or stored.faiss_file_digest != wanted.faiss_file_digest
+        or (stored.complete and stored.faiss_factory != wanted.faiss_factory)
     ):
         raise UserError(
-            f"{folder} holds an index built with {found.describe()}, which differs from "
+            f"{folder} holds an index built with {stored.describe()}, which differs from "
             f"{wanted.describe()} as given now. {advice}"
         )
-    if corpus_digest(passages) != found.corpus_digest:
+    if (digest := corpus_digest(passages)) != stored.corpus_digest:
         raise UserError(f"{folder} holds an index of another corpus. {advice}")
     # The encoder or the FAISS file may have moved.
     manifest = replace(
-        wanted, passages=found.passages, corpus_digest=found.corpus_digest, complete=found.complete
+        wanted, passages=stored.passages, corpus_digest=digest, complete=stored.complete
     )
-    if manifest != found:
-        manifest.save(folder)
-    return manifest
+    return stored if manifest == stored else manifest.save(folder)
+
+
+def empty_if_damaged(folder: Path) -> None:
+    """Deletes the files of a damaged index. It is for the cache, where all can be built again."""
+    if not _damage(folder):
+        return
+    with locked(folder / _LOCK, f"building {folder}"):
+        if damage := _damage(folder):  # Another process may have built it again meanwhile.
+            say(f"The cache's {damage.path} is damaged, so its index is built again.")
+            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+            for path in _contents(folder):
+                path.unlink()
+
+
+def _damage(folder: Path) -> Damaged | None:
+    """Returns the first fault in the files that the manifest says are written."""
+    if not is_index(folder):
+        return Damaged(folder / MANIFEST, "it is cut short") if _contents(folder) else None
+    try:
+        manifest = Manifest.load(folder)
+        if manifest.corpus_digest:
+            PassageStore(folder)
+        if manifest.complete and manifest.encoder:
+            VectorFile.finished(folder)
+        elif manifest.complete:
+            Postings.load(folder)
+    except Damaged as damage:
+        return damage
+    return None
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if path.name != _LOCK and path.suffix != UNFINISHED]

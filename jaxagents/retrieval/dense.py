@@ -1,44 +1,42 @@
-"""Dense retrieval: passages and queries as vectors, ranked by inner product."""
+"""Searches by meaning: passages and queries become vectors, which are ranked by inner product."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxagents.retrieval.base import check_request
+from jaxagents.retrieval.base import search_distinct
 from jaxagents.retrieval.store import hits_at, searchable_text
 from jaxagents.types.tree import Passage
 
 if TYPE_CHECKING:
     from jaxagents.models.encoder import TextEncoder
 
+Nearest = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+"""A function that takes query vectors [queries, width] and k, and finds the nearest passages.
 
-class VectorSearch(Protocol):
-    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scores and rows, each [queries, k], best first. Row -1 stands for no hit."""
-        ...
+It returns their scores and their rows, each [queries, k], best first. Row -1 stands for no hit.
+"""
 
 
+@dataclass(frozen=True)
 class DenseRetriever:
-    def __init__(
-        self, passages: Sequence[Passage], encoder: "TextEncoder", vectors: VectorSearch
-    ) -> None:
-        self._passages = passages
-        self._encoder = encoder
-        self._vectors = vectors
+    """Embeds queries with `encoder`, and looks their vectors up with `nearest`."""
+
+    passages: Sequence[Passage]
+    encoder: "TextEncoder"
+    nearest: Nearest
 
     def search(self, queries: Sequence[str], k: int) -> list[list[Passage]]:
-        check_request(queries, k)
-        # A blank query has nearest neighbours too, which would reward a policy for writing none.
-        asked = [query for query in dict.fromkeys(queries) if query.strip()]
-        hits = {}
-        if asked:
-            embedded = self._encoder.embed_queries(asked)
-            scores, rows = self._vectors.nearest(embedded, min(k, len(self._passages)))
-            for query, its_rows, its_scores in zip(asked, rows, scores, strict=True):
-                hits[query] = hits_at(self._passages, its_rows.tolist(), its_scores.tolist())
-        return [list(hits.get(query, ())) for query in queries]
+        """Returns up to `k` hits for each query, and none for a blank one."""
+        return search_distinct(self._search, queries, k)
+
+    def _search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        scores, rows = self.nearest(self.encoder.embed_queries(queries), min(k, len(self.passages)))
+        return [hits_at(self.passages, rows[n], scores[n]) for n in range(len(queries))]
 
 
 def embed(passages: Sequence[Passage], encoder: "TextEncoder") -> np.ndarray:
+    """Returns the vectors of the passages' titles and texts, [passages, width]."""
     return encoder.embed_passages([searchable_text(passage) for passage in passages])

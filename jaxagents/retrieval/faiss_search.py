@@ -1,4 +1,4 @@
-"""Search with FAISS on the host: for vectors too large for the devices, or a published index."""
+"""Searches with FAISS on the host. It serves a published index, or vectors that fit no device."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxagents.retrieval.dense import embed
-from jaxagents.retrieval.files import writing
+from jaxagents.retrieval.files import atomic_file
 from jaxagents.support.progress import counting
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
@@ -27,28 +27,19 @@ _SAMPLE_PASSAGES = 32
 _SAMPLE_HITS = 10
 
 
-class FaissSearch:
-    def __init__(self, index: Any) -> None:
-        self._index = index
-
-    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        scores, rows = self._index.search(queries, k)
-        is_similarity = self._index.metric_type == require().METRIC_INNER_PRODUCT
-        return scores if is_similarity else -scores, rows
+def nearest_in_index(index: Any, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Searches a FAISS index, as a `dense.Nearest`. A distance scores as its negative."""
+    scores, rows = index.search(queries, k)
+    return (scores if index.metric_type == require().METRIC_INNER_PRODUCT else -scores), rows
 
 
-class HostSearch:
-    """Exact search over memory-mapped vectors, which may be larger than the host's memory."""
-
-    def __init__(self, vectors: np.ndarray) -> None:
-        self._vectors = vectors
-
-    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        faiss = require()
-        return faiss.knn(queries, self._vectors, k, faiss.METRIC_INNER_PRODUCT)
+def nearest_on_host(vectors: np.ndarray, queries: np.ndarray, k: int) -> Any:
+    """Searches exactly, as a `dense.Nearest`. Mapped `vectors` may exceed the host's memory."""
+    return require().knn(queries, vectors, k, require().METRIC_INNER_PRODUCT)
 
 
 def empty_index(factory: str, width: int) -> Any:
+    """Returns a new index by inner product, from a description such as `IVF4096,SQ8`."""
     faiss = require()
     try:
         return faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
@@ -59,7 +50,9 @@ def empty_index(factory: str, width: int) -> Any:
 
 
 def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
-    faiss, index = require(), empty_index(factory, vectors.shape[1])
+    """Trains and fills an index of `vectors` [passages, width], and saves it in an index folder."""
+    faiss = require()
+    index = empty_index(factory, vectors.shape[1])
     lists = faiss.try_extract_index_ivf(index)
     wanted = max(_TRAINING_VECTORS, _TRAINING_VECTORS_PER_LIST * lists.nlist if lists else 0)
     try:
@@ -75,7 +68,7 @@ def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
             f"FAISS cannot build {factory!r} from {len(vectors)} vectors: {_cause(error)}. "
             "The vectors are kept: run the command again with another --faiss, or none."
         ) from error
-    with writing(folder / INDEX) as file:
+    with atomic_file(folder / INDEX) as file:
         failures: list[OSError] = []
 
         def write(data: bytes) -> None:
@@ -90,6 +83,7 @@ def write_index(vectors: np.ndarray, factory: str, folder: Path) -> None:
 
 
 def read_index(path: Path, width: int) -> Any:
+    """Returns a FAISS file, memory-mapped and set to search well. It refuses another `width`."""
     faiss = require()
     _require_file(path)
     try:
@@ -109,7 +103,10 @@ def read_index(path: Path, width: int) -> Any:
 
 
 def check_published(path: Path, passages: Sequence[Passage], encoder: "TextEncoder") -> None:
-    """A FAISS file names no corpus or encoder, so some passages must find themselves in it."""
+    """Refuses a FAISS file that was not built from these passages with this encoder.
+
+    The file names neither, so most of a sample of the passages must find themselves in it.
+    """
     index = read_index(path, encoder.width)
     if index.ntotal != len(passages):
         raise UserError(
@@ -123,19 +120,19 @@ def check_published(path: Path, passages: Sequence[Passage], encoder: "TextEncod
     _, nearest = index.search(embed(sample, encoder), k)
     if nearest.max() >= len(passages):
         raise UserError(f"The ids in {path} are not row numbers of the corpus.")
-    found = sum(
-        any(row >= 0 and passages[row] == passage for row in its_nearest)
-        for passage, its_nearest in zip(sample, nearest.tolist(), strict=True)
+    matches = sum(
+        any(row >= 0 and passages[row] == passage for row in neighbours)
+        for passage, neighbours in zip(sample, nearest.tolist(), strict=True)
     )
-    if 2 * found <= len(sample):
+    if 2 * matches <= len(sample):
         raise UserError(
             f"{path} was built from another corpus, in another order or with another encoder: "
-            f"only {found} of {len(sample)} sampled passages find themselves in it."
+            f"only {matches} of {len(sample)} sampled passages find themselves in it."
         )
 
 
 def file_digest(path: Path) -> str:
-    """Tells FAISS files apart by size and samples, since one may hold tens of gigabytes."""
+    """Returns a digest of a file's size and of samples of it, as it may hold tens of gigabytes."""
     _require_file(path)
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
@@ -152,16 +149,17 @@ def _require_file(path: Path) -> None:
 
 
 def _spread(count: int, wanted: int) -> np.ndarray:
-    """Up to `wanted` numbers, evenly spread below `count`."""
+    """Returns up to `wanted` numbers, evenly spread below `count`."""
     return np.linspace(0, count - 1, min(count, wanted)).round().astype(np.int64)
 
 
 def _cause(error: Exception) -> str:
-    """FAISS's message without the C++ signature that it starts with."""
+    """Returns FAISS's message without the C++ signature that it starts with."""
     return str(error).strip().rpartition("failed: ")[2]
 
 
 def require(purpose: str = "A FAISS index") -> Any:
+    """Returns the module `faiss`, or says that `purpose` needs it to be installed."""
     try:
         import faiss
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""What building an index needs of the processes of one job."""
+"""Defines how the processes of one job talk to each other while they build an index."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -9,21 +9,27 @@ T = TypeVar("T")
 
 
 class Hosts(Protocol):
-    """Every host makes the same calls in the same order. A JAX job has `distributed.hosts`."""
+    """Hosts are the processes that build one index. Each makes the same calls in the same order.
 
-    def index(self) -> int: ...
+    The module `distributed.hosts` implements this for a JAX job, and `ALONE` for a single process.
+    """
+
+    def index(self) -> int:
+        """Returns this host's number, from 0."""
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every host's JSON value."""
+        """Returns every host's JSON value, once all have given one."""
 
     def broadcast(self, array: np.ndarray, source: int) -> np.ndarray:
-        """The float32 array of host `source`. The others give one of its shape."""
+        """Returns the float32 array of host `source`. The others give one of its shape."""
 
     def with_heartbeat(self, work: Callable[[], T]) -> T:
         """Does this host's `work` and waits for all others', however long they take."""
 
 
 class _Alone:
+    """Implements `Hosts` for a process that has no others to wait for."""
+
     def index(self) -> int:
         return 0
 

@@ -21,20 +21,21 @@ MAX_HITS = 100_000
 
 
 def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
+    """Returns an unstarted server for `POST /retrieve`. `default_k` is for lack of a `topk`."""
+
     async def retrieve(request: Request) -> Response:
         try:
-            queries, k, with_scores = _read_request(
-                await limited_body(request, MAX_REQUEST_BYTES), default_k
-            )
+            body = await limited_body(request, MAX_REQUEST_BYTES)
+            queries, k, with_scores = _read_request(body, default_k)
         except (ValueError, RecursionError, ClientDisconnect) as error:
             raise HTTPException(400, f"Bad request: {error}") from error
         try:
             # Starlette's own pool has 40 threads, which searches that hang would use up.
-            found = await in_thread(retriever.search, queries, k)
+            hits_by_query = await in_thread(retriever.search, queries, k)
         except Exception as error:
             say(f"A search failed: {error!r}")
             raise HTTPException(500, f"The search failed: {error}") from error
-        result = [[_hit(passage, with_scores) for passage in hits] for hits in found]
+        result = [[_hit(passage, with_scores) for passage in hits] for hits in hits_by_query]
         return json_response({"result": result, "concurrent": True})  # Else our client takes turns.
 
     routes = [Route(path, retrieve, methods=["POST"]) for path in ("/retrieve", "/retrieve/")]
@@ -43,6 +44,7 @@ def index_server(retriever: Retriever, default_k: int = 3) -> uvicorn.Server:
 
 
 def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
+    """Returns a request's queries, its k and whether it wants scores, or raises ValueError."""
     request = json.loads(body)
     queries = request.get("queries") if isinstance(request, dict) else None
     if not isinstance(queries, list) or not all(isinstance(query, str) for query in queries):
@@ -56,8 +58,8 @@ def _read_request(body: bytes, default_k: int) -> tuple[list[str], int, bool]:
 
 
 async def _refusal(request: Request, error: Any) -> Response:
-    lost = error.status_code in (404, 405)
-    cause = "Send searches by POST to /retrieve." if lost else error.detail
+    is_misdirected = error.status_code in (404, 405)
+    cause = "Send searches by POST to /retrieve." if is_misdirected else error.detail
     return json_response({"error": cause}, error.status_code)
 
 

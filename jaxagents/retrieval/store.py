@@ -1,4 +1,4 @@
-"""A corpus's text on disk, read by row number."""
+"""Keeps a corpus's text on disk, where any passage can be read by its row number."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.retrieval.files import Damaged, map_array, write_array, writing
+from jaxagents.retrieval.files import Damaged, atomic_file, map_array, write_array
 from jaxagents.support.progress import counting
 from jaxagents.types.tree import Passage
 
@@ -20,6 +20,11 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class PassageStore(Sequence[Passage]):
+    """Reads the passages of an index folder on demand, like a list.
+
+    They are stored as JSON lines, with an array [passages + 1] of the byte at which each begins.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / _TEXT
         self._offsets = map_array(folder / _OFFSETS)
@@ -51,9 +56,10 @@ class PassageStore(Sequence[Passage]):
 
 
 def write_store(passages: Iterable[Passage], folder: Path) -> tuple[int, str]:
-    """Copies the passages into `folder`; returns their count and digest."""
-    digest, offsets = hashlib.sha256(), array("q", [0])
-    with writing(folder / _TEXT) as file:
+    """Copies the passages into `folder`, and returns their count and their `corpus_digest`."""
+    digest = hashlib.sha256()
+    offsets = array("q", [0])
+    with atomic_file(folder / _TEXT) as file:
         for line in _lines(passages):
             digest.update(line)
             offsets.append(offsets[-1] + file.write(line))
@@ -62,7 +68,7 @@ def write_store(passages: Iterable[Passage], folder: Path) -> tuple[int, str]:
 
 
 def corpus_digest(passages: Iterable[Passage]) -> str:
-    """Names a corpus by its passages and their order, whatever file they came from."""
+    """Returns a digest of the passages and their order, whatever file they came from."""
     digest = hashlib.sha256()
     for line in _lines(passages):
         digest.update(line)
@@ -80,12 +86,12 @@ def _lines(passages: Iterable[Passage]) -> Iterator[bytes]:
 
 
 def searchable_text(passage: Passage) -> str:
+    """Returns what is indexed of a passage: its title, if it has one, and its text."""
     return f"{passage.title}\n{passage.text}" if passage.title else passage.text
 
 
-def hits_at(
-    passages: Sequence[Passage], rows: Iterable[int], scores: Iterable[float]
-) -> list[Passage]:
-    """The passages at `rows`, with their scores. A negative row stands for no hit."""
-    found = ((passages[row], score) for row, score in zip(rows, scores, strict=True) if row >= 0)
-    return [Passage(hit.title, hit.text, hit.id, score) for hit, score in found]
+def hits_at(passages: Sequence[Passage], rows: np.ndarray, scores: np.ndarray) -> list[Passage]:
+    """Returns the passages at `rows` [k], with their `scores` [k]. A negative row is no hit."""
+    pairs = zip(rows.tolist(), scores.tolist(), strict=True)
+    hits = ((passages[row], score) for row, score in pairs if row >= 0)
+    return [Passage(hit.title, hit.text, hit.id, score) for hit, score in hits]

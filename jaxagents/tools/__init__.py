@@ -1,1 +1,1 @@
-"""The tools that ship with the library, and the sandbox that runs a model's code."""
+"""Holds the tools that ship with the library, and the sandbox that runs a model's code."""

@@ -1,4 +1,4 @@
-"""The program that starts inside the sandbox. It needs only the standard library.
+"""This is the program that starts inside the sandbox. It needs only the standard library.
 
 Its argument holds the limits. The first line of its input holds the model's code. If that line
 says `tested`, a second line holds the tests, and it prints whether each one passed.
@@ -24,6 +24,7 @@ _SET_DUMPABLE = 4
 
 
 def limit(settings: dict[str, Any]) -> None:
+    """Becomes the sandbox's user, if it has one, and limits this process and its children."""
     if user := settings["user"]:
         os.setgid(user)
         os.setuid(user)
@@ -41,7 +42,9 @@ def limit(settings: dict[str, Any]) -> None:
 
 
 def run_cell(code: str) -> None:
-    program, names = ast.parse(code), {"__name__": "__main__"}
+    """Runs code, and prints the value of its last statement if that is an expression."""
+    program = ast.parse(code)
+    names = {"__name__": "__main__"}
     last = program.body[-1] if program.body else None
     if isinstance(last, ast.Expr):
         program.body.pop()
@@ -53,7 +56,7 @@ def run_cell(code: str) -> None:
 
 
 def convert(value: Any, other: Callable[[Any], Any], handle: Callable[[int], Any]) -> Any:
-    """A copy of plain data. `other` replaces any other object, and `handle` a handle."""
+    """Returns a copy of plain data. `handle` replaces each handle, and `other` any other object."""
     if value is None:
         return None
     if type(value) is tuple and len(value) == 2 and value[0] is _HANDLE:
@@ -70,11 +73,12 @@ def convert(value: Any, other: Callable[[Any], Any], handle: Callable[[int], Any
 
 
 def serve(code: str, requests: BinaryIO, replies: BinaryIO) -> None:
-    """Runs the code, then does with its objects what the tests ask."""
+    """Runs the model's code in this process, and then does with its objects what the tests ask."""
     objects: list[Any] = []
     names: dict[str, Any] = {"__name__": "solution"}
 
     def keep(value: Any) -> Any:
+        """Returns a handle to an object that is no plain data. A NumPy array becomes a list."""
         if type(value).__module__ == "numpy" and not callable(value):
             return value.tolist()
         objects.append(value)
@@ -102,8 +106,10 @@ def serve(code: str, requests: BinaryIO, replies: BinaryIO) -> None:
 
 
 def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
+    """Runs the job's tests against the process of `serve`, and prints a JSON line for each."""
+
     class Remote:
-        """An object of the code's. It equals nothing but itself."""
+        """Stands for an object in the code's process. It equals nothing but itself."""
 
         def __init__(self, number: int) -> None:
             vars(self)["_number"] = number
@@ -124,10 +130,11 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
         return _HANDLE, vars(value)["_number"]
 
     def ask(*request: Any) -> Any:
+        """Has the code's process do an action, and returns its result or raises its error."""
         marshal.dump(convert(request, refer, Remote), requests)
         requests.flush()
-        done, value = marshal.load(replies)
-        if not done:
+        succeeded, value = marshal.load(replies)
+        if not succeeded:
             kind = getattr(builtins, value[0], None)
             is_error = isinstance(kind, type) and issubclass(kind, Exception)
             raise (kind if is_error else RuntimeError)(value[1])  # type: ignore[misc]
@@ -138,6 +145,7 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
     def verdict(source: str, names: dict[str, Any]) -> str:
+        """Runs some source, and returns why it failed, or an empty string."""
         try:
             exec(source, names)
         except (EOFError, SystemExit):
@@ -148,10 +156,10 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
 
     names: dict[str, Any] = {"_start": lambda: bind(ask("start"))}
 
-    def bind(theirs: dict[str, Any]) -> None:
+    def bind(from_code: dict[str, Any]) -> None:
         # The code must not replace what the tests compare with, such as `abs` or a helper.
-        own = names.keys() | vars(builtins).keys() | sys.stdlib_module_names
-        names.update({k: v for k, v in theirs.items() if k not in own or k in job["entries"]})
+        reserved = {*names, *vars(builtins), *sys.stdlib_module_names} - set(job["entries"])
+        names.update({name: value for name, value in from_code.items() if name not in reserved})
 
     broken = verdict(job["helpers"], names) or verdict("_start()", names)
     broken = broken or verdict(job["setup"], names)
@@ -159,17 +167,11 @@ def test(job: dict[str, Any], requests: BinaryIO, replies: BinaryIO) -> None:
         print(json.dumps(broken or verdict(source, names)), file=verdicts, flush=True)
 
 
-def read_line() -> Any:
-    """Unbuffered, so that no later line is in memory when the code's process is forked."""
-    line = bytearray()
-    while (byte := os.read(0, 1)) not in (b"\n", b""):
-        line += byte
-    return json.loads(line)
-
-
 def main() -> None:
+    """Runs the job on standard input. For tests, it forks a process for the model's code."""
     limit(json.loads(sys.argv[1]))
-    job = read_line()
+    # It is unbuffered, so that no test is in memory when the code's process is forked.
+    job = json.loads(os.fdopen(0, "rb", buffering=0, closefd=False).readline())
     if not job.get("tested"):
         run_cell(job["code"])
         return
@@ -177,7 +179,8 @@ def main() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0)
-    (request_out, request_in), (reply_out, reply_in) = os.pipe(), os.pipe()
+    request_out, request_in = os.pipe()
+    reply_out, reply_in = os.pipe()
     if os.fork() == 0:
         try:
             nowhere = os.open(os.devnull, os.O_RDWR)

@@ -34,6 +34,7 @@ def read_page(url: str, *, max_characters: int = 8000, allow_private: bool = Fal
 
 
 def _get(url: httpx.URL, seconds: float, allow_private: bool) -> Answer:
+    """Fetches one address, after checking where its host leads. It follows no redirect."""
     if url.scheme not in ("http", "https") or not url.host:
         raise ActionError("the address must start with http:// or https://")
     if seconds <= 0:
@@ -45,22 +46,23 @@ def _get(url: httpx.URL, seconds: float, allow_private: bool) -> Answer:
     # The request goes to the address that was checked. A second look-up, or a proxy's, could
     # give another one.
     pinned = url.copy_with(host=addresses[0], userinfo=b"")
-    named = {"headers": {"Host": url.netloc.decode()}, "extensions": {"sni_hostname": host}}
+    real_host = {"headers": {"Host": url.netloc.decode()}, "extensions": {"sni_hostname": host}}
     with httpx.Client(trust_env=False, headers=HEADERS) as http:
-        return fetch(http, "GET", pinned, seconds, _MAX_BYTES, **named)
+        return fetch(http, "GET", pinned, seconds, _MAX_BYTES, **real_host)
 
 
 def _addresses(host: str) -> list[str]:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
         if error.errno == socket.EAI_AGAIN:  # The network is down, which is not the model's doing.
             raise
         raise ActionError("there is no such host") from error
-    return [str(entry[4][0]) for entry in found]
+    return [str(entry[4][0]) for entry in entries]
 
 
 def _is_public(text: str) -> bool:
+    """Returns whether an IP address is public. One that wraps an IPv4 address goes by that."""
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
         translated = ipaddress.IPv4Address(int(address) % 2**32) if address in _NAT64 else None
@@ -72,6 +74,7 @@ def _is_public(text: str) -> bool:
 
 
 def _text_of(answer: Answer) -> str:
+    """Returns a response's text, without markup or blank lines."""
     if answer.status != 200:
         raise ActionError(f"the page answered HTTP {answer.status}")
     declared = answer.headers.get("Content-Type", "text/html")
@@ -88,22 +91,26 @@ def _text_of(answer: Answer) -> str:
 
 
 class _VisibleText(HTMLParser):
+    """Collects the text of a page that a reader sees, with a line break around each block."""
+
     _HIDDEN = ("script", "style", "noscript", "template", "svg", "nav")
     _BLOCK = re.compile(r"p|div|br|li|tr|t[dh]|h\d|title|section|article|pre|blockquote|d[dt]")
 
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
-        self._hidden = 0
+        self._hidden_depth = 0
 
     def handle_starttag(self, tag: str, attrs: list) -> None:
-        self._hidden += tag in self._HIDDEN
+        if tag in self._HIDDEN:
+            self._hidden_depth += 1
         self.pieces.append("\n" if self._BLOCK.fullmatch(tag) else "")
 
     def handle_endtag(self, tag: str) -> None:
-        self._hidden -= self._hidden > 0 and tag in self._HIDDEN
+        if tag in self._HIDDEN and self._hidden_depth:
+            self._hidden_depth -= 1
         self.pieces.append("\n" if self._BLOCK.fullmatch(tag) else "")
 
     def handle_data(self, data: str) -> None:
-        if not self._hidden:
+        if not self._hidden_depth:
             self.pieces.append(data.replace("\n", " "))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,7 @@ from jaxagents.types.errors import UserError
 UNISOLATED = "JAXAGENTS_RUN_CODE_UNISOLATED"
 """Set to 1, this variable lets code run with the user's own rights where bubblewrap cannot work."""
 
-_INSIDE = Path(__file__).with_name("inside_sandbox.py")
+_PROGRAM = Path(__file__).with_name("inside_sandbox.py").read_text()
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _PYTHON_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 _SCRATCH_BYTES = 64 << 20
@@ -44,33 +45,63 @@ for _number in range(min(_CORES or 1, 64)):
 
 @dataclass(frozen=True)
 class Limits:
+    """Holds the most that one program may use in the sandbox."""
+
     seconds: float = 10.0
     megabytes: int = 1024
-    """Of address space, for each process."""
+    """The address space of each process."""
     processes: int = 16
     output_bytes: int = 1 << 20
-    """Also the size of each file that it writes."""
+    """The most that it may print, which is also the largest file that it may write."""
 
 
 class Ran(NamedTuple):
+    """Holds what a program printed, and how it ended."""
+
     output: str
     failure: str
-    """Why it did not end well, in a line. Empty if it did."""
+    """One line that says why it did not end well. It is empty if it did."""
 
 
 def run_python(code: str, limits: Limits) -> Ran:
-    """Like a notebook's cell, it also prints the value of a last expression."""
-    return run_job([{"code": code}], limits)
+    """Runs a program in the sandbox. Like a notebook, it prints a last expression's value."""
+    return _run([{"code": code}], limits, isolated=require_isolation())
 
 
-def run_job(lines: Sequence[dict], limits: Limits) -> Ran:
-    """Hands `lines` to `inside_sandbox.py`."""
-    return _run(lines, limits, isolated=require_isolation())
+def run_tests(
+    code: str,
+    tests: Sequence[str],
+    limits: Limits,
+    *,
+    setup: str = "",
+    helpers: str = "",
+    entries: Sequence[str] = (),
+) -> list[str]:
+    """Runs tests on a model's code, and returns why each failed, or empty text if it passed.
+
+    Args:
+        code: The model's program.
+        tests: Programs that raise on a failure. They may call what the code defines.
+        limits: What they may use. The time is for all the tests together.
+        setup: Runs before the tests, and may also use the code.
+        helpers: Defines names for the tests that the code cannot replace.
+        entries: Names that come from the code even if a helper or a built-in has them.
+    """
+    used = set(re.findall(r"\b(\w+)\.", "\n".join([setup, *tests])))
+    # MBPP's tests count on the modules that its solutions import.
+    imports = "".join(f"import {name}\n" for name in sorted(used & sys.stdlib_module_names))
+    job = {"tests": tests, "setup": setup, "helpers": imports + helpers, "entries": entries}
+    ran = _run([{"code": code, "tested": True}, job], limits, isolated=require_isolation())
+    verdicts = []
+    with suppress(ValueError):  # The last line may be cut short.
+        for line in ran.output.splitlines()[: len(tests)]:
+            verdicts.append(str(json.loads(line)))
+    return verdicts + [ran.failure or "the tests did not finish"] * (len(tests) - len(verdicts))
 
 
 def require_isolation() -> bool:
-    """True if code is isolated, and False if the user chose to do without."""
-    if (problem := _isolation_problem()) and os.environ.get(UNISOLATED) != "1":
+    """Returns whether code is isolated. If it cannot be, it raises unless `UNISOLATED` is set."""
+    if (problem := isolation_problem()) and os.environ.get(UNISOLATED) != "1":
         raise UserError(
             f"A model's code cannot be isolated here: {problem}. Install bubblewrap and allow it "
             f"namespaces, or set {UNISOLATED}=1 to let that code reach your files and network."
@@ -79,7 +110,8 @@ def require_isolation() -> bool:
 
 
 @cache
-def _isolation_problem() -> str:
+def isolation_problem() -> str:
+    """Returns why bubblewrap does not work here, or an empty string if it does."""
     if not shutil.which("bwrap"):
         return "bwrap is not installed"
     return _run([{"code": "pass"}], Limits(seconds=60), isolated=True).failure
@@ -87,7 +119,7 @@ def _isolation_problem() -> str:
 
 @contextmanager
 def _slot() -> Iterator[int]:
-    """One program for each core, so that none runs out of time because of the others."""
+    """Waits for a free core and yields its number, so that others make no program time out."""
     with queueing():
         slot = _FREE_SLOTS.get()
     try:
@@ -97,11 +129,15 @@ def _slot() -> Iterator[int]:
 
 
 def _user(slot: int) -> int:
-    """The process limit is per user, so another trainer's sandboxes should not share ours."""
+    """Returns the user id for a slot's sandbox.
+
+    The process limit is per user, so another trainer's sandboxes should not share ours.
+    """
     return _USERS[(os.getpid() * (os.cpu_count() or 1) + slot) % len(_USERS)]
 
 
 def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
+    """Runs `inside_sandbox.py` with `lines` as its input, under bubblewrap if `isolated`."""
     with (
         _slot() as slot,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
@@ -114,9 +150,9 @@ def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
         settings = asdict(limits) | {"user": user, "isolated": isolated}
         job.write("".join(json.dumps(line) + "\n" for line in lines).encode())
         job.seek(0)
-        command = [sys.executable, "-s", "-P", "-B", "-c", _program(), json.dumps(settings)]
+        command = [sys.executable, "-s", "-P", "-B", "-c", _PROGRAM, json.dumps(settings)]
         with subprocess.Popen(
-            [*(_bubblewrap(as_root=user is not None) if isolated else ()), *command],
+            _bubblewrap(as_root=user is not None) + command if isolated else command,
             stdin=job,
             stdout=output,
             stderr=errors,
@@ -137,7 +173,7 @@ def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
 
 
 def _wait(process: subprocess.Popen, seconds: float) -> bool:
-    """Whether it ended in time. Nothing of its process group is left."""
+    """Waits for a process, and returns whether it ended in time. Its group is then killed."""
 
     def kill() -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -160,12 +196,8 @@ def _read(file: IO[bytes], limit: int) -> str:
     return file.read(limit).decode(errors="replace")
 
 
-@cache
-def _program() -> str:
-    return _INSIDE.read_text()
-
-
 def _bubblewrap(as_root: bool) -> list[str]:
+    """Returns the words that go before a command, to run it under bubblewrap."""
     if as_root:
         rights = [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts")]
         rights += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
@@ -177,14 +209,14 @@ def _bubblewrap(as_root: bool) -> list[str]:
     return [
         *(shutil.which("bwrap") or "bwrap", "--die-with-parent", *rights),
         *("--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"),
-        *(word for path in (*_SYSTEM, *parts) for word in _shown(path)),
+        *(word for path in (*_SYSTEM, *parts) for word in _read_only_mount(path)),
         *("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),
         *("--chdir", "/tmp", "--"),
     ]
 
 
-def _shown(path: str) -> list[str]:
-    """Mounts a path read-only, under folders that any user may enter."""
+def _read_only_mount(path: str) -> list[str]:
+    """Returns the flags that mount a path read-only, under folders that any user may enter."""
     if not Path(path).exists():
         return []
     above = [str(folder) for folder in reversed(Path(path).parents[:-1])]

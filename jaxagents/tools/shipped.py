@@ -1,4 +1,4 @@
-"""The tools that a config can name. Their docstrings are what a model is told."""
+"""Defines the tools that a config can name. Their docstrings are what a model is told."""
 
 from collections.abc import Callable
 from typing import Any

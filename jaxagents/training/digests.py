@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxagents.data.corpus import corpus_files
 from jaxagents.data.formats.hub import hub_files
 from jaxagents.data.ranges import bounds, without_range
-from jaxagents.retrieval.manifest import is_index
+from jaxagents.retrieval.files import is_index
 from jaxagents.rollout.tools import describe
 from jaxagents.runs.inputs import Inputs, changed_files
 from jaxagents.support.caches import remembered_digest

@@ -8,12 +8,12 @@ import time
 
 from jaxagents.data import corpus
 from jaxagents.distributed import hosts
-from jaxagents.retrieval import dense, vectors
+from jaxagents.retrieval import dense, embedding
 from jaxagents.retrieval.opening import check_source
 from jaxagents.types.errors import UserError
 
 hosts.connect()
-hosts._POLL_SECONDS, vectors.SHARD_PASSAGES_PER_DEVICE = 0.02, 4
+hosts._POLL_SECONDS, embedding.SHARD_PASSAGES_PER_DEVICE = 0.02, 4
 embed, read_corpus, all_gather = dense.embed, corpus.read_corpus, hosts.all_gather
 meetings = []
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from jaxagents.retrieval import bm25_building
+from jaxagents.retrieval import bm25
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import open_retriever
 from jaxagents.types.errors import UserError
@@ -42,7 +42,7 @@ def test_ranks_by_the_textbook_formula(on_disk, tmp_path, monkeypatch):
     documents = [words(20) for _ in range(150)]
     source = [Passage(d[0], " the ".join(d[1:]), str(row)) for row, d in enumerate(documents)]
     if on_disk:
-        monkeypatch.setattr(bm25_building, "CHUNK_PASSAGES", 40)
+        monkeypatch.setattr(bm25, "CHUNK_PASSAGES", 40)
         build_index(source, tmp_path / "index")
         source = str(tmp_path / "index")
     retriever = open_retriever(source)

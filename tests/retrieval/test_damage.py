@@ -10,7 +10,7 @@ from jaxagents.models.encoder import TextEncoder
 from jaxagents.retrieval import building, faiss_search
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.files import write_array
-from jaxagents.retrieval.opening import open_index, open_retriever
+from jaxagents.retrieval.opening import open_retriever
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 from tests.limits import files_of_at_most
@@ -69,10 +69,13 @@ def test_a_stopped_build_does_not_go_on_from_files_that_were_cut_short(search, c
 )
 def test_a_failed_write_names_the_file_and_the_build_goes_on(dense, limit, file, encoder, tmp_path):
     model, folder = TextEncoder(encoder) if dense else None, tmp_path / "index"
-    with pytest.raises(UserError, match=f"{file}: File too large.*go on"), files_of_at_most(limit):
+    with (
+        pytest.raises(UserError, match=f"{file}: File too large.*same command"),
+        files_of_at_most(limit),
+    ):
         build_index(PASSAGES, folder, encoder=model)
     build_index(PASSAGES, folder, encoder=model)
-    assert len(open_index(folder).search(["shared"], 3)[0]) == 3
+    assert len(open_retriever(folder).search(["shared"], 3)[0]) == 3
 
 
 def test_libraries_do_not_hide_the_cause_of_a_failed_write(tmp_path):

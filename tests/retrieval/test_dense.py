@@ -14,7 +14,7 @@ from jaxagents.retrieval import dense, exact_search
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.exact_search import ExactSearch
 from jaxagents.retrieval.hosts import ALONE
-from jaxagents.retrieval.opening import open_index, open_passages, open_retriever
+from jaxagents.retrieval.opening import open_passages, open_retriever
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 from tests.retrieval.bert_checkpoints import reference_vectors, write_bert
@@ -88,10 +88,10 @@ def test_passages_rank_as_with_transformers_and_are_embedded_once(encoder, produ
 def test_vectors_too_large_for_the_devices_stay_on_disk(encoder, products, tmp_path, monkeypatch):
     build_index(PASSAGES, tmp_path, encoder=encoder)
     monkeypatch.setattr(exact_search, "SHARE_OF_MEMORY", 1e-12)
-    assert_ranks_like(open_index(tmp_path), products)
+    assert_ranks_like(open_retriever(tmp_path), products)
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(UserError, match="pip install faiss-cpu"):
-        open_index(tmp_path)
+        open_retriever(tmp_path)
     monkeypatch.setattr(dense, "embed", lambda *_: pytest.fail("embedded in vain"))
     with pytest.raises(UserError, match="pip install faiss-cpu"):
         open_retriever(PASSAGES, encoder=encoder.name)
@@ -117,14 +117,14 @@ def test_jobs_that_start_together_embed_once(encoder, products, monkeypatch):
 @pytest.mark.parametrize("factory", ["", "Flat"])
 def test_three_passages_give_three_hits_and_a_blank_query_none(encoder, tmp_path, factory):
     build_index(PASSAGES[:3], tmp_path, encoder=encoder, faiss_factory=factory)
-    hits, blank = open_index(tmp_path).search(["query", " "], 5)
+    hits, blank = open_retriever(tmp_path).search(["query", " "], 5)
     assert sorted(hit.id for hit in hits) == ["0", "1", "2"]
     assert blank == []
 
 
 def test_a_stopped_build_embeds_only_the_rest(encoder, products, tmp_path, monkeypatch):
     size = 80 // encoder.device_count
-    monkeypatch.setattr("jaxagents.retrieval.vectors.SHARD_PASSAGES_PER_DEVICE", size)
+    monkeypatch.setattr("jaxagents.retrieval.embedding.SHARD_PASSAGES_PER_DEVICE", size)
     embed, seen = dense.embed, []
 
     def embed_or_stop(passages, encoder):
@@ -138,7 +138,7 @@ def test_a_stopped_build_embeds_only_the_rest(encoder, products, tmp_path, monke
         build_index(PASSAGES, tmp_path, encoder=encoder)
     build_index(PASSAGES, tmp_path, encoder=encoder)
     assert seen == ["0", "80", "80", "160"]
-    assert_ranks_like(open_index(tmp_path), products)
+    assert_ranks_like(open_retriever(tmp_path), products)
 
 
 def test_an_index_of_another_encoder_is_refused(encoder, other_encoder, tmp_path):
@@ -160,7 +160,7 @@ def test_a_failed_faiss_build_keeps_the_vectors(encoder, products, tmp_path, mon
         build_index(PASSAGES, tmp_path, encoder=encoder, faiss_factory="IVF4096,Flat")
     monkeypatch.setattr(dense, "embed", lambda *_: pytest.fail("embedded again"))
     build_index(PASSAGES, tmp_path, encoder=encoder, faiss_factory="IVF4,Flat")
-    assert_ranks_like(open_index(tmp_path), products)
+    assert_ranks_like(open_retriever(tmp_path), products)
 
 
 @pytest.mark.parametrize("factory", ["Flat", "IVF4,Flat", "HNSW16"])
@@ -168,16 +168,16 @@ def test_a_published_index_is_used_as_it_is(encoder, vectors, products, tmp_path
     path = publish(tmp_path / "published.index", vectors, factory)
     build_index(PASSAGES, tmp_path / "index", encoder=encoder, faiss_file=path)
     assert not list((tmp_path / "index").glob("vectors*"))
-    assert_ranks_like(open_index(tmp_path / "index"), products)
+    assert_ranks_like(open_retriever(tmp_path / "index"), products)
     publish(path, vectors[::-1], factory)
     with pytest.raises(UserError, match="has changed"):
-        open_index(tmp_path / "index")
+        open_retriever(tmp_path / "index")
 
 
 def test_a_distance_scores_higher_when_nearer(encoder, vectors, products, tmp_path):
     path = publish(tmp_path / "published.index", vectors, metric=faiss.METRIC_L2)
     build_index(PASSAGES, tmp_path / "index", encoder=encoder, faiss_file=path)
-    assert_ranks_like(open_index(tmp_path / "index"), products, lambda product: 2 * product - 2)
+    assert_ranks_like(open_retriever(tmp_path / "index"), products, lambda product: 2 * product - 2)
 
 
 def test_a_published_index_that_does_not_match_is_refused(

@@ -45,7 +45,7 @@ def test_the_estimate_is_what_a_device_then_holds(encoder, tmp_path):
     assert index_bytes(config(corpus, encoder), devices) is None
     foreseen = index_bytes(config(corpus, encoder), devices, 10 * devices)
     retriever = open_retriever(str(corpus), encoder=encoder)
-    arrays = jax.tree.leaves([retriever._vectors._vectors, retriever._encoder._params])
+    arrays = jax.tree.leaves([retriever.nearest.__self__._vectors, retriever.encoder._params])
     held = sum(array.addressable_shards[0].data.nbytes for array in arrays)
     scores = 4 * 10 * 32
     assert index_bytes(config(corpus, encoder), devices, 999) == foreseen == held + scores

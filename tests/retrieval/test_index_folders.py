@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxagents.data.corpus import read_corpus
-from jaxagents.retrieval import bm25_building, notes
+from jaxagents.retrieval import bm25, cached
 from jaxagents.retrieval.building import build_index
-from jaxagents.retrieval.opening import open_index, open_retriever
+from jaxagents.retrieval.opening import open_retriever
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage
 
@@ -26,14 +26,14 @@ def write_corpus(path, text):
 def test_any_text_comes_back_unchanged(tmp_path):
     odd = Passage('A "title"\n', "line\r\nbreaks\u2028 \\ \0 \ud800 😀 needle", "id\t1")
     build_index([*PASSAGES, odd, *PASSAGES], tmp_path / "index")
-    [[hit]] = open_index(tmp_path / "index").search(["needle"], 3)
+    [[hit]] = open_retriever(tmp_path / "index").search(["needle"], 3)
     assert (hit, hit.id) == (odd, odd.id)
 
 
 def test_a_stopped_build_resumes_to_the_same_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(bm25_building, "CHUNK_PASSAGES", 10)
+    monkeypatch.setattr(bm25, "CHUNK_PASSAGES", 10)
     build_index(PASSAGES, tmp_path / "unbroken")
-    split, seen = bm25_building._split, []
+    split, seen = bm25._split, []
 
     def split_or_stop(passages):
         seen.append(passages[0].id)
@@ -41,7 +41,7 @@ def test_a_stopped_build_resumes_to_the_same_files(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return split(passages)
 
-    monkeypatch.setattr(bm25_building, "_split", split_or_stop)
+    monkeypatch.setattr(bm25, "_split", split_or_stop)
     folder = tmp_path / "resumed"
     with pytest.raises(KeyboardInterrupt):
         build_index(PASSAGES, folder)
@@ -76,8 +76,8 @@ def test_a_bad_corpus_does_not_spoil_the_folder(tmp_path):
 
 
 def test_builds_that_start_together_do_the_work_once(tmp_path, monkeypatch):
-    split, calls = bm25_building._split, []
-    monkeypatch.setattr(bm25_building, "_split", lambda chunk: calls.append(1) or split(chunk))
+    split, calls = bm25._split, []
+    monkeypatch.setattr(bm25, "_split", lambda chunk: calls.append(1) or split(chunk))
     with ThreadPoolExecutor(4) as pool:
         manifests = list(pool.map(lambda _: build_index(PASSAGES, tmp_path), range(4)))
     assert all(manifest.complete for manifest in manifests)
@@ -108,10 +108,10 @@ def test_copies_of_a_corpus_share_one_index(tmp_path, cache):
     assert len(list(cache.iterdir())) == 1
 
 
-@pytest.mark.parametrize("hashed_below", [0, notes.HASHED_BELOW_BYTES])
+@pytest.mark.parametrize("hashed_below", [0, cached.HASHED_BELOW_BYTES])
 @pytest.mark.parametrize("on_hub", [False, True])
 def test_a_corpus_is_read_once_until_it_changes(tmp_path, monkeypatch, hashed_below, on_hub):
-    monkeypatch.setattr(notes, "HASHED_BELOW_BYTES", hashed_below)
+    monkeypatch.setattr(cached, "HASHED_BELOW_BYTES", hashed_below)
     files, readings = [write_corpus(tmp_path / "corpus.jsonl", "old")], []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: files[-1])
     monkeypatch.setattr(

@@ -7,8 +7,7 @@ import pytest
 
 from jaxagents import ActionError, UserError
 from jaxagents.tools import sandbox
-from jaxagents.tools.code_tests import run_tests
-from jaxagents.tools.sandbox import Limits, run_python
+from jaxagents.tools.sandbox import Limits, run_python, run_tests
 from jaxagents.tools.shipped import python
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -61,7 +60,7 @@ def test_code_sees_no_secret_file_or_network(monkeypatch, tmp_path):
 
 
 def test_without_isolation_code_runs_only_by_choice(monkeypatch):
-    monkeypatch.setattr(sandbox, "_isolation_problem", lambda: "bwrap is not installed")
+    monkeypatch.setattr(sandbox, "isolation_problem", lambda: "bwrap is not installed")
     with pytest.raises(UserError, match=f"not installed.*{sandbox.UNISOLATED}=1"):
         python.check()
     monkeypatch.setenv(sandbox.UNISOLATED, "1")

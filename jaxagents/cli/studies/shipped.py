@@ -1,22 +1,21 @@
-"""The comparisons that the docs report, all in the generated world."""
+"""Defines the studies: the comparisons that the docs report, all in the generated world."""
 
 from jaxagents.cli.studies.runner import Arm
 
 
 def _budget(tokens: int) -> dict[str, str]:
-    """Tokens that the sampler is asked for. Steps then set no limit."""
+    """Returns the flags of a run that ends after sampling this many tokens, at whatever step."""
     return {"token_budget": str(tokens), "steps": "100000", "eval.every": "0"}
 
 
-_MHGPO, _OPD, _BOTH = map(_budget, (1_500_000, 3_000_000, 6_000_000))
+_MHGPO = _budget(1_500_000)
+_OPD = _budget(3_000_000)
+_TWO_STAGES = _budget(6_000_000)
 _TEACHER = "Stage 1"
-_GAMES, _CONTROL = _budget(100_000), {"credit.shuffle": "true"}
+_GAMES = _budget(100_000)
+_CONTROL = {"credit.shuffle": "true"}
+_AT_GRPO = {"credit.rule": "at_grpo", "branching.rule": "turnwise"}
 _FOUR_UPDATES = {"learner.minibatches": "4", "steps": "60", "eval.every": "0"}
-_LOSSES = {
-    "ppo": {},
-    "gspo": {"loss.rule": "gspo"},
-    "cispo": {"loss.rule": "cispo"},
-}
 
 STUDIES: dict[str, list[Arm]] = {
     "branching": [
@@ -33,10 +32,10 @@ STUDIES: dict[str, list[Arm]] = {
     "distillation": [
         Arm("MultiAgent-OPD", "opd:demo", _OPD, _TEACHER),
         Arm(_TEACHER, "cmas:demo", _OPD),
-        Arm("C-MAS + RL", "cmas:demo", _BOTH),
-        Arm("Prompted Critic", "prompted_critic:demo", _BOTH),
+        Arm("C-MAS + RL", "cmas:demo", _TWO_STAGES),
+        Arm("Prompted Critic", "prompted_critic:demo", _TWO_STAGES),
         Arm("No Searcher loss", "opd:demo", _OPD | {"roles.searcher.credit": "none"}, _TEACHER),
-        Arm("Base model as teacher", "opd:demo", _BOTH | {"teacher.source": "start"}),
+        Arm("Base model as teacher", "opd:demo", _TWO_STAGES | {"teacher.source": "start"}),
         Arm(
             "Searcher on the outcome",
             "opd:demo",
@@ -50,19 +49,16 @@ STUDIES: dict[str, list[Arm]] = {
         for rule in ("joint", "counterfactual", "central", "factorised")
     ],
     "losses": [
-        *(Arm(rule, "agentflow:demo", _FOUR_UPDATES | own) for rule, own in _LOSSES.items()),
+        Arm("ppo", "agentflow:demo", _FOUR_UPDATES),
+        Arm("gspo", "agentflow:demo", _FOUR_UPDATES | {"loss.rule": "gspo"}),
+        Arm("cispo", "agentflow:demo", _FOUR_UPDATES | {"loss.rule": "cispo"}),
         Arm("Control", "agentflow:demo", _FOUR_UPDATES | _CONTROL),
     ],
     "credit_rules": [
-        *(
-            Arm(rule, "selfplay:demo", _GAMES | {"credit.rule": rule})
-            for rule in ("outcome", "dr_mas", "gigpo")
-        ),
-        Arm(
-            "at_grpo",
-            "selfplay:demo",
-            _GAMES | {"credit.rule": "at_grpo", "branching.rule": "turnwise"},
-        ),
+        Arm("outcome", "selfplay:demo", _GAMES | {"credit.rule": "outcome"}),
+        Arm("dr_mas", "selfplay:demo", _GAMES | {"credit.rule": "dr_mas"}),
+        Arm("gigpo", "selfplay:demo", _GAMES | {"credit.rule": "gigpo"}),
+        Arm("at_grpo", "selfplay:demo", _GAMES | _AT_GRPO),
         Arm("Control", "selfplay:demo", _GAMES | _CONTROL),
     ],
     "baselines": [

@@ -1,12 +1,11 @@
-"""Signs in a run's metrics that training has gone wrong."""
+"""Finds signs in a run's metrics that training has gone wrong."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from statistics import fmean
-from typing import Any
 
 from jaxagents.runs.logged import known
-from jaxagents.runs.signs import is_solved
+from jaxagents.runs.signs import Lines, is_solved
 
 # For each of a role's metrics: when its early and late means are alarming, and what that means.
 _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
@@ -21,37 +20,38 @@ _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {
 }
 
 
-def warnings_of(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Compares the first and the last tenth of the steps."""
+def warnings_of(metrics: Lines) -> list[str]:
+    """Returns a warning for each sign of collapse, from the first and last tenth of the steps."""
     if len(metrics) < 6:
         return []
-    span = max(3, len(metrics) // 10)
-
-    def mean(name: str, lines: Sequence[Mapping[str, Any]]) -> float:
-        values = known(lines, name)
-        return fmean(values) if values else float("nan")
-
-    found, solved = [], is_solved(metrics[:span], metrics[-span:])
-    for name in sorted({name for line in metrics[:span] for name in line}):
-        owner, _, kind = name.rpartition("/")
-        trained = any(known(metrics[:span], f"{owner}/{n}") for n in ("reward", "trained_tokens"))
-        if owner.startswith("roles/") and kind in _SIGNS and trained:
-            early, late = mean(name, metrics[:span]), mean(name, metrics[-span:])
-            if not math.isnan(early + late) and _SIGNS[kind][0](early, late):
-                found.append(
-                    f"{owner.removeprefix('roles/')}: {kind.replace('_', ' ')} went from "
-                    f"{early:.2f} to {late:.2f}, so {_SIGNS[kind][1]}."
-                )
-                if solved and kind in ("entropy", "kl"):
-                    found[-1] += (
-                        f" The reward has risen to {mean('reward', metrics[-span:]):.2f}, so this "
-                        "may only mean that it has learned its job."
-                    )
-    rewards = [mean("reward", metrics[n : n + span]) for n in range(0, len(metrics), span)]
+    tenth = max(3, len(metrics) // 10)
+    warnings = list(_role_warnings(metrics[:tenth], metrics[-tenth:]))
+    rewards = [_mean(metrics[n : n + tenth], "reward") for n in range(0, len(metrics), tenth)]
     best = max(filter(math.isfinite, rewards), default=0)
-    late = mean("reward", metrics[-span:])
-    if late < best - abs(best) / 2 and best > 0:
-        found.append(f"The reward fell from {best:.2f} to {late:.2f}.")
+    late = _mean(metrics[-tenth:], "reward")
+    if best > 0 and late < best / 2:
+        warnings.append(f"The reward fell from {best:.2f} to {late:.2f}.")
     if count := sum(known(metrics, "non_finite_updates")):
-        found.append(f"{count} gradients were not finite, and were not applied.")
-    return found
+        warnings.append(f"{count} gradients were not finite, and were not applied.")
+    return warnings
+
+
+def _role_warnings(early: Lines, late: Lines) -> Iterator[str]:
+    for name in sorted({name for line in early for name in line if name.startswith("roles/")}):
+        role, _, kind = name.removeprefix("roles/").rpartition("/")
+        before, after = _mean(early, name), _mean(late, name)
+        is_trained = any(known(early, f"roles/{role}/{n}") for n in ("reward", "trained_tokens"))
+        if kind not in _SIGNS or not is_trained or math.isnan(before + after):
+            continue
+        is_alarming, meaning = _SIGNS[kind]
+        if is_alarming(before, after):
+            label = kind.replace("_", " ")
+            warning = f"{role}: {label} went from {before:.2f} to {after:.2f}, so {meaning}."
+            if kind in ("entropy", "kl") and is_solved(early, late):
+                warning += f" The reward has risen to {_mean(late, 'reward'):.2f},"
+                warning += " so this may only mean that it has learned its job."
+            yield warning
+
+
+def _mean(lines: Lines, name: str) -> float:
+    return fmean(known(lines, name) or [math.nan])

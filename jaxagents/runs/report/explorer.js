@@ -68,8 +68,8 @@ function treeCards(trees, outcome) {
   return cards.map((card) => card.node);
 }
 
-// Returns the section of training trees. `trees` and `totals` are by step, and `totals` counts the
-// step's episodes and failures, saved or not.
+// Returns the section of training trees. `trees` and `totals` are by step, and `totals` holds the
+// step's metrics, which count all of its episodes and failures, saved or not.
 function creditSection(trees, totals) {
   const steps = Object.keys(trees).map((step) => {
     const failed = episodesOf(trees[step], "failed").length;

@@ -13,7 +13,7 @@ const metricChart = (title, pattern) => chart(title, curves(pattern), data.edits
 
 function scoreTable() {
   const scoreAt = ([step, value, half, lost]) => `${plusMinus(value, half)} at step ${step}${lost ? `, with ${lost}` : ""}`;
-  const rows = data.scores.map(({ name, metric, sampled, trimmed, n, leftOut, points, gain }) => [
+  const rows = data.scores.map(({ name, points, gain, latest: { metric, sampled, trimmed, n, left_out: leftOut } }) => [
     name, dotted(metric, sampled ? "sampled" : "greedy", trimmed && `${counted(trimmed, "prompt")} trimmed`),
     leftOut ? `${n}, and ${leftOut} left out as training questions` : n,
     scoreAt(points[0]), scoreAt(points.at(-1)), gain ? plusMinus(...gain) : "none",

@@ -1,11 +1,10 @@
-"""The report: one HTML file, with its data, script and style inside it."""
+"""Writes a report: one HTML file, with its data, script and style inside it."""
 
 import base64
 import hashlib
 import html
 import itertools
 import json
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +25,7 @@ _OPENING = (
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
     "img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
 )
-"""How every report begins. It tells a report from a page of the user's."""
+"""The text that every report begins with. It tells a report from a page of the user's."""
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
@@ -47,13 +46,9 @@ def write_comparison(arms: Arms, out: Path) -> None:
     links = []
     for number, run in enumerate(itertools.chain(*arms.values()), 1):
         file = report_file(out.with_name(f"{out.stem}-runs"), f"run-{number}")
-        write_text(file, _page(of_run(run) | {"comparison": _link(Path("..", out.name))}))
-        links.append(_link(file.relative_to(out.parent)))
+        write_text(file, _page(of_run(run) | {"comparison": f"../{quote(os.fsencode(out.name))}"}))
+        links.append(quote(os.fsencode(file.relative_to(out.parent))))
     write_text(out, _page(of_arms(arms, links)))
-
-
-def _link(relative: Path) -> str:
-    return quote(os.fsencode(relative))
 
 
 def may_replace(file: Path) -> bool:
@@ -77,11 +72,13 @@ def render(folder: Path) -> str:
 
 
 def _page(data: dict[str, Any]) -> str:
-    data = masked(data)
+    """Returns the HTML of a page that draws `data`, with its secrets masked."""
+    # Python writes NaN into JSON, and a browser refuses it, so it becomes null.
+    data = json.loads(json.dumps(masked(data)), parse_constant=lambda name: None)
     script = "".join((_HERE / f"{name}.js").read_text() for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # No text can end the data's element, and the page may run no script but its own.
-    embedded = json.dumps(_finite(data), separators=(",", ":")).replace("<", "\\u003c")
+    embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return (
         f"{_OPENING}{digest}'\">"
         f'<link rel="icon" href="data:,"><title>{html.escape(data["title"])} - jaxagents</title>'
@@ -89,12 +86,3 @@ def _page(data: dict[str, Any]) -> str:
         f'<script type="application/json" id="data">{embedded}</script>'
         f"<script>{script}</script></html>"
     )
-
-
-def _finite(value: Any) -> Any:
-    """Python writes NaN into JSON, and a browser refuses it."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,8 +13,7 @@ from jaxagents.teams.collab.prompts import STYLES
 from jaxagents.teams.collab.rounds import Work, cast_of, collaborate, joint_reward, turn_order
 from jaxagents.teams.collab.workspace import Action, Workspace
 from jaxagents.teams.prompting import style_named, with_system_message
-from jaxagents.tools.code_tests import run_tests
-from jaxagents.tools.sandbox import Limits, require_isolation
+from jaxagents.tools.sandbox import Limits, require_isolation, run_tests
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Episode, Reward, Task
 
