@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -85,7 +84,11 @@ def finished_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    assert shutil.which("bwrap"), "The sandbox needs bubblewrap: run make test-tools."
+    """For tests that run code in the sandbox, or run `bwrap` themselves."""
+    from jaxagents.tools import sandbox
+    from tests.programs import require
+
+    require("bubblewrap", problem=sandbox.isolation_problem())
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the sandbox's and the report's tests run, unless they are there.
+# Where it cannot, those tests are skipped. With JAXAGENTS_REQUIRE_TEST_TOOLS=1, as in CI, it fails.
 set -euo pipefail
 missing=()
 command -v bwrap >/dev/null || missing+=(bubblewrap)
@@ -7,10 +8,13 @@ command -v chromium >/dev/null || missing+=(chromium)
 if [ ${#missing[@]} -eq 0 ]; then
   exit
 fi
-if ! command -v apt-get >/dev/null; then
-  echo "The tests need ${missing[*]} on PATH. Install them, and run this again." >&2
+as_root() { if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi; }
+if command -v apt-get >/dev/null && as_root apt-get update --quiet &&
+  as_root apt-get install --quiet --yes --no-install-recommends "${missing[@]}"; then
+  exit
+fi
+if [ "${JAXAGENTS_REQUIRE_TEST_TOOLS:-}" = 1 ]; then
+  echo "Cannot install ${missing[*]} with apt, and no test may be skipped for that." >&2
   exit 1
 fi
-as_root() { if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi; }
-as_root apt-get update --quiet
-as_root apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
+echo "Cannot install ${missing[*]} with apt. Tests that need a missing program will be skipped." >&2

@@ -15,8 +15,10 @@ RECIPES = [file.stem for file in (Path(__file__).parents[2] / "configs").glob("[
 
 @pytest.mark.parametrize("size", ["", ":small", ":demo"])
 @pytest.mark.parametrize("recipe", sorted(RECIPES))
-def test_a_recipe_names_functions_that_take_its_options(recipe, size, bubblewrap):
+def test_a_recipe_names_functions_that_take_its_options(recipe, size, request):
     config = build_config(recipe + size)
+    if "python" in config.tools:  # That tool checks for a sandbox.
+        request.getfixturevalue("bubblewrap")
     TeamSpec(config).check_reward()
     assert Method(config).rollouts(1, [jaxagents.Task("q")])[0].plan.forks
 

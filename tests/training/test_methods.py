@@ -151,9 +151,9 @@ def test_critics_and_adapters_are_restored_with_the_policy_on_any_mesh(method, t
     ],
 )
 @pytest.mark.long
-def test_a_demo_steps_from_its_demonstrations_and_resumes_as_if_unbroken(
-    recipe, tmp_path, bubblewrap
-):
+def test_a_demo_steps_from_its_demonstrations_and_resumes_as_if_unbroken(recipe, tmp_path, request):
+    if recipe == "collab_coding":
+        request.getfixturevalue("bubblewrap")
     settings = UNTRAINED | {"warm_start.steps": 2}
     ja.train(f"{recipe}:demo", tmp_path, settings)
     logs = [lines(tmp_path / name) for name in ("metrics.jsonl", "evals.jsonl")]

@@ -1,1 +1,1 @@
-"""Comparisons over recipes, config values and seeds."""
+"""Trains and compares recipes over config values and seeds, for the command `compare`."""

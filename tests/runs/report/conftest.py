@@ -4,12 +4,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from jaxagents.runs.report.page import write_report
+from tests.programs import require
 
 
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium")
-    assert chromium, "The report's tests need Chromium: run make test-tools."
+    require("Chromium", problem="" if chromium else "chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
