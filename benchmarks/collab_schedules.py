@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from statistics import fmean
 
 import jaxagents as ja
-from jaxagents.runs.scores import mean_and_error
-from jaxagents.training.datasets import read_datasets
+from jaxagents.assembly.datasets import read_datasets
+from jaxagents.runs.logs.scores import mean_and_error
 
 ALONE = "one agent"
 # Each arm has a checkpoint's step, where None is the latest, and a schedule.

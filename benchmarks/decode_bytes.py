@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from jaxagents.backends.backend import Backend
-from jaxagents.backends.compiling import traced_decoding
+from jaxagents.backends.compiling import sampler_arguments
 from jaxagents.backends.hlo import Instruction, Program
 from jaxagents.backends.offline import absent_devices, compile_offline
 from jaxagents.backends.placement import Placement
@@ -35,7 +35,7 @@ from jaxagents.models.sharding import make_mesh
 from jaxagents.sampling.batches import decode_batch
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.prefix_cache import PrefixCache
-from jaxagents.sampling.programs import SamplerSettings
+from jaxagents.sampling.programs import SamplerSettings, decoding
 from jaxagents.types.engine import Request
 
 PROMPTS, GROUP, REPLY = np.linspace(512, 2048, 32).astype(int).tolist(), 4, 256
@@ -109,7 +109,7 @@ def measure(config: dict[str, Any], fused: bool) -> dict[str, Any]:
     settings = placement.sampler_settings(arch.vocab, (0,))
     calls = live_calls(settings)
     batch = decode_batch(settings, calls, rows, [])
-    traced = traced_decoding(placement, batch)
+    traced = decoding(settings.joins_weights).trace(*sampler_arguments(placement, settings, batch))
     program = Program(compile_offline(traced).as_text())
     (loop,) = (op for op, _ in program.walk() if op.operation in ("while", "conditional"))
     pages = pages_read(calls, batch[1], settings.attention.page) if fused else {}

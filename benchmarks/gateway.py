@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import jaxagents as ja
+from jaxagents.assembly.models import find_model
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.text.chat import Chat
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.training.model import find_model
 
 EPISODES, TURNS = 256, 8
 QUESTION = "where is " * 20

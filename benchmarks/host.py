@@ -22,19 +22,19 @@ from statistics import median
 from typing import Any
 
 from jaxagents import Passage, Task, Team, trimmable
+from jaxagents.assembly.method import Method
+from jaxagents.assembly.team import TeamSpec
 from jaxagents.config.recipes import build_config
 from jaxagents.learning.packing import build_tries, to_pack
 from jaxagents.retrieval.batching import BatchedSearch
 from jaxagents.rollout.runner import roll_out
-from jaxagents.runs.records import tree_record
+from jaxagents.runs.logs.records import tree_record
 from jaxagents.support.files import write_lines
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.hub import model_folder
 from jaxagents.text.chat import Chat
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.training.method import Method
 from jaxagents.training.metrics import rollout_metrics
-from jaxagents.training.team_spec import TeamSpec
 from jaxagents.types.engine import Completion, Request
 
 PACK_TOKENS = 32_768

@@ -5,8 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.preset import Preset
-from jaxagents.config.recipes import sized
+from jaxagents.config.recipes import Preset, sized
 
 WIKIPEDIA = "hf:PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz"
 NQ = "hf:RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl"

@@ -6,8 +6,7 @@ docs/methods.md says which values are the paper's and which are ours.
 from jaxagents.configs._shared import ACCELERATOR, NQ, POPQA, POPQA_DEV, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
-from jaxagents.config.preset import Preset
-from jaxagents.config.recipes import sized
+from jaxagents.config.recipes import Preset, sized
 
 _COMMON = {
     "team": "jaxagents.teams.flow:flow_team",

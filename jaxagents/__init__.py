@@ -10,16 +10,15 @@ from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Passage, Reply, Reward, Task, Tree
 
 if TYPE_CHECKING:
+    from jaxagents.api import diagnose, load, train
     from jaxagents.credit.rules import Batch, Credit, needs
+    from jaxagents.inference.trained import TrainedTeam
     from jaxagents.learning.objectives import Tokens, sequence_level
     from jaxagents.rollout.branching import Branching, Fork, Plan
     from jaxagents.rollout.demonstrations import Demonstration
     from jaxagents.rollout.team import Team
     from jaxagents.rollout.tools import tool
     from jaxagents.text.prompts import trimmable
-    from jaxagents.training.diagnosis import diagnose
-    from jaxagents.training.stages import train
-    from jaxagents.training.trained import TrainedTeam, load
     from jaxagents.training.trainer import Trainer
 
 __all__ = [
@@ -64,9 +63,8 @@ _LAZY = {
     "rollout.team": ("Team",),
     "rollout.tools": ("tool",),
     "text.prompts": ("trimmable",),
-    "training.diagnosis": ("diagnose",),
-    "training.stages": ("train",),
-    "training.trained": ("TrainedTeam", "load"),
+    "api": ("diagnose", "load", "train"),
+    "inference.trained": ("TrainedTeam",),
     "training.trainer": ("Trainer",),
 }
 

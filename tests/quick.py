@@ -53,7 +53,7 @@ def lines(path):
 
 def weights(workdir, step=None):
     team = jaxagents.load(workdir, {"mesh.fsdp": 1}, step=step)
-    return jax.tree.map(np.array, team._read(lambda stored: stored.whole()))
+    return jax.tree.map(np.array, team.read(lambda stored: stored.whole()))
 
 
 def unpack_format_1(folder):

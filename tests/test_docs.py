@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 
 import jaxagents
-from jaxagents.config.defaults import defaults
-from jaxagents.config.overrides import flatten
 from jaxagents.demo.tiny import write_tiny_model
 from tests.quick import lines
 from tests.training.test_training import doors_config
@@ -40,9 +38,15 @@ def examples():
     return names
 
 
-def test_the_docs_name_every_config_key_and_public_name():
-    keys, names = ((DOCS / page).read_text() for page in ("configuration.md", "api.md"))
-    assert [key for key, _ in flatten(defaults()) if f"`{key}`" not in keys] == []
+def test_every_source_file_that_the_manual_names_exists():
+    roots = (DOCS.parent, DOCS.parent / "jaxagents")
+    for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
+        for name in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text()):
+            assert any((root / name).exists() for root in roots), (page.name, name)
+
+
+def test_the_docs_name_every_public_name():
+    names = (DOCS / "api.md").read_text()
     assert [name for name in jaxagents.__all__ if not re.search(f"`{name}[`(]", names)] == []
     assert all(getattr(jaxagents, name).__name__ == name for name in jaxagents.__all__)
 

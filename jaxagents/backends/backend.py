@@ -1,4 +1,4 @@
-"""The accelerator's path: which kernels a device gets, and sizes that fill its memory."""
+"""Chooses the kernels that an accelerator runs, and sizes that fill its memory."""
 
 import warnings
 from collections.abc import Callable
@@ -34,7 +34,7 @@ _PORTABLE_PREFILL_SCORES = 2**27
 
 
 class Workload(NamedTuple):
-    """What a backend needs to know of a model and its calls."""
+    """Holds what a backend needs to know of a model and its calls."""
 
     arch: Architecture
     dtype: Any
@@ -45,22 +45,24 @@ class Workload(NamedTuple):
 
     @property
     def heads_axis(self) -> str | None:
+        """Returns the mesh axis that splits the attention heads, if any does."""
         return heads_axis(self.arch, self.mesh)
 
     @property
     def heads(self) -> Heads:
+        """Returns the attention heads that one device holds."""
         arch = self.arch
         split = self.mesh.shape["tensor"] if self.heads_axis else 1
         return Heads(arch.heads // split, arch.kv_heads // split, arch.head_size)
 
     @property
     def windows(self) -> tuple[int, ...]:
-        """Each sliding window of the attention layers once, with 0 for none."""
+        """Returns each sliding window of the attention layers once, with 0 for none."""
         return tuple(sorted({kind.window for kind in self.arch.kinds if not kind.recurrent}))
 
 
 class Sizes(NamedTuple):
-    """The sampler's sizes, as the config's `sampler` section names them."""
+    """Holds the sampler's sizes, as the config's `sampler` section names them."""
 
     pool_tokens: int
     decode_rows: tuple[int, ...]
@@ -69,7 +71,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Backend:
-    """A kind of GPU or TPU, which chooses a workload's kernels and sizes."""
+    """Describes a kind of GPU or TPU, and chooses a workload's kernels and sizes for it."""
 
     platform: str
     memory: int
@@ -79,6 +81,7 @@ class Backend:
     present: bool = True
     """False for a device that is only planned for, where no trial can run."""
     is_hopper: bool = False
+    """Whether it is an H100 or H200, which has a fused kernel for experts."""
     runs_ahead: bool = True
     """Whether the sampler decodes on while the host runs the teams."""
     frees_early: bool = True
@@ -86,11 +89,12 @@ class Backend:
 
     @property
     def is_before_ampere(self) -> bool:
+        """Says whether it is a GPU such as the T4 or the V100."""
         return self.platform == "gpu" and not self.has_bfloat16
 
     @property
     def logit_rows(self) -> int:
-        """The rows whose logits exist at once. 1,024 take 2 GB, which a small device lacks."""
+        """Returns how many rows' logits exist at once. 1,024 take 2 GB, which a small one lacks."""
         return 1024 if self.memory > 16 * 2**30 else 256
 
     def usual_dtype(self, arch: Architecture) -> str:
@@ -100,7 +104,10 @@ class Backend:
         return "float16" if self.is_before_ampere and arch.fits_float16 else "float32"
 
     def pack_tokens(self, work: Workload, needs: Callable[[int], float]) -> tuple[int, ...]:
-        """The largest pack whose update `needs` no more than there is, and one for the last few."""
+        """Returns the largest pack size that fits, and a smaller one for a batch's last few calls.
+
+        `needs` gives one device's bytes during the update of a pack of so many tokens.
+        """
         least = round_up(work.max_length, min(_PACK_TOKENS))
         fitting = (n for n in _PACK_TOKENS if n > least and needs(n) <= USABLE * self.memory)
         most = next(fitting, least)
@@ -109,15 +116,17 @@ class Backend:
     def sampler_sizes(
         self, work: Workload, needs: Callable[[Sizes], float], pool: int | None
     ) -> Sizes:
-        """Unless `pool` is given, it takes the memory that a rollout leaves, if rows can use it."""
+        """Returns the sampler's sizes. `needs` gives one device's bytes in a rollout with some.
+
+        Unless its tokens are given as `pool`, the pool takes all the free memory that rows can use.
+        """
         prefill = self._prefill_tokens(work)
         if pool is None:
-            most = Sizes(0, _DECODE_ROWS, prefill)
-            others = needs(most)
-            per_token = needs(most._replace(pool_tokens=1)) - others
-            room = int((USABLE * self.memory - others) / per_token) // 1024 * 1024
-            indexed = (2**31 - 1) // (work.heads.keys * work.heads.size) // 2  # In 32 bits.
-            pool = max(min(room, indexed, _DECODE_ROWS[0] * work.max_length), work.max_length)
+            without_pool = needs(Sizes(0, _DECODE_ROWS, prefill))
+            per_token = needs(Sizes(1, _DECODE_ROWS, prefill)) - without_pool
+            room = int((USABLE * self.memory - without_pool) / per_token) // 1024 * 1024
+            indexable = (2**31 - 1) // (work.heads.keys * work.heads.size) // 2  # In 32 bits.
+            pool = max(min(room, indexable, _DECODE_ROWS[0] * work.max_length), work.max_length)
         # Calls share prefixes and fall short of their limits, so a row takes a fraction of one.
         rows = next((n for n in _DECODE_ROWS if n * work.max_length <= 8 * pool), _DECODE_ROWS[-1])
         return Sizes(pool, tuple(sorted({max(rows // 16, 8), rows // 4, rows})), prefill)
@@ -181,11 +190,11 @@ class Backend:
         return None
 
     def grouped_product(self, work: Workload) -> GroupedProduct:
-        """The experts' kernel. The plain one pads each expert's rows, and copies its weights."""
+        """Returns the experts' product: the fused one if it passes its trial, or else plain."""
         if not (experts := work.arch.experts) or work.dtype != jnp.bfloat16:
             return grouped
         tensor = work.mesh.shape["tensor"]
-        shape = experts.width // (1 if experts.width % tensor else tensor), work.arch.width
+        shape = (experts.width // (1 if experts.width % tensor else tensor), work.arch.width)
         fused = self.experts_kernel()
         if not fused or (self.is_hopper and any(size % 64 for size in shape)):
             return grouped
@@ -193,10 +202,11 @@ class Backend:
         return fused if passes else grouped
 
     def stream(self, mesh: Mesh, beside_sampler: bool = False) -> Stream:
+        """Returns what runs the learner's packs. With `beside_sampler`, decoding goes on too."""
         return Stream(paced=beside_sampler)
 
     def after_freeing(self) -> None:
-        """Called once the sampler has given up its memory."""
+        """Does any tidying that the device needs once the sampler has given up its memory."""
 
     def _passes(self, what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
         return not self.present or _passes_once(what, name, trial, *arguments)
@@ -204,17 +214,18 @@ class Backend:
 
 def paged_fault(attention: PagedAttention, *case: Any) -> str:
     """Runs `sampler_fault` on one device's share, with undefined results marked."""
-    alone = replace(
+    on_one_device = replace(
         attention,
         mesh=replica_shape(one_device_mesh()),
         heads_axis=None,
         kernels=marking_undefined(attention.kernels),
     )
-    return sampler_fault(alone, *case)
+    return sampler_fault(on_one_device, *case)
 
 
 @cache
 def _passes_once(what: str, name: str, trial: Callable[..., str], *arguments: Any) -> bool:
+    """Runs a trial once in a process, and warns if it fails."""
     if fault := trial(*arguments):
         warnings.warn(f"{what} will be slower, as the {name} kernel {fault}", stacklevel=2)
     return not fault

@@ -1,4 +1,4 @@
-"""The backend of this process's devices."""
+"""Chooses the backend of this process's devices, and where compiled programs are kept."""
 
 import os
 import shutil
@@ -16,7 +16,11 @@ from jaxagents.support.progress import say
 
 
 def local_backend(name: str = "auto") -> Backend:
-    """`name` is the config's `backend`. An accelerator has only one path."""
+    """Returns the backend of this process's devices.
+
+    `name` is the config's `backend`. It matters only on a CPU, where `accelerator` asks for a
+    rehearsal of the accelerator's path.
+    """
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         _warn_of_an_idle_gpu()

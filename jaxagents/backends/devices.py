@@ -1,10 +1,13 @@
-"""The accelerators that `plan` and the benchmark know, by their makers' figures. No JAX."""
+"""Lists the accelerators that `plan` and `bench` know, by their makers' figures.
+
+The command line imports it at start-up, so it imports no JAX.
+"""
 
 from typing import NamedTuple
 
 
 class Chip(NamedTuple):
-    """An NVIDIA GPU's processor. A core is what NVIDIA calls a streaming multiprocessor."""
+    """Describes an NVIDIA GPU's processor. A core is a streaming multiprocessor."""
 
     capability: tuple[int, int]
     cores: int
@@ -17,33 +20,36 @@ class Chip(NamedTuple):
 
 
 class Device(NamedTuple):
-    """One accelerator."""
+    """Describes one accelerator."""
 
     kind: str
     """The name that JAX gives it."""
     gigabytes: float
     bandwidth: float
-    """Of its memory, in bytes a second."""
+    """The speed of its memory, in bytes a second."""
     flops: float
-    """Dense, in 16 bits."""
+    """Its operations a second in dense products of a 16-bit type."""
     chip: Chip | None = None
     """For a GPU, what the CUDA compiler needs to know of it."""
 
     @property
     def has_bfloat16(self) -> bool:
+        """Says whether it is a TPU, or a GPU from Ampere on."""
         return self.chip is None or self.chip.capability >= (8, 0)
 
     @property
     def is_hopper(self) -> bool:
+        """Says whether it is an H100 or H200."""
         return self.chip is not None and self.chip.capability[0] == 9
 
     @property
     def platform(self) -> str:
+        """Returns `gpu` or `tpu`."""
         return "tpu" if self.kind.startswith("TPU") else "gpu"
 
     @property
     def per_host(self) -> int:
-        """In the usual machines."""
+        """Returns how many of it one host usually has."""
         return 4 if self.platform == "tpu" else 8
 
 

@@ -1,4 +1,4 @@
-"""One device's memory, by arithmetic on shapes. Nothing is compiled or loaded."""
+"""Estimates one device's memory by arithmetic on shapes. Nothing is compiled or loaded."""
 
 import math
 from collections.abc import Collection
@@ -9,14 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxagents.backends.backend import Backend, Sizes, Workload
-from jaxagents.config.roles import (
-    CRITIC,
-    START,
-    TEACHER,
-    earlier_weights,
-    samples_from_start,
-    trained_weights,
-)
+from jaxagents.config import roles
 from jaxagents.learning.passes import PassSettings, trained_shapes
 from jaxagents.models.architecture import Architecture, LayerKind
 from jaxagents.models.decoder import Params, param_shapes
@@ -51,7 +44,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes of each thing, by when it is held."""
+    """Holds one device's bytes of each thing, by when the thing is held."""
 
     always: dict[str, float]
     rollout: dict[str, float]
@@ -59,13 +52,16 @@ class Memory:
 
     @property
     def at_peak(self) -> dict[str, float]:
+        """Returns what is held in the larger of the two phases, a rollout or an update."""
         return self.always | max(self.rollout, self.update, key=lambda phase: sum(phase.values()))
 
     @property
     def peak(self) -> float:
+        """Returns the most bytes that are held at once."""
         return sum(self.at_peak.values())
 
     def advice(self) -> str:
+        """Names the three largest things at the peak, and how to make each smaller."""
         largest = sorted(self.at_peak.items(), key=lambda item: -item[1])[:3]
         return "; ".join(
             f"{name} takes {size / GB:.1f} GB: {_ADVICE[name]}" for name, size in largest if size
@@ -73,77 +69,89 @@ class Memory:
 
 
 class Footprint:
-    """The bytes of one of a run's models, as functions of its sizes."""
+    """Estimates one device's bytes for one of a run's models, as functions of its sizes.
 
-    def __init__(
-        self, config: ConfigDict, key: str, work: Workload, lora: Lora | None, backend: Backend
-    ) -> None:
-        self._config, self._key, self._work, self._lora = config, key, work, lora
+    A bare 4 in the formulas is the bytes of a float32, and `_size` those of the compute type.
+    """
+
+    def __init__(self, work: Workload, backend: Backend, lora: Lora | None) -> None:
+        self._work = work
         self._backend = backend
-        self._plain_experts = backend.grouped_product(work) is grouped
-        arch, heads, tensor = work.arch, work.heads, work.mesh.shape["tensor"]
+        self._lora = lora
+        self._arch = arch = work.arch
+        self._tensor = work.mesh.shape["tensor"]
         self._size = np.dtype(work.dtype).itemsize
         self._whole = param_shapes(arch)
         self._trained = trained_shapes(PassSettings(arch, arch.vocab, lora=lora))
-        self._policies = len(trained_weights(config, key))
-        self._published = self._policies + len(earlier_weights(config, key))
-        self._q_width, self._kv_width = heads.queries * heads.size, heads.keys * heads.size
-        self._head_rows = arch.vocab // tensor
-        self._delta_heads = 0
-        if delta := arch.delta:
-            self._delta_heads = delta.key_heads // (tensor if delta_axis(delta, work.mesh) else 1)
-        self._recurrent = sum(kind.recurrent for kind in arch.kinds)
+        self._q_width = work.heads.queries * work.heads.size
+        self._kv_width = work.heads.keys * work.heads.size
+        self._delta_heads = arch.delta.key_heads if arch.delta else 0
+        if arch.delta and delta_axis(arch.delta, work.mesh):
+            self._delta_heads //= self._tensor
         self._products = sum(map(self._layer_products, arch.kinds)) // arch.layers
-        """The results of a layer's products, for one token."""
+        """How many numbers the products of an average layer give for one token."""
 
     def _layer_products(self, kind: LayerKind) -> int:
-        arch = self._work.arch
-        mlp = 0 if kind.sparse else 2 * arch.mlp_width // self._work.mesh.shape["tensor"]
-        mixer = (2 + arch.gated_attention) * self._q_width + 2 * self._kv_width
-        if kind.recurrent and (delta := arch.delta):
+        mlp = 0 if kind.sparse else 2 * self._arch.mlp_width // self._tensor
+        mixer = (3 if self._arch.gated_attention else 2) * self._q_width + 2 * self._kv_width
+        if kind.recurrent and (delta := self._arch.delta):
             mixer = self._delta_heads * (delta.channels + delta.sharing * delta.value_size)
-        return 3 * arch.width + mixer + mlp
+        return 3 * self._arch.width + mixer + mlp
 
     def _count(self, shapes: Params, fsdp: bool = True, arch: Architecture | None = None) -> int:
-        layout = param_shardings(shapes, arch or self._work.arch, self._work.mesh, fsdp)
+        """Returns how many of these weights one device holds."""
+        layout = param_shardings(shapes, arch or self._arch, self._work.mesh, fsdp)
         pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(layout), strict=True)
         return sum(math.prod(sharding.shard_shape(leaf.shape)) for leaf, sharding in pairs)
 
-    def training(self, needs: Collection, teacher: Architecture | None) -> dict[str, float]:
-        states = self._policies + (CRITIC in needs and not self._key)
-        own_teacher = TEACHER in needs and self._config.teacher.source == START
-        fixed = self._count(self._whole) * bool(
-            states and (self._lora or START in needs or own_teacher)
-        )
+    def training(
+        self, config: ConfigDict, key: str, needs: Collection | None, teacher: Architecture | None
+    ) -> dict[str, int]:
+        """Returns what the learner always holds of the model `key`, for a method's `needs`.
+
+        Trained weights take 12 bytes each, with the optimizer's two moments. The fixed models are
+        the starting weights, as a reference, a teacher or an adapter's base, and another `teacher`.
+        """
+        if needs is None:  # The model only samples.
+            return {}
+        policies = len(roles.trained_weights(config, key))
+        states = policies + (1 if roles.CRITIC in needs and not key else 0)
+        teaches_itself = roles.TEACHER in needs and config.teacher.source == roles.START
+        keeps_start = states and (self._lora or roles.START in needs or teaches_itself)
+        fixed = self._count(self._whole) if keeps_start else 0
         fixed += self._count(param_shapes(teacher), arch=teacher) if teacher else 0
-        older = self._published * (self._config.rollout.lag + 1) - self._policies
-        return {
-            "trained_state": 12 * self._count(self._trained) * states,
-            "fixed_models": self._size * fixed,
-        } | ({"older_weights": self._size * self._count(self._trained) * older} if older else {})
+        trained = self._count(self._trained)
+        held = {"trained_state": 12 * trained * states, "fixed_models": self._size * fixed}
+        published = policies + len(roles.snapshot_sources(config, key))
+        if older := published * (config.rollout.lag + 1) - policies:
+            held["older_weights"] = self._size * trained * older
+        return held
 
-    def frozen_sampler(self) -> int:
-        needed = samples_from_start(self._config, self._key)
-        return self._size * self._count(self._whole, fsdp=False) * needed
+    def frozen_sampler(self, config: ConfigDict, key: str) -> dict[str, int]:
+        """Returns what the sampler always holds: the starting weights, if it samples from them."""
+        copies = 1 if roles.samples_from_start(config, key) else 0
+        return {"frozen_sampler": self._size * self._count(self._whole, fsdp=False) * copies}
 
-    def rollout(self, sizes: Sizes) -> dict[str, float]:
-        arch, tokens = self._work.arch, max(sizes.prefill_tokens)
+    def rollout(self, sizes: Sizes, published: int) -> dict[str, float]:
+        """Returns what one rollout holds, which has so many `published` sets of weights."""
+        tokens, rows = max(sizes.prefill_tokens), max(sizes.decode_rows)
         prefill = 2 * self._size * self._products * tokens + self._blocks(tokens) // 2
-        logits = 3 * 4 * self._head_rows * max(sizes.decode_rows)
+        decoding = 3 * 4 * (self._arch.vocab // self._tensor) * rows
         if isinstance(self._backend.pool_attention(self._work), PortableAttention):
             prefill += self._portable_prefill(tokens)
-            logits += self._portable_decoding(max(sizes.decode_rows))
-        keys = 2 * (arch.layers - self._recurrent) * self._kv_width
+            decoding += self._portable_decoding(rows)
+        recurrent = sum(kind.recurrent for kind in self._arch.kinds)
+        kv_per_token = 2 * (self._arch.layers - recurrent) * self._kv_width
         held: dict[str, float] = {
-            "sampler": self._size * self._count(self._trained, fsdp=False) * self._published,
-            "kv_pool": self._size * keys * sizes.pool_tokens,
-            "sampling": max(prefill, logits),
+            "sampler": self._size * self._count(self._trained, fsdp=False) * published,
+            "kv_pool": self._size * kv_per_token * sizes.pool_tokens,
+            "sampling": max(prefill, decoding),
         }
-        if delta := arch.delta:
+        if delta := self._arch.delta:
             state = 4 * delta.sharing * delta.key_size * delta.value_size
             state += self._size * (delta.taps - 1) * delta.channels
-            slots = state_slots(sizes.pool_tokens, self._work.max_length, max(sizes.decode_rows))
-            held["state_pool"] = slots * self._recurrent * self._delta_heads * state
+            slots = state_slots(sizes.pool_tokens, self._work.max_length, rows)
+            held["state_pool"] = slots * recurrent * self._delta_heads * state
         return held
 
     def _portable_prefill(self, tokens: int) -> int:
@@ -159,40 +167,42 @@ class Footprint:
         return rows * self._work.max_length * (8 * self._work.heads.queries + of_pages + copies)
 
     def update(self, tokens: int, remat: str) -> dict[str, float]:
-        arch, size, products = self._work.arch, self._size, self._products
-        kept = {"full": arch.width, "light": products, "none": 2 * products}[remat]
+        """Returns what the update of a pack of so many `tokens` holds."""
+        arch = self._arch
+        kept = {"full": arch.width, "light": self._products, "none": 2 * self._products}[remat]
         one_layer = self._count({"layers": self._whole["layers"]}, fsdp=False) // arch.layers
-        # The head is gathered, and has a gradient for a chunk and one for the device.
-        copies = size if self._lora else 2 * size + 4 * (data_devices(self._work.mesh) > 1)
+        activations = tokens * (arch.layers * kept + 2 * self._products) + 2 * one_layer
+        blocks = self._blocks(tokens) * (arch.layers if remat == "none" else 1)
+        head = self._size  # The bytes for each weight of the head, which is gathered.
+        if not self._lora:  # It has a gradient for a chunk, and one for the device.
+            head += self._size + (4 if data_devices(self._work.mesh) > 1 else 0)
         if self._backend.is_before_ampere:
-            copies += 4  # The backward product widens it first, which newer GPUs fuse.
+            head += 4  # The backward product widens it first, which newer GPUs fuse.
+        logits = 3 * 4 * min(tokens, self._backend.logit_rows)
         return {
             "gradient": 4 * self._count(self._trained),
-            "activations": size * (tokens * (arch.layers * kept + 2 * products) + 2 * one_layer)
-            + self._blocks(tokens) * (arch.layers if remat == "none" else 1),
+            "activations": self._size * activations + blocks,
             "attention": self._attention(tokens),
-            "logits": self._head_rows
-            * (3 * 4 * min(tokens, self._backend.logit_rows) + arch.width * copies),
+            "logits": (arch.vocab // self._tensor) * (logits + arch.width * head),
         }
 
     def _blocks(self, tokens: int) -> int:
-        """What one layer's experts or Gated DeltaNet take in a backward pass."""
-        arch, total = self._work.arch, 0
-        if experts := arch.experts:
-            width = experts.width // self._work.mesh.shape["tensor"]
-            total += self._size * tokens * experts.chosen * (4 * arch.width + 4 * width)
-            if self._plain_experts or not self._lora:
-                total = 2 * total + self._size * 6 * experts.total * width * arch.width
-        if delta := arch.delta:
+        """Returns the bytes that one layer's experts or Gated DeltaNet take in a backward pass."""
+        total = 0
+        if experts := self._arch.experts:
+            width = experts.width // self._tensor
+            total += self._size * tokens * experts.chosen * (4 * self._arch.width + 4 * width)
+            # The plain product pads rows and copies weights, and the weights' gradient uses it.
+            if self._backend.grouped_product(self._work) is grouped or not self._lora:
+                total = 2 * total + self._size * 6 * experts.total * width * self._arch.width
+        if delta := self._arch.delta:
             state = delta.key_size * delta.value_size // CHUNK
-            own = (
-                delta.sharing * (5 * delta.value_size + 4 * CHUNK + 3 * state) + 2 * delta.channels
-            )
-            total += 6 * tokens * self._delta_heads * own
+            of_values = delta.sharing * (5 * delta.value_size + 4 * CHUNK + 3 * state)
+            total += 6 * tokens * self._delta_heads * (of_values + 2 * delta.channels)
         return total
 
     def _attention(self, tokens: int) -> int:
-        """Returns the bytes of one turn of windows, with a kernel's workspace or plain scores."""
+        """Returns the bytes of one group of windows, with a kernel's workspace or plain scores."""
         attention = self._backend.tree_attention(self._work)
         if not isinstance(attention, WindowedAttention):
             return 0
@@ -203,7 +213,10 @@ class Footprint:
         return windows + self.kernel_workspace(tokens)
 
     def kernel_workspace(self, tokens: int) -> int:
-        """cuDNN keeps the queries' gradient in float32, and the keys' for each query head."""
+        """Returns the bytes that the fused kernel's backward pass asks for.
+
+        cuDNN keeps the queries' gradient in float32, and the keys' for each query head.
+        """
         attention = self._backend.tree_attention(self._work)
         if not isinstance(attention, WindowedAttention) or attention.is_portable:
             return 0
@@ -212,6 +225,7 @@ class Footprint:
 
 
 def refuse_above(memory: Memory, limit: int) -> None:
+    """Warns of a run that needs over `limit` bytes, and refuses one that is far over it."""
     if memory.peak > limit:
         message = (
             f"The run needs about {memory.peak / GB:.1f} GB on each device, and JAX may use "

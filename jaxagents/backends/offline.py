@@ -1,4 +1,4 @@
-"""GPUs that can be compiled for on a machine that has none. Nothing can run on them."""
+"""Makes JAX devices for GPUs that this machine lacks. Programs compile for them, but cannot run."""
 
 from importlib.util import find_spec
 from typing import Any

@@ -1,4 +1,4 @@
-"""A model's shape on a mesh of devices: its sizes, its memory and the settings of its programs."""
+"""Works out a model's sizes, its memory and the settings of its programs, on some devices."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,18 @@ from ml_collections import ConfigDict
 
 from jaxagents.backends.backend import USABLE, Backend, Sizes, Workload
 from jaxagents.backends.memory import Footprint, Memory
-from jaxagents.config.defaults import AUTO
-from jaxagents.config.roles import CRITIC, all_roles, earlier_weights, roles_on, trained_weights
+from jaxagents.config.keys import AUTO
+from jaxagents.config.roles import (
+    CRITIC,
+    MAIN_MODEL,
+    all_roles,
+    roles_on,
+    snapshot_sources,
+    trained_weights,
+)
 from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.objectives import Objective
+from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
@@ -32,13 +40,22 @@ _AMPLE_PACK = 8192
 
 
 class Placement:
-    """It needs no weights, tokenizer or real device, so that a run can be planned anywhere.
+    """Fits one of a config's models to a mesh, and resolves the config's `auto` values for it.
+
+    It needs no weights, tokenizer or real device, so that a run can be planned anywhere.
 
     Args:
+        config: The run's config.
+        arch: The model's architecture.
+        mesh: The devices that learn.
+        backend: The kind of those devices.
         needs: `Method.needs`, or None if the model only samples.
         index: Gives the bytes of a dense index on one device, or None if they are unknown. It is
             called only once a size is needed, by when the corpus may have been counted.
-        key: Which of the config's models it is. None for a teacher.
+        sampler_mesh: The devices that sample, if those are others.
+        key: Which of the config's models it is: "" for `model.name`, and None for a teacher.
+        teacher: The architecture of a teacher that is held beside it.
+        peers: A list that all the models on these devices are given. Each adds itself to it.
     """
 
     def __init__(
@@ -50,7 +67,9 @@ class Placement:
         needs: Collection | None = None,
         index: Callable[[], int | None] = lambda: 0,
         sampler_mesh: Mesh | None = None,
-        key: str | None = "",
+        key: str | None = MAIN_MODEL,
+        teacher: Architecture | None = None,
+        peers: list["Placement"] | None = None,
     ) -> None:
         self.sampler_mesh = sampler_mesh or mesh
         self.lag = 0 if needs is None else config.rollout.lag
@@ -59,26 +78,34 @@ class Placement:
                 "With rollout.lag and a mesh.tensor above 1, set mesh.sampler_devices. On shared "
                 "devices, the sampler's collectives and the learner's could wait for each other."
             )
-        self.config, self.mesh, self.backend = config, mesh, backend
-        self._needs, self._index, self.key = needs, cache(index), key or ""
-        self.peers: Sequence[Placement] = (self,)
-        """All the models on these devices."""
-        self.teacher: Architecture | None = None
+        self.config = config
+        self.mesh = mesh
+        self.backend = backend
+        self.key = key or ""
+        self._needs = needs
+        self._index = cache(index)
+        self.teacher = teacher
+        self.peers = [] if peers is None else peers
+        self.peers.append(self)
         self.trained = trained_weights(config, self.key)
-        self.published = [*self.trained, *earlier_weights(config, self.key)]
+        """The names of this model's weights that the run trains."""
+        self.published = [*self.trained, *snapshot_sources(config, self.key)]
         """The weights that the sampler gets anew at each step."""
-        rank, targets = config.lora.rank, tuple(dict.fromkeys(config.lora.targets))
-        self.lora = Lora(rank, targets) if rank else None
+        rank = config.lora.rank
+        self.lora = Lora(rank, tuple(dict.fromkeys(config.lora.targets))) if rank else None
         self.arch = replace(arch, adapter_scale=config.lora.alpha / rank) if rank else arch
         self.dtype = _compute_type(config.model.dtype, arch, backend)
-        self.start_dtype = jnp.dtype("float32")
-        if self.lora or (key and not self.trained):  # Its weights never change.
-            self.start_dtype = self.dtype
-        self._roles = [] if key is None else roles_on(config, key)
+        is_frozen = self.lora or (key and not self.trained)
+        self.start_dtype = self.dtype if is_frozen else jnp.dtype("float32")
+        """The type that the whole model's weights are loaded in."""
+        roles = [] if key is None else roles_on(config, key)
         # A teacher and the critic read the calls of every model.
         reads_all = key is None or (not key and CRITIC in (needs or ()))
-        read = self._roles + [role for role in all_roles(config) if reads_all and role.trained]
+        read = roles + [role for role in all_roles(config) if reads_all and role.trained]
         self.max_length = max((r.max_prompt_tokens + r.max_tokens for r in read), default=2)
+        """The longest prompt plus reply that it must read."""
+        self.demand = sum(r.max_prompt_tokens + r.max_tokens for r in roles) or self.max_length
+        """The tokens of one longest call of each of its roles."""
         if self.max_length > arch.max_positions:
             raise UserError(
                 f"A role's max_prompt_tokens and max_tokens come to {self.max_length}, "
@@ -89,29 +116,35 @@ class Placement:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return Footprint(self.config, self.key, self._work, self.lora, self.backend)
+        """Returns the formulas for this model's memory."""
+        return Footprint(self._work, self.backend, self.lora)
 
     def _memory(self, sizes: Sequence[Sizes], update: dict[str, float]) -> Memory:
-        """Each rollout in flight has its own weights and pool. All but one outlast an update."""
-        needs, peers = self._needs, self.peers
-        learner = _sum(p.footprint.training(needs, p.teacher) for p in peers if needs is not None)
-        sampler = _sum({"frozen_sampler": peer.footprint.frozen_sampler()} for peer in peers)
+        """Returns the memory of all the models, from each one's sampler sizes and one `update`.
+
+        Each rollout in flight has its own weights and pool. All but one outlast an update.
+        """
+        peers = self.peers
+        learner = _sum(p.footprint.training(p.config, p.key, self._needs, p.teacher) for p in peers)
+        sampler = _sum(peer.footprint.frozen_sampler(peer.config, peer.key) for peer in peers)
         index: dict[str, float] = {"index": self._index() or 0}
-        each = [peer.footprint.rollout(own) for peer, own in zip(peers, sizes, strict=True)]
-        one = _sum(each) | {"sampling": max(own["sampling"] for own in each)}
-        rollout = {name: (self.lag + 1) * size for name, size in one.items()}
+        pairs = zip(peers, sizes, strict=True)
+        by_model = [peer.footprint.rollout(size, len(peer.published)) for peer, size in pairs]
+        # The models' programs run one at a time, so only the largest temporaries count.
+        one_rollout = _sum(by_model) | {"sampling": max(held["sampling"] for held in by_model)}
+        rollout = {name: (self.lag + 1) * size for name, size in one_rollout.items()}
         if self.config.mesh.sampler_devices:
             return Memory(index, sampler | rollout, learner | update)
-        in_flight = {name: self.lag * size for name, size in one.items() if self.lag}
-        return Memory(learner | sampler | index, rollout, update | in_flight)
+        in_flight = {name: self.lag * size for name, size in one_rollout.items()}
+        return Memory(learner | sampler | index, rollout, update | (in_flight if self.lag else {}))
 
     def _needed(self, memory: Memory, phase: dict[str, float]) -> float:
-        """An index of unknown size is left all the room that it may take."""
+        """Returns the bytes in a phase. An index of unknown size is left all that it may take."""
         unknown = int(SHARE_OF_MEMORY * self.backend.memory) if self._index() is None else 0
         return sum(memory.always.values()) + unknown + sum(phase.values())
 
     def memory(self) -> Memory:
-        """Of all the models, which update one at a time."""
+        """Returns one device's memory with all the models, which update one at a time."""
         updates = [p.footprint.update(max(p.pack_tokens), p.remat) for p in self.peers if p.trained]
         largest = max(updates, key=lambda update: sum(update.values()), default={})
         return self._memory([peer.sampler_sizes for peer in self.peers], largest)
@@ -124,9 +157,9 @@ class Placement:
 
     @cached_property
     def remat(self) -> str:
-        """The config's, or else `light` if that leaves room for an ample pack, and else `full`."""
-        if (given := self.config.model.remat) != AUTO:
-            return given
+        """Returns the config's remat. For `auto` it is `light` if an ample pack fits, or `full`."""
+        if self.config.model.remat != AUTO:
+            return self.config.model.remat
         if not self.backend.memory:
             return "light"
         tokens = max(self._packs_with("full"))
@@ -137,49 +170,43 @@ class Placement:
 
     @cached_property
     def pack_tokens(self) -> tuple[int, ...]:
-        """The config's or the device's, and as many larger ones as the longest call needs."""
+        """Returns the config's or the device's pack sizes, with more if a call is longer."""
         return self._packs_with(self.remat)
 
     def _packs_with(self, remat: str) -> tuple[int, ...]:
-        given = self.config.learner.pack_tokens
-        if given == AUTO:
-            given = self.backend.pack_tokens(self._work, partial(self._update_needs, remat))
-        sizes = list(given)
+        sizes = self.config.learner.pack_tokens
+        if sizes == AUTO:
+            sizes = self.backend.pack_tokens(self._work, partial(self._update_needs, remat))
         while max(sizes) < self.max_length:
-            sizes.append(round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
+            sizes = (*sizes, round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
         return tuple(sizes)
 
     @cached_property
     def sampler_sizes(self) -> Sizes:
-        given: dict[str, Any] = {
+        """Returns the sizes that the config sets, and the backend's choice for the others."""
+        configured: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
             for key in Sizes._fields
             if (value := self.config.sampler[key]) != AUTO
         }
 
         def needs(sizes: Sizes) -> float:
-            """The others' pools grow with this one's, each in proportion to its demand."""
-            pools: Any = (sizes.pool_tokens * peer._demand / self._demand for peer in self.peers)
-            memory = self._memory(
-                [sizes._replace(pool_tokens=n)._replace(**given) for n in pools], {}
-            )
+            """Returns a rollout's bytes. Each model's pool is in proportion to its demand."""
+            pools: Any = (sizes.pool_tokens * peer.demand / self.demand for peer in self.peers)
+            by_model = [sizes._replace(pool_tokens=pool)._replace(**configured) for pool in pools]
+            memory = self._memory(by_model, update={})
             return self._needed(memory, memory.rollout)
 
-        pool = given.get("pool_tokens")
-        return self.backend.sampler_sizes(self._work, needs, pool)._replace(**given)
+        pool = configured.get("pool_tokens")
+        return self.backend.sampler_sizes(self._work, needs, pool)._replace(**configured)
 
     def sizes(self) -> dict[str, Any]:
         """Returns the sampler's sizes and, for a model that is trained, the update's."""
         update = {"pack_tokens": self.pack_tokens, "remat": self.remat} if self.trained else {}
         return self.sampler_sizes._asdict() | update
 
-    @property
-    def _demand(self) -> int:
-        """The tokens of one longest call of each of its roles."""
-        return sum(r.max_prompt_tokens + r.max_tokens for r in self._roles) or self.max_length
-
     def cramped(self) -> str:
-        """What to do if the memory leaves so small a pool that few calls decode together."""
+        """Returns advice if the memory leaves a pool too small for many calls, and else ""."""
         chosen = self.config.sampler.pool_tokens != AUTO or not self.backend.memory
         if chosen or all(p.sampler_sizes.pool_tokens >= 4 * p.max_length for p in self.peers):
             return ""
@@ -189,10 +216,11 @@ class Placement:
         )
 
     def fused_attention(self) -> dict[str, bool]:
-        """Where a fused kernel is in use. On a device, that follows a trial of the kernel."""
+        """Says whether the `sampler` and the `update` call a fused kernel, after its trial."""
         return self.backend.fused_attention(self._work)
 
     def sampler_settings(self, vocab: int, stop_ids: tuple[int, ...]) -> SamplerSettings:
+        """Returns the sampler's settings, for a tokenizer of `vocab` tokens."""
         return SamplerSettings(
             self.arch,
             vocab,
@@ -210,15 +238,24 @@ class Placement:
 
     @property
     def importance_cap(self) -> float:
-        """In 16 bits, or with a lag, the sampler's distribution is not quite the trainer's."""
-        if (given := self.config.loss.importance_cap) != AUTO:
-            return given
+        """Returns the config's cap on importance weights, or else 2 where one is needed and 0.
+
+        In 16 bits, or with a lag, the sampler's distribution is not quite the trainer's.
+        """
+        if self.config.loss.importance_cap != AUTO:
+            return self.config.loss.importance_cap
         return _IMPORTANCE_CAP if self.dtype != jnp.float32 or self.config.rollout.lag else 0.0
 
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        """Returns the config's optimizer. Only a run that trains may import its rule."""
+        return Optimizer() if self._needs is None else Optimizer.of(self.config.optimizer)
+
     def pass_settings(self, vocab: int) -> PassSettings:
+        """Returns the settings of the learner's passes, for a tokenizer of `vocab` tokens."""
         config = self.config
         # Only a run that trains may import the rule, which another's run folder could name.
-        objective = Objective() if self._needs is None else Objective.of(config.loss)
+        rule = Objective() if self._needs is None else Objective.of(config.loss)
         return PassSettings(
             self.arch,
             vocab,
@@ -226,16 +263,14 @@ class Placement:
             self.remat,
             self.backend.tree_attention(self._work),
             self.backend.logit_rows,
-            LossSettings(
-                objective, config.loss.kl_estimator, self.importance_cap, config.critic.clip
-            ),
+            LossSettings(rule, config.loss.kl_estimator, self.importance_cap, config.critic.clip),
             self.lora,
             self.backend.grouped_product(self._work),
             config.model.replay_routing,
         )
 
     def layout(self, dtype: Any) -> Params:
-        """The shape, type and sharding of the whole model's weights."""
+        """Returns the shapes and shardings of the whole model's weights in `dtype`."""
         shapes = param_shapes(self.arch)
         return jax.tree.map(
             lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to),
@@ -244,12 +279,12 @@ class Placement:
         )
 
 
-def _compute_type(given: str, arch: Architecture, backend: Backend) -> Any:
-    if given == "float16" and not arch.fits_float16:
+def _compute_type(name: str, arch: Architecture, backend: Backend) -> Any:
+    if name == "float16" and not arch.fits_float16:
         raise UserError(
             "This family overflows in float16. Set model.dtype to auto, bfloat16 or float32."
         )
-    return jnp.dtype(backend.usual_dtype(arch) if given == AUTO else given)
+    return jnp.dtype(backend.usual_dtype(arch) if name == AUTO else name)
 
 
 def _sum(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:

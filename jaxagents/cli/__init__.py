@@ -13,6 +13,7 @@ _OVERRIDE = "--config."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. A mistake is printed with no traceback."""
     parser = argparse.ArgumentParser(
         prog="jaxagents", description="Train teams of LLM agents with reinforcement learning."
     )

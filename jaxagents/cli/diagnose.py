@@ -1,4 +1,4 @@
-"""`diagnose`."""
+"""Defines the command `diagnose`, which says which roles are learning."""
 
 import argparse
 from contextlib import suppress
@@ -10,6 +10,7 @@ from jaxagents.types.errors import UserError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds `diagnose` to the command line."""
     summary = "Say which roles decide the outcome, could do better, and have learned."
     parser = commands.add_parser("diagnose", help=summary, description=summary, epilog=OVERRIDES)
     parser.add_argument("source", metavar="DIR", help="a run, or an untrained recipe")
@@ -22,17 +23,17 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _diagnose(args: argparse.Namespace) -> None:
+    from jaxagents.api import diagnose
     from jaxagents.runs.diagnosis import FILE, as_table, caption
     from jaxagents.runs.report.page import report_file, write_report
     from jaxagents.support.progress import print_json, say, show_table
-    from jaxagents.training.diagnosis import diagnose
 
     options = {name: vars(args)[name] for name in ("data", "step", "tasks", "replies", "trust")}
-    found = diagnose(args.source, parse_flags(args.overrides), **options)
-    print_json(found)
-    say(caption(found))
-    show_table(as_table(found))
-    for warning in found["warnings"]:
+    diagnosis = diagnose(args.source, parse_flags(args.overrides), **options)
+    print_json(diagnosis)
+    say(caption(diagnosis))
+    show_table(as_table(diagnosis))
+    for warning in diagnosis["warnings"]:
         say(f"Warning: {warning}")
     if ((folder := Path(args.source)) / FILE).exists():
         with suppress(OSError, UserError):  # The folder may be another's.

@@ -7,6 +7,7 @@ from jaxagents.cli import main
 
 
 def launch() -> int:
+    """Runs the command line, first restarting with a tuned allocator where that helps."""
     if sys.argv[1:2] in (["train"], ["eval"], ["bench"], ["check"]):
         restart_with_tuned_allocator()
     return main()

@@ -6,10 +6,10 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 
+from jaxagents.inference.serving import TEAM
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, Desk
 from jaxagents.support.secrets import masked
-from jaxagents.training.serving import TEAM
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reply, ToolCall
 
@@ -24,9 +24,11 @@ class MaskedDesk:
     desk: Desk
 
     def models(self) -> Sequence[str]:
+        """Returns the names that a request may ask for."""
         return self.desk.models()
 
     async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
+        """Returns the other desk's answer, masked."""
         try:
             answer = await self.desk.answer(request, caller)
         except HTTPException as error:

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Implements `plan`, which works out a recipe's sizes and memory on devices that need not exist."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ _USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the command to the parser."""
     summary = "Work out a recipe's sizes and memory on each device, without loading its model."
     parser = commands.add_parser("plan", help=summary, description=summary)
     parser.add_argument("recipe")
@@ -36,28 +37,29 @@ def _plan(args: argparse.Namespace) -> None:
 
     placements = _placements(args)
     placement, *others = placements.values()
-    memory, device = placement.memory(), DEVICES[args.device]
+    memory = placement.memory()
+    device = DEVICES[args.device]
     most = device.gigabytes * (_MOST_OF_A_GPU if device.platform == "gpu" else 1)
 
     def verdict(peak_gb: float) -> dict[str, Any]:
+        """Says whether a peak fits the device, and what to change if it does not, or barely."""
         advice = memory.advice() if peak_gb > most else placement.cramped()
         if most >= peak_gb > _gigabytes(placement.backend.memory):
             advice = f"Set {_FRACTION}={_MOST_OF_A_GPU}"
         return {"fits": peak_gb <= most, "advice": advice}
 
-    phases = vars(memory).items()
-    result = {
-        "mesh": dict(placement.mesh.shape),
-        "dtype": str(placement.dtype),
-        "sizes": placement.sizes(),
-        **({"models": {name: own.sizes() for name, own in placements.items()}} if others else {}),
-        **{when: {k: _gigabytes(v) for k, v in parts.items()} for when, parts in phases},
-        "peak_gb": _gigabytes(memory.peak),
-        "device_gb": device.gigabytes,
-    }
+    result: dict[str, Any] = {"mesh": dict(placement.mesh.shape), "dtype": str(placement.dtype)}
+    result["sizes"] = placement.sizes()
+    if others:
+        result["models"] = {name: model.sizes() for name, model in placements.items()}
+    for phase, parts in vars(memory).items():
+        result[phase] = {name: _gigabytes(size) for name, size in parts.items()}
+    result |= {"peak_gb": _gigabytes(memory.peak), "device_gb": device.gigabytes}
     print(json.dumps(result | verdict(memory.peak / 2**30)), flush=True)
-    for name, own in placements.items() if args.compile else ():
-        for figures in compiled_figures(own):
+    if not args.compile:
+        return
+    for name, model in placements.items():
+        for figures in compiled_figures(model):
             print(json.dumps(figures | {"model": name} | verdict(figures["peak_gb"])), flush=True)
 
 
@@ -66,9 +68,13 @@ def _gigabytes(size: float) -> float:
 
 
 def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
-    """By the model's name."""
+    """Returns the placement of each of the recipe's models by its name, the main one first."""
     import jax
 
+    from jaxagents.assembly.corpora import index_bytes
+    from jaxagents.assembly.method import Method
+    from jaxagents.assembly.models import architecture_of
+    from jaxagents.assembly.teacher import teacher_architecture
     from jaxagents.backends.backend import Backend
     from jaxagents.backends.offline import absent_devices
     from jaxagents.backends.placement import Placement
@@ -76,25 +82,19 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
     from jaxagents.config.roles import model_names
     from jaxagents.models.sharding import AXES, make_meshes, mesh_shapes
     from jaxagents.support.progress import say
-    from jaxagents.training.corpora import index_bytes
-    from jaxagents.training.method import Method
-    from jaxagents.training.model import architecture_of
-    from jaxagents.training.teacher import teacher_architecture
 
     if args.devices < 1 or (args.passages is not None and args.passages < 1):
         raise UserError("--devices and --passages must be at least 1.")
-    config, device = build_config(args.recipe, parse_flags(args.overrides)), DEVICES[args.device]
+    config = build_config(args.recipe, parse_flags(args.overrides))
+    device = DEVICES[args.device]
     jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and may fail.
-    meshes: Any = [
-        jax.sharding.AbstractMesh(shape, AXES) for shape in mesh_shapes(args.devices, **config.mesh)
-    ]
+    shapes = mesh_shapes(args.devices, **config.mesh)
+    meshes: Any = [jax.sharding.AbstractMesh(shape, AXES) for shape in shapes]
     if args.compile:
         meshes = make_meshes(**config.mesh, devices=absent_devices(args.device, args.devices))
     mesh, sampler_mesh = meshes
-    share = (
-        float(os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU)) if device.platform == "gpu" else 1
-    )
-    limit = int(share * device.gigabytes * 2**30)
+    share = os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU) if device.platform == "gpu" else 1
+    limit = int(float(share) * device.gigabytes * 2**30)
     local = min(args.devices, device.per_host)
     if local % mesh.shape["tensor"]:
         say(f"Warning: mesh.tensor must divide a host's devices, which are usually {local}.")
@@ -105,14 +105,20 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
         device.platform, limit, device.has_bfloat16, present=False, is_hopper=device.is_hopper
     )
     needs = Method(config).needs
-    placements = {
-        name: Placement(
-            config, architecture_of(name), mesh, backend, needs, lambda: index, sampler_mesh, key
+    teacher = teacher_architecture(config, needs)
+    peers: list[Placement] = []
+    for key, name in model_names(config).items():
+        arch, held_teacher = architecture_of(name), None if key else teacher
+        Placement(
+            config,
+            arch,
+            mesh,
+            backend,
+            needs,
+            lambda: index,
+            sampler_mesh,
+            key,
+            held_teacher,
+            peers,
         )
-        for key, name in model_names(config).items()
-    }
-    for placement in placements.values():
-        placement.peers = list(placements.values())
-    main = placements[config.model.name]
-    main.teacher = teacher_architecture(config, needs, main.arch)
-    return placements
+    return dict(zip(model_names(config).values(), peers, strict=True))

@@ -64,7 +64,8 @@ def _fetched(location: str) -> Any:
 def _compare(args: argparse.Namespace) -> None:
     from jaxagents.cli.studies.runner import Arm, grid, run_all
     from jaxagents.cli.studies.shipped import STUDIES
-    from jaxagents.runs import comparison
+    from jaxagents.runs.comparison import tables
+    from jaxagents.runs.comparison.arms import compare
     from jaxagents.runs.report.page import report_file, write_comparison
     from jaxagents.support.progress import print_json, say, show_table
 
@@ -79,14 +80,14 @@ def _compare(args: argparse.Namespace) -> None:
     base_arms = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
     seeds = list(dict.fromkeys(args.seeds))
     arms = run_all(grid(base_arms, varied), seeds, workdir, args.overrides, args.jobs)
-    rows = comparison.compare(arms)
+    rows = compare(arms)
     for row in rows:
         print_json(row)
     page = report_file(workdir)
     write_comparison(arms, page)
-    show_table(comparison.runs_as_table(rows))
-    show_table(comparison.as_table(rows))
-    say(comparison.caption(rows))
-    for sentence in (*comparison.notes_on(rows), *comparison.verdicts_of(rows)):
+    show_table(tables.runs_as_table(rows))
+    show_table(tables.as_table(rows))
+    say(tables.caption(rows))
+    for sentence in (*tables.notes_on(rows), *tables.verdicts_of(rows)):
         say(sentence)
     say(f"Report: {page}")

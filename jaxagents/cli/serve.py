@@ -1,4 +1,4 @@
-"""`serve`."""
+"""Defines the command `serve`, which offers a trained team over HTTP."""
 
 import argparse
 import ipaddress
@@ -15,6 +15,7 @@ _KEY = "JAXAGENTS_API_KEY"
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds `serve` to the command line."""
     summary = "Offer a run's team and roles over OpenAI's chat completions."
     parser = commands.add_parser("serve", help=summary, description=summary)
     parser.add_argument("run_folder", metavar="DIR")
@@ -26,17 +27,18 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    from jaxagents.api import load
     from jaxagents.cli.masked_desk import MaskedDesk
+    from jaxagents.inference.serving import Service
     from jaxagents.rollout.gateway.server import chat_app
     from jaxagents.support.serving import http_server, listen
-    from jaxagents.training.trained import load
 
     key = os.environ.get(_KEY, "").strip()
     if not (key or _is_loopback(args.host)):
         raise UserError(f"To listen on {args.host}, set {_KEY} to the key that callers must give.")
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step, trust=args.trust)
     listener, url = listen(args.host, args.port)
-    service = team._service()
+    service = Service(team)
     desk = MaskedDesk(service)
 
     def desk_of(given: str) -> Any:

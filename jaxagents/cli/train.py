@@ -1,4 +1,4 @@
-"""`train`."""
+"""Defines the command `train`, on one host or on several."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from jaxagents.types.errors import UserError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds `train` to the command line."""
     summary = "Train a team, or resume its run."
     train = commands.add_parser("train", help=summary, description=summary, epilog=OVERRIDES)
     train.add_argument("recipe", help="a name such as mhgpo:demo, or a path to a recipe")
@@ -32,7 +33,7 @@ def _train(args: argparse.Namespace) -> None:
     overrides = parse_flags(args.overrides)
     build_config(args.recipe, overrides)  # Before the slow import, so that a typo shows at once.
     with _as_one_host() if args.distributed else nullcontext():
-        from jaxagents.training.stages import train
+        from jaxagents.api import train
 
         team = train(
             args.recipe, args.workdir, overrides, trust=args.trust, start_from=args.start_from
@@ -42,6 +43,7 @@ def _train(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _as_one_host() -> Iterator[None]:
+    """Joins the job of several hosts, and stops all of them if this one fails."""
     from jaxagents.distributed import hosts
     from jaxagents.support import progress
 

@@ -1,4 +1,4 @@
-"""`eval`, `ask` and `export`."""
+"""Defines the commands that use a trained team: `eval`, `ask` and `export`."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from jaxagents.support.files import local_path, write_lines
 from jaxagents.types.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxagents.training.trained import TrainedTeam
+    from jaxagents.inference.trained import TrainedTeam
     from jaxagents.types.tree import Tree
 
 OVERRIDES = "Any config key can be set with --config.KEY=VALUE."
@@ -19,10 +19,12 @@ _FIELDS = {
     "--items": {"dataset", "id", "question", "answers", "predictions", "measures"},
     "--episodes": {"dataset", "step", "sample", "id", "question", "status", "calls", "tools"},
 }
-"""Fields of every line that each flag writes, which tell its files from the user's."""
+"""Every line that a flag writes has these fields, which tell its files from the user's."""
 
 
 def add_step(parser: argparse.ArgumentParser) -> None:
+    """Gives a command the flag `--step`."""
+
     def step(text: str) -> int | str:
         return text if text == "best" else int(text)
 
@@ -30,11 +32,14 @@ def add_step(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trust(parser: argparse.ArgumentParser) -> None:
+    """Gives a command the flag `--trust`."""
     summary = "let another's run use the code and servers it names"
     parser.add_argument("--trust", action="store_true", help=summary)
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds `eval`, `ask` and `export` to the command line."""
+
     def command(name: str, run: Any, summary: str, folder: str) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=summary, epilog=OVERRIDES)
         parser.set_defaults(run=run, overrides={})
@@ -71,19 +76,20 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _team(args: argparse.Namespace, overrides: dict[str, Any]) -> "TrainedTeam":
-    from jaxagents.training.trained import run_or_recipe
+    from jaxagents.api import run_or_recipe
 
     return run_or_recipe(args.run_folder, overrides, args.step, args.trust)
 
 
 def _rows(team: "TrainedTeam", trees: "list[Tree]", show: bool, scored: bool = True) -> list[dict]:
-    from jaxagents.runs.transcripts import as_text, episode_rows
+    from jaxagents.runs.logs.transcripts import as_text, episode_rows
     from jaxagents.support.progress import say
 
-    vocabulary_of = team._unscored([])[0].vocabulary
+    vocabulary_of = team.rollout_config().vocabulary
     rows = [row for tree in trees for row in episode_rows(tree, vocabulary_of)]
-    for row in rows if show else ():
-        say(as_text(row, scored))
+    if show:
+        for row in rows:
+            say(as_text(row, scored))
     return rows
 
 
@@ -100,27 +106,26 @@ def _eval(args: argparse.Namespace) -> None:
     }
     overrides = {key: value for key, value in flags.items() if value is not None}
     overrides |= parse_flags(args.overrides)
-    from jaxagents.runs.records import secrets_of_tools
-    from jaxagents.runs.scores import macro_mean
+    from jaxagents.runs.logs.records import secrets_of_tools
+    from jaxagents.runs.logs.scores import macro_mean
     from jaxagents.support.progress import print_json, show_scores
     from jaxagents.support.secrets import masked
 
     written: dict[str, list] = {flag: [] for flag in _FIELDS}
-    for one, labels in _runs_to_score(args):
-        team, summaries = _team(one, overrides), []
+    for run_args, labels in _runs_to_score(args):
+        team, summaries = _team(run_args, overrides), []
         for flag, file in files.items():
             _refuse_to_overwrite(
                 flag, file, [args.data, team.config.data.eval, team.config.data.train]
             )
-        for done in team._evaluations(args.data):
+        for done in team.evaluations(args.data):
             print_json(labels | done.summary)
             summaries.append(done.summary)
             items = masked(done.items, secrets_of_tools(done.trees))
             written["--items"] += [labels | item for item in items]
             head = labels | {"dataset": done.summary["dataset"], "step": team.step}
-            for n, row in enumerate(
-                _rows(team, done.trees, args.show) if args.show or args.episodes else ()
-            ):
+            rows = _rows(team, done.trees, args.show) if args.show or args.episodes else []
+            for n, row in enumerate(rows):
                 written["--episodes"].append(head | {"sample": n % done.summary["samples"]} | row)
             for flag, file in files.items():
                 write_lines(file, masked(written[flag]))
@@ -129,11 +134,14 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _runs_to_score(args: argparse.Namespace) -> list[tuple[argparse.Namespace, dict[str, Any]]]:
-    """Of a comparison, only the best arm's seeds, so that the test data picks nothing."""
+    """Returns the arguments of each run to score, with the labels that its lines get.
+
+    Of a comparison, only the best arm's seeds are scored, so that the test data picks nothing.
+    """
     folder = Path(args.run_folder)
     if (folder / "config.json").exists() or not any(folder.glob("*/seed-*/config.json")):
         return [(args, {})]
-    from jaxagents.runs.comparison import best_arm
+    from jaxagents.runs.comparison.best import best_arm
     from jaxagents.support.progress import say
 
     if not args.data:
@@ -154,7 +162,7 @@ def _runs_to_score(args: argparse.Namespace) -> list[tuple[argparse.Namespace, d
 
 
 def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
-    """Only what the same flag wrote earlier may be replaced, unless it is read now."""
+    """Refuses a file that this flag did not write, or that is among the `inputs`."""
     from jaxagents.data.ranges import without_range
 
     if not (file.is_file() and file.stat().st_size):
@@ -162,7 +170,7 @@ def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
     is_ours = False
     with suppress(ValueError, AttributeError), file.open("rb") as lines:
         is_ours = all(_FIELDS[flag] <= json.loads(line).keys() for line in lines)
-    names = [name for one in inputs for name in (one if isinstance(one, list) else [one])]
+    names = [name for data in inputs for name in (data if isinstance(data, list) else [data])]
     read = [Path(without_range(name)[0]) for name in names if isinstance(name, str)]
     is_read = any(path.is_file() and file.samefile(path) for path in read)
     in_a_run = (file.resolve().parent.parent / "config.json").exists() and file.stem.isdecimal()
@@ -171,7 +179,7 @@ def _refuse_to_overwrite(flag: str, file: Path, inputs: list[Any]) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from jaxagents.runs.records import secrets_of_tools
+    from jaxagents.runs.logs.records import secrets_of_tools
     from jaxagents.support.progress import print_json
     from jaxagents.support.secrets import masked
     from jaxagents.types.tree import Reward, Task, Tree
@@ -195,10 +203,9 @@ def _ask(args: argparse.Namespace) -> None:
             _rows(team, [Tree(task, [episode])], show=True, scored=False)
         line: dict[str, Any] = {"question": task.question, "answer": str(episode.result)}
         if args.file is not None:
-            unfinished = (
-                {} if episode.status == "done" else {"answer": None, "error": episode.error}
-            )
-            line = {"id": task.id, **line, **unfinished}
+            line = {"id": task.id, **line}
+            if episode.status != "done":
+                line |= {"answer": None, "error": episode.error}
         elif episode.status != "done":
             raise UserError(f"The team did not finish: {episode.error}")
         else:
@@ -209,7 +216,7 @@ def _ask(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from jaxagents.training.trained import load
+    from jaxagents.api import load
 
     team = load(args.run_folder, parse_flags(args.overrides), step=args.step)
     team.export(args.out, role=args.role, adapter=args.adapter)

@@ -1,1 +1,1 @@
-"""Configs: their keys and defaults, recipes, overrides and checks."""
+"""The config: its schema, the recipes that fill it, and the overrides on top of them."""

@@ -1,4 +1,4 @@
-"""The secrets that a config holds or declares, and those of the environment that it runs in."""
+"""Finds the secrets that a config holds or declares, and those in its environment."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from jaxagents.support.secrets import HIDDEN, distinctive, secrets_in
 from jaxagents.types.errors import UserError
 
 _WORKING_FOLDERS = ("PWD", "OLDPWD")
-"""A shell's own variables, which are named like a password."""
+"""These are a shell's own variables, which are named like a password."""
 _SHORTEST_DECLARED = 4
 
 
@@ -38,10 +38,7 @@ def refuse_unknown_secrets(config: Mapping[str, Any]) -> None:
 
 
 def _declared(settings: Mapping[str, Any]) -> list[str]:
-    """Returns the names in `redact`.
-
-    The config may not have been checked yet.
-    """
+    """Returns the names in `redact`, of a config that may not have been checked yet."""
     names = settings.get("redact")
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 

@@ -1,4 +1,4 @@
-"""Functions in a config: how they are named in a run folder, and found again."""
+"""Names a config's functions for a run folder, and finds them again by those names."""
 
 import hashlib
 import importlib
@@ -19,7 +19,7 @@ _importing: list[Path] = []
 
 
 def reference_to(function: Any) -> str:
-    """`module:name` or `file.py:name`. A notebook's function has neither, and is marked so."""
+    """Returns `module:name` or `file.py:name`. A notebook's function is marked as in memory."""
     if isinstance(function, str):
         where, colon, name = function.rpartition(":")
         return f"{Path(where).resolve()}:{name}" if colon and where.endswith(".py") else function
@@ -33,7 +33,7 @@ def reference_to(function: Any) -> str:
 
 
 def resolve(key: str, value: Any, built_in: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """The function that a config key holds or names."""
+    """Returns the function that a config key holds or names. `built_in` are the shipped ones."""
     if callable(value):
         return value
     if built_in and ":" not in value:
@@ -60,6 +60,7 @@ def _not_stored(key: str, reason: str) -> UserError:
 
 
 def import_module(name: str) -> ModuleType:
+    """Imports a module that is installed, or that is in the working folder."""
     # A console script, unlike `python`, does not look in the working folder.
     if "" not in sys.path:
         sys.path.append("")
@@ -67,6 +68,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def import_file(path: Path) -> ModuleType:
+    """Imports a Python file by its path, once for each version of its text."""
     path = path.expanduser().resolve()
     if not path.is_file():
         raise UserError(f"{path} does not exist.")
@@ -93,6 +95,7 @@ def import_file(path: Path) -> ModuleType:
 
 
 def refuse_while_importing() -> None:
+    """Refuses to train from a file that is only being imported, which would never end."""
     if _importing:
         raise UserError(
             f"{_importing[-1]} starts training when it is imported for its team. "
@@ -101,7 +104,7 @@ def refuse_while_importing() -> None:
 
 
 def with_options(function: Callable, options: Mapping[str, Any], key: str) -> Callable[..., Any]:
-    """Binds a config section to a function's keyword arguments."""
+    """Returns the function with a section of options as its keyword arguments."""
     refuse_hidden(options, key)
     for name, value in options.items():
         if isinstance(value, str) and value.startswith(IN_MEMORY):

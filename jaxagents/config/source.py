@@ -1,17 +1,18 @@
 """Reads the source text of a config's functions, to notice an edit and to find role names."""
 
 import ast
+import difflib
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 _NO_SOURCE = (OSError, TypeError)
-"""What `inspect` raises for a built-in function, or for one that was typed at a prompt."""
+"""`inspect` raises these for a built-in function, or for one that was typed at a prompt."""
 
 
 def files_digest(functions: Iterable[Callable[..., Any]]) -> str:
@@ -27,9 +28,10 @@ def files_digest(functions: Iterable[Callable[..., Any]]) -> str:
 
 
 def function_digest(function: Callable[..., Any]) -> str:
-    """Returns a digest of one function's own text, which is the same in whatever file it is."""
+    """Returns a digest of one function's own code, which is the same in whatever file it is."""
     definition = _definition_of(function)
-    return _digest([_without_comments(_source_of(definition)) or definition.__qualname__])
+    code = _without_comments(_source_of(definition), keeps_docstrings=False)
+    return _digest([code or definition.__qualname__])
 
 
 def strings_in(functions: Iterable[Callable[..., Any]]) -> set[str]:
@@ -65,6 +67,23 @@ def strings_in(functions: Iterable[Callable[..., Any]]) -> set[str]:
     return strings
 
 
+def misspelt(role: str, called: Collection[str], strings: Collection[str] = ()) -> str | None:
+    """Returns the one of the `called` roles that `role` was probably meant to be, if any.
+
+    One that differs only in a number is another role. So is one that differs after a start such
+    as `solver_`, if that is among the `strings` from which the team builds names.
+    """
+    starts = tuple(s for s in strings if s.endswith(("_", "-", " ")) and role.startswith(s))
+    stem = re.sub(r"\d", "", role)
+    others = {
+        name.casefold(): name
+        for name in called
+        if re.sub(r"\d", "", name) != stem and not name.startswith(starts)
+    }
+    near = difflib.get_close_matches(role.casefold(), others, n=1, cutoff=0.8)
+    return others[near[0]] if near else None
+
+
 def _definition_of(function: Any) -> Any:
     """Returns the function or the class whose source says what a callable does."""
     function = inspect.unwrap(function)
@@ -95,9 +114,17 @@ def _variables_of(definition: Any) -> dict[str, Any]:
     return variables
 
 
-def _without_comments(source: str) -> str:
+class _WithoutDocstrings(ast.NodeTransformer):
+    """Removes each statement that is only a constant."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+def _without_comments(source: str, keeps_docstrings: bool = True) -> str:
     with suppress(SyntaxError):  # The line of a lambda need not be a whole statement.
-        return ast.unparse(ast.parse(source))
+        tree = ast.parse(source)
+        return ast.unparse(tree if keeps_docstrings else _WithoutDocstrings().visit(tree))
     return source.strip()
 
 

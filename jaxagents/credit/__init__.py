@@ -1,1 +1,1 @@
-"""Pure functions from scored trees to the loss table."""
+"""Credit: turns the rewards of a step's trees into advantages, and those into the loss table."""

@@ -1,4 +1,4 @@
-"""Rewards of one group to advantages."""
+"""Turns the rewards of one group into advantages."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,9 @@ import numpy as np
 
 
 def advantages(rewards: Sequence[float], estimator: str = "zscore") -> list[float]:
-    """Exactly zero for a group of one, or of equal rewards.
+    """Returns how much better than its group each reward is.
+
+    It is exactly zero for a group of one, or of equal rewards. The estimators are:
 
     zscore: `(R - mean) / (sample std + 1e-6)` (GRPO, Shao et al. 2024).
     mean: `R - mean` (Dr. GRPO, Liu et al. 2025).

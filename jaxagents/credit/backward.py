@@ -13,10 +13,11 @@ _AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "ma
 
 @needs(reach="numbers")
 def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
-    """A call earns the aggregate of the calls that consumed it, plus its own local rewards.
+    """Gives a call the mean reward of the calls that consumed it, plus its own local rewards.
 
     A role's calls at or after a tree's forks are one group, whatever their prompts. Lone calls
-    before a fork are pooled by role across the batch, shuffled and cut into groups.
+    before a fork are pooled by role across the batch, shuffled and cut into groups. `aggregate`
+    may be `max` or `min` in place of the mean.
     """
     if aggregate not in _AGGREGATES:
         raise unknown("aggregate", aggregate, _AGGREGATES)
@@ -47,8 +48,8 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
 
     credits = {}
     for group, calls in groups.items():
-        own = failures_last([rewards[call] for call in calls], [call in failed for call in calls])
-        for call, advantage, reward in zip(calls, batch.compare(own), own, strict=True):
+        earned = failures_last([rewards[c] for c in calls], [call in failed for call in calls])
+        for call, advantage, reward in zip(calls, batch.compare(earned), earned, strict=True):
             credits[call] = Credit(advantage, group, reward)
     return credits
 
@@ -56,7 +57,10 @@ def backward(batch: Batch, *, aggregate: str = "mean") -> dict[Call, Credit]:
 def shared_rewards(
     tree: Tree, aggregate: Callable[[Sequence[float]], float] = fmean, role: str = ""
 ) -> dict[Call, float]:
-    """An episode's outcome goes to its calls that nothing consumed, and flows back from there."""
+    """Returns each call's share of the outcomes, as `role` earns them.
+
+    An episode's outcome goes to its calls that nothing consumed, and flows back from there.
+    """
     received: dict[Call, list[float]] = {call: [] for call in episodes_with(tree)}
     for episode in tree.scored:
         consumed = {parent for call in episode.calls for parent in call.parents}

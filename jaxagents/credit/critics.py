@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from jaxagents.credit.rules import Batch, Credit, decided, episodes_with, mean_returns, needs
-from jaxagents.rollout.tools import describe
+from jaxagents.credit.rules import Batch, Credit, episodes_with, loss_positions, mean_returns, needs
+from jaxagents.support.describe import describe
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Episode
 
@@ -16,7 +16,7 @@ _Encode = Callable[[str], list[int]]
 
 
 def gae(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarray:
-    """Advantages of steps whose only reward follows the last (Schulman et al. 2016).
+    """Returns the advantages [steps] of steps whose only reward follows the last (GAE, 2016).
 
     `A_t = d_t + gamma * lam * A_{t+1}`, where `d_t = gamma * V_{t+1} - V_t`.
     """
@@ -26,13 +26,13 @@ def gae(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarr
     return advantages
 
 
-@needs("critic", reach="tree")
+@needs("critic", reach="tree", reads=("outcomes", "local_rewards"))
 def critic(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> dict[Call, Credit]:
-    """MAPPO: GAE over a call's tokens. The last one earns the outcome and its local rewards."""
+    """Takes GAE over a call's tokens, as MAPPO does. The last earns the call's whole return."""
     rewards = {call: mean for tree in batch.trees for call, mean in mean_returns(tree).items()}
     credits = {}
-    for call in filter(decided, batch.calls):
-        values, steps = batch.values[call], decided(call)
+    for call in filter(loss_positions, batch.calls):
+        values, steps = batch.values[call], loss_positions(call)
         advantage = np.zeros_like(values)
         advantage[steps] = gae(values[steps], rewards[call], gamma, lam)
         credits[call] = Credit(advantage, reward=rewards[call], returns=values + advantage)
@@ -40,7 +40,7 @@ def critic(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> dict[Call, 
 
 
 def _global_states(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, ...]]:
-    """Before each round: the opening prompt, then every reply and tool result so far."""
+    """Returns the state before each round: the first prompt, and every reply and result since."""
     states: dict[Hashable, tuple[int, ...]] = {}
     for episode in _episodes(batch):
         ids, tools = episode.calls[0].prompt, list(episode.tools)
@@ -56,9 +56,9 @@ def _global_states(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int, .
     return states
 
 
-@needs("critic", reach="tree", critic_inputs=_global_states)
+@needs("critic", reach="tree", critic_inputs=_global_states, reads=("outcomes",))
 def central(batch: Batch, *, gamma: float = 1.0, lam: float = 0.95) -> dict[Call, Credit]:
-    """GAE over rounds, from a critic that reads all that every role has said and been told."""
+    """Takes GAE over rounds, from a critic that reads what every role has said and been told."""
     shares = []
     for episode in _episodes(batch):
         states = [(episode, number) for number in range(len(rounds(episode)))]
@@ -77,9 +77,9 @@ def _before_and_after(batch: Batch, encode: _Encode) -> dict[Hashable, tuple[int
     return before | {(call, "q"): call.prompt + call.reply.ids for call in calls}
 
 
-@needs("critic", reach="tree", critic_inputs=_before_and_after)
+@needs("critic", reach="tree", critic_inputs=_before_and_after, reads=("outcomes",))
 def factorised(batch: Batch, *, lam: float = 1.0) -> dict[Call, Credit]:
-    """`Q(o, a) - V(o)`, where a round's Qs sum to the outcome (VDN, Sunehag et al. 2017).
+    """Gives a call `Q(o, a) - V(o)`, where a round's Qs sum to the outcome (VDN, 2017).
 
     The Qs share the error of their sum, and V follows Q. The advantage also gets `lam` times that
     error. With 1 it is unbiased: the others' Qs are then only a baseline (Wu et al. 2018).
@@ -92,9 +92,8 @@ def factorised(batch: Batch, *, lam: float = 1.0) -> dict[Call, Credit]:
             for call in together:
                 target = q[call] + error / len(together)
                 advantage = q[call] + lam * error - batch.values[call, "v"][0]
-                shares.append(
-                    (call, episode, advantage, dict.fromkeys([(call, "q"), (call, "v")], target))
-                )
+                returns = {(call, "q"): target, (call, "v"): target}
+                shares.append((call, episode, advantage, returns))
     return _averaged(shares)
 
 
@@ -108,7 +107,7 @@ def _episodes(batch: Batch) -> list[Episode]:
 
 
 def rounds(episode: Episode) -> list[list[Call]]:
-    """Calls by the length of the longest chain that they depend on."""
+    """Returns an episode's calls, grouped by the length of the longest chain before them."""
     depth: dict[Call, int] = {}
     for call in episode.calls:
         depth[call] = max((depth[parent] + 1 for parent in call.parents), default=0)
@@ -117,17 +116,17 @@ def rounds(episode: Episode) -> list[list[Call]]:
 
 
 def _averaged(shares: Sequence[tuple[Call, Episode, float, Mapping]]) -> dict[Call, Credit]:
-    """A call that several episodes share gets the mean of their advantages and returns."""
+    """Returns each call's credit, as the mean over the episodes that share it."""
     of_call: dict[Call, list[tuple]] = {}
     for call, *share in shares:
         of_call.setdefault(call, []).append(tuple(share))
     credits = {}
-    for call, own in of_call.items():
-        episodes, advantages, returns = zip(*own, strict=True)
-        keys = dict.fromkeys(key for some in returns for key in some)
+    for call, its_shares in of_call.items():
+        episodes, advantages, returns = zip(*its_shares, strict=True)
+        keys = dict.fromkeys(key for by_key in returns for key in by_key)
         credits[call] = Credit(
             fmean(advantages),
             reward=fmean(episode.reward.outcome for episode in episodes),
-            returns={key: fmean(some[key] for some in returns if key in some) for key in keys},
+            returns={key: fmean(r[key] for r in returns if key in r) for key in keys},
         )
     return credits

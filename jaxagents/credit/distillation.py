@@ -6,9 +6,9 @@ from jaxagents.credit.rules import Batch, Credit, needs
 from jaxagents.types.tree import Call
 
 
-@needs("teacher", reach="tree")
+@needs("teacher", reach="tree", reads=())
 def teacher(batch: Batch, *, coefficient: float = 0.01) -> dict[Call, Credit]:
-    """Each token gets `coefficient * (log p_teacher - log p_old)`, and no outcome.
+    """Gives each token `coefficient * (log p_teacher - log p_old)`, and no outcome.
 
     At a prefix, the expected gradient is the coefficient times that of the reverse KL.
     """

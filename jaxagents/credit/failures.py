@@ -8,20 +8,18 @@ _MARGIN = 0.1
 
 
 def failure_outcome(most: float, lowest: float | None) -> float:
-    """`most`, unless a finished episode earned less. It then lies below that one's `lowest`."""
+    """Returns a failure's outcome: `most`, or a little below the `lowest` finished episode's."""
     return most if lowest is None or most <= lowest else lowest - _MARGIN * abs(lowest)
 
 
 def lowest_return(episodes: Iterable[Episode]) -> float | None:
-    """The least that a finished episode earned, with all of its penalties."""
+    """Returns the least that a finished episode earned, with all of its penalties."""
 
     def with_penalties(episode: Episode) -> float:
-        local = (
-            value for call in episode.calls for value in episode.reward.local_to(call).values()
-        )
-        return min([episode.reward.outcome, *episode.reward.outcomes.values()]) + sum(
-            value for value in local if value < 0
-        )
+        reward = episode.reward
+        local = (value for call in episode.calls for value in reward.local_to(call).values())
+        penalties = sum(value for value in local if value < 0)
+        return min([reward.outcome, *reward.outcomes.values()]) + penalties
 
     return min((with_penalties(e) for e in episodes if e.status == "done"), default=None)
 
@@ -36,7 +34,7 @@ def score_failures(episodes: Iterable[Episode], outcome: float) -> None:
 
 
 def failures_last(rewards: Sequence[float], failed: Sequence[bool]) -> list[float]:
-    """One group's rewards, whatever a rule made them of, with no failure above a finished one."""
+    """Returns one group's rewards, changed so that no failure ranks above a finished episode."""
     pairs = list(zip(rewards, failed, strict=True))
     lowest = min((reward for reward, is_failure in pairs if not is_failure), default=None)
     if lowest is None or not any(failed):

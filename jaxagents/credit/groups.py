@@ -13,18 +13,20 @@ from jaxagents.types.tree import Call, Episode
 
 
 class Member(NamedTuple):
+    """Holds one entry of a group: some calls, and what they earned together."""
+
     calls: Sequence[Call]
     reward: float
     failed: bool = False
 
 
 _Members = Callable[[Episode, str], Iterable[Member]]
-"""What one role's work in one episode enters into a comparison."""
+"""This gives the members that one role's work in one episode adds to a group."""
 
 
 @needs(reach="numbers")
 def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
-    """GRPO: a task's episodes are compared by outcome, plus the role's own local rewards.
+    """Compares a task's episodes by their outcome plus the role's local rewards, as GRPO does.
 
     `per="episode"` is Flow-GRPO as its paper states it (arXiv 2510.05592). `per="call"` is its
     code, where an episode counts once for each of the role's calls.
@@ -37,9 +39,9 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     return _compare_in_trees(batch, members)
 
 
-@needs(reach="numbers")
+@needs(reach="numbers", reads=("local_rewards", "estimator"))
 def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
-    """As `outcome`, but a role is judged by its local rewards alone."""
+    """Compares a task's episodes by the role's local rewards alone."""
 
     def members(episode: Episode, role: str) -> Iterator[Member]:
         for calls in filter(None, _units(episode, role, per)):
@@ -48,9 +50,9 @@ def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     return _compare_in_trees(batch, members)
 
 
-@needs(reach="numbers")
+@needs(reach="numbers", reads=("local_rewards", "estimator"))
 def candidates(batch: Batch) -> dict[Call, Credit]:
-    """A role's calls within one episode are compared with each other, by their local rewards."""
+    """Compares a role's calls within one episode with each other, by their local rewards."""
     groups: dict[Hashable, list[Member]] = {}
     for index, tree in enumerate(batch.trees):
         # Episodes that fork after their candidates hold the same group.
@@ -67,9 +69,9 @@ def candidates(batch: Batch) -> dict[Call, Credit]:
     return compared(batch, groups)
 
 
-@needs(reach="numbers")
+@needs(reach="numbers", reads=("outcomes",))
 def joint(batch: Batch) -> dict[Call, Credit]:
-    """MAGRPO (arXiv 2508.04652): every role gets the outcome, centred over the task's episodes."""
+    """Gives every role the outcome, centred over the task's episodes (MAGRPO, arXiv 2508.04652)."""
 
     def members(episode: Episode, role: str) -> list[Member]:
         return [Member(episode.calls_of(role), episode.reward.outcome_of(role))]
@@ -77,9 +79,9 @@ def joint(batch: Batch) -> dict[Call, Credit]:
     return _compare_in_trees(batch, members, "mean")
 
 
-@needs("counterfactual", reach="numbers")
+@needs("counterfactual", reach="numbers", reads=("outcomes",))
 def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credit]:
-    """The difference reward `R - R(replay without the role)`, centred over the task's episodes.
+    """Gives a role the difference reward `R - R(replay without it)`, centred over the episodes.
 
     In the replay, the role's replies are fresh samples, or with `replace="noop"` empty.
     """
@@ -96,7 +98,7 @@ def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credi
 def judge(
     batch: Batch, *, judged: float = 1.0, team: float = 0.0, rubric: str = RUBRIC
 ) -> dict[Call, Credit]:
-    """A judge scores each trajectory of the role, and all of a task's are compared (M-GRPO).
+    """Has a judge score each trajectory of the role, and compares all of a task's (M-GRPO).
 
     A trajectory earns `judged * the judge's score + team * the outcome + its local rewards`.
     """
@@ -111,7 +113,7 @@ def judge(
 
 
 def _local_or_failure(episode: Episode, calls: Sequence[Call]) -> float:
-    """A failed episode has no local rewards. It earns what the run gives a failure."""
+    """Returns the calls' local rewards. A failed episode has none, and earns its outcome."""
     return episode.reward.outcome if episode.status == "failed" else local_total(episode, calls)
 
 
@@ -138,7 +140,7 @@ def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> d
 def compared(
     batch: Batch, groups: dict[Hashable, list[Member]], estimator: str = ""
 ) -> dict[Call, Credit]:
-    """A call that several members share gets the mean of their advantages."""
+    """Compares the members of each group. A call that several share gets their mean advantage."""
     earned: dict[Call, list[tuple[float, float]]] = {}
     group_of = {}
     for group, members in groups.items():
@@ -148,8 +150,8 @@ def compared(
         for member, advantage, reward in zip(members, advantages, rewards, strict=True):
             for call in member.calls:
                 # A call in every member has a mean of zero, but for rounding.
-                own = 0.0 if shares[call] == len(members) else advantage
-                earned.setdefault(call, []).append((own, reward))
+                is_in_all = shares[call] == len(members)
+                earned.setdefault(call, []).append((0.0 if is_in_all else advantage, reward))
                 group_of[call] = group
     credits = {}
     for call, pairs in earned.items():

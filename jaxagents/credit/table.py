@@ -7,34 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.credit.rules import Batch, Credit, decided, mean_returns
+from jaxagents.credit.rules import Batch, Credit, loss_positions, mean_returns
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Tree
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The rows of one call. Weights are per token, with every divisor folded in."""
+    """Holds one call's entry in the loss table. Its weights are per token, and include divisors."""
 
     call: Call
     advantage: float | np.ndarray = 0.0
-    """One value, or one for each token of the reply."""
+    """This is one value, or one for each token of the reply."""
     policy_weight: float = 0.0
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
     imitation_weight: float = 0.0
     value_weight: float = 0.0
     returns: float | np.ndarray = 0.0
-    """What a critic is fitted to: one value, or one for each token of the reply."""
+    """A critic is fitted to this: one value, or one for each token of the reply."""
     tree_index: int = 0
     """Targets of one tree_index share prefixes, and stay in one minibatch."""
     episode: int = 0
-    """The first of its tree's that holds the call."""
+    """This is the index of the first episode of its tree that holds the call."""
 
 
 def token_weights(calls: Sequence[Call], trees: Sequence[Tree], average: str) -> list[float]:
-    """For each call, the weight of one of its tokens. Over all tokens the weights sum to 1."""
-    lengths = [len(decided(call)) for call in calls]
+    """Returns the weight of one token of each call. Over all tokens the weights sum to 1.
+
+    `average` says what weighs the same: each `token`, `call`, `episode` or `role`.
+    """
+    lengths = [len(loss_positions(call)) for call in calls]
     if average == "token":
         return [1 / sum(lengths)] * len(calls) if calls else []
     members: dict[Call, list[Hashable]] = {call: [] for call in calls}
@@ -61,7 +64,7 @@ def loss_table(
     drop_flat: bool,
     keep_all: bool = False,
 ) -> list[Target]:
-    """The targets of a batch. `kl` is each role's coefficient.
+    """Returns the targets of a batch. `kl` is each role's coefficient.
 
     `keep_all` is for a loss that need not be zero where the advantage is.
     """
@@ -70,13 +73,14 @@ def loss_table(
         call: index
         for index, tree in enumerate(trees)
         for call in tree.calls
-        if call in credits and credits[call].group not in flat and decided(call)
+        if call in credits and credits[call].group not in flat and loss_positions(call)
     }
-    first = {c: n for tree in trees for n, e in [*enumerate(tree.scored)][::-1] for c in e.calls}
-    targets = []
-    for call, weight in zip(
-        tree_index, token_weights(list(tree_index), trees, average), strict=True
-    ):
+    first: dict[Call, int] = {}
+    for tree in trees:
+        for number, episode in enumerate(tree.scored):
+            first |= {call: number for call in episode.calls if call not in first}
+    calls, targets = list(tree_index), []
+    for call, weight in zip(calls, token_weights(calls, trees, average), strict=True):
         advantage = np.asarray(credits[call].advantage, np.float64)
         if advantage.shape not in ((), (len(call.reply.ids),)) or not np.isfinite(advantage).all():
             raise UserError(
@@ -93,7 +97,7 @@ def loss_table(
 
 
 def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
-    """The groups in which no call has an advantage."""
+    """Returns the groups in which no call has an advantage."""
     groups = {credit.group for credit in credits.values() if credit.group is not None}
     return groups - {credit.group for credit in credits.values() if np.any(credit.advantage)}
 
@@ -101,34 +105,31 @@ def flat_groups(credits: Mapping[Call, Credit]) -> set[Hashable]:
 def value_table(
     batch: Batch,
     credits: Mapping[Call, Credit],
-    share: Callable[[int], list[int]] = lambda own: [own],
+    all_gather: Callable[[int], list[int]] = lambda count: [count],
 ) -> dict[Hashable, Target]:
-    """The critic's targets, by the keys of `Batch.values`. Each weighs the same, however long."""
+    """Returns the critic's targets, by the keys of `Batch.values`. Each weighs the same."""
     wanted: dict[Hashable, tuple[Any, int]] = {}
-    for index, tree in enumerate(batch.own_part().trees):
+    for index, tree in enumerate(batch.local_part().trees):
         for call, mean in mean_returns(tree).items():
             returns = credits[call].returns if call in credits else {}
             if returns is None:
                 returns = {call: mean} if call in batch.critic_inputs else {}
-            for key, value in (
-                returns if isinstance(returns, Mapping) else {call: returns}
-            ).items():
-                if (
-                    np.shape(value) not in ((), batch.values[key].shape)
-                    or not np.isfinite(value).all()
-                ):
+            by_key = returns if isinstance(returns, Mapping) else {call: returns}
+            for key, value in by_key.items():
+                fits = np.shape(value) in ((), batch.values[key].shape)
+                if not (fits and np.isfinite(value).all()):
                     raise UserError(
                         f"The credit rule gave a call of {call.role!r} the returns {value}. They "
                         "must be a finite number, or one for each of the critic's values."
                     )
-                if decided(batch.critic_inputs[key]):
+                if loss_positions(batch.critic_inputs[key]):
                     wanted[key] = value, index
-    count = sum(share(len(wanted)))
+    count = sum(all_gather(len(wanted)))
     return {
         key: Target(
             batch.critic_inputs[key],
             returns=returns,
-            value_weight=1 / count / len(decided(batch.critic_inputs[key])),
+            value_weight=1 / count / len(loss_positions(batch.critic_inputs[key])),
             tree_index=index,
         )
         for key, (returns, index) in wanted.items()
@@ -136,7 +137,7 @@ def value_table(
 
 
 def imitation_table(calls: Sequence[Call], average: str) -> list[Target]:
-    """Cross-entropy on demonstrated calls."""
-    calls = [call for call in calls if decided(call)]
+    """Returns the targets of a supervised update: cross-entropy on demonstrated calls."""
+    calls = [call for call in calls if loss_positions(call)]
     weights = token_weights(calls, [], "call" if average == "episode" else average)
     return [Target(call, imitation_weight=w) for call, w in zip(calls, weights, strict=True)]

@@ -11,17 +11,17 @@ from jaxagents.types.tree import Call, Episode
 
 @needs(reach="numbers")
 def dr_mas(batch: Batch) -> dict[Call, Credit]:
-    """Dr. MAS (arXiv 2602.08847): each role is normalised by its own calls on the task."""
+    """Normalises each role by its own calls on the task (Dr. MAS, arXiv 2602.08847)."""
     return outcome(batch, per="call")
 
 
 @needs(reach="tree")
 def gigpo(batch: Batch, *, gamma: float = 0.95, weight: float = 1.0) -> dict[Call, Credit]:
-    """GiGPO (arXiv 2505.10978): the episode's advantage, plus `weight` times the step's.
+    """Gives a call its episode's advantage plus `weight` times its step's (GiGPO, 2505.10978).
 
     Steps of a role on a task are compared, by discounted return, if their prompts are equal.
     """
-    anchors: dict[Hashable, list[Member]] = {}
+    by_state: dict[Hashable, list[Member]] = {}
     for index, tree in enumerate(batch.trees):
         for episode in tree.scored:
             for role in dict.fromkeys(call.role for call in episode.calls):
@@ -30,9 +30,9 @@ def gigpo(batch: Batch, *, gamma: float = 0.95, weight: float = 1.0) -> dict[Cal
                     to_come += local_total(episode, [call])
                     if batch.wants(call):
                         member = Member([call], to_come, episode.status == "failed")
-                        anchors.setdefault((index, role, call.prompt), []).append(member)
+                        by_state.setdefault((index, role, call.prompt), []).append(member)
                     to_come *= gamma
-    steps = compared(batch, anchors)
+    steps = compared(batch, by_state)
     return {
         call: replace(credit, advantage=credit.advantage + weight * steps[call].advantage)  # type: ignore[operator]
         for call, credit in outcome(batch).items()
@@ -42,7 +42,7 @@ def gigpo(batch: Batch, *, gamma: float = 0.95, weight: float = 1.0) -> dict[Cal
 
 @needs(reach="numbers")
 def at_grpo(batch: Batch, *, alpha: float = 1.0) -> dict[Call, Credit]:
-    """AT-GRPO (arXiv 2510.11062): a task's calls are compared by role and turn.
+    """Compares a task's calls by role and turn (AT-GRPO, arXiv 2510.11062).
 
     A call earns `alpha` times the outcome, plus its own local rewards.
     """
@@ -53,14 +53,13 @@ def at_grpo(batch: Batch, *, alpha: float = 1.0) -> dict[Call, Credit]:
                 continue
             # Later forks followed this call only because it had won, and would flatter it.
             first = min(map(_last_fork, episodes))
-            own = [episode for episode in episodes if _last_fork(episode) == first]
+            fair = [episode for episode in episodes if _last_fork(episode) == first]
             earned = fmean(
-                alpha * e.reward.outcome_of(call.role) + local_total(e, [call]) for e in own
+                alpha * e.reward.outcome_of(call.role) + local_total(e, [call]) for e in fair
             )
-            member = Member([call], earned, all(episode.status == "failed" for episode in own))
-            groups.setdefault(
-                (index, call.role, own[0].calls_of(call.role).index(call)), []
-            ).append(member)
+            member = Member([call], earned, all(episode.status == "failed" for episode in fair))
+            turn = fair[0].calls_of(call.role).index(call)
+            groups.setdefault((index, call.role, turn), []).append(member)
     return compared(batch, groups)
 
 

@@ -1,1 +1,1 @@
-"""Packing, losses and the jitted update."""
+"""The update: packs the loss table into tries, takes the gradient, and steps the optimizer."""

@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxagents.credit.rules import decided
+from jaxagents.credit.rules import loss_positions
 from jaxagents.credit.table import Target
 from jaxagents.distributed import hosts
 from jaxagents.learning import passes
 from jaxagents.learning.loss_scaling import largest_weight, loss_scales, unscaled
-from jaxagents.learning.losses import Fixed
+from jaxagents.learning.losses import StopGradient
 from jaxagents.learning.optimizer import Optimizer, TrainState
 from jaxagents.learning.packing import Depth, Pack, Sets, Trie, build_tries, sets_of, to_pack
 from jaxagents.learning.passes import PassSettings
-from jaxagents.learning.prepared import Prepared, UpdateStats
-from jaxagents.learning.sequences import slopes
+from jaxagents.learning.prepared import PreparedPack, UpdateStats
+from jaxagents.learning.sequence_level import loss_and_derivatives
 from jaxagents.learning.streams import Stream
 from jaxagents.models.buckets import fitting
 from jaxagents.models.decoder import Params
@@ -33,19 +33,23 @@ from jaxagents.models.sharding import (
     own_rows,
     param_shardings,
     replicated,
-    to_this_host,
 )
 from jaxagents.support.stopwatch import dispatch
 from jaxagents.types.tree import Call
 
 ScorePack = Callable[[Pack], jax.Array]
-"""Fixed weights, as a function from a pack to each row's score."""
+"""This stands for fixed weights. It gives each row of a pack its score, [tries, rows]."""
 
-Anchor = ScorePack | Mapping[Call, np.ndarray]
-"""The KL term's reference, or the log-probs that it has already given to every call."""
+Reference = ScorePack | Mapping[Call, np.ndarray]
+"""This is the KL term's reference, or the log-probs that it has already given to every call."""
+
+Minibatch = Sequence[PreparedPack]
+"""These packs make one step of the optimizer."""
 
 
 class Programs(NamedTuple):
+    """Holds a learner's jitted functions. Most are those of `passes`, with settings bound."""
+
     score: Any
     accumulate: Any
     zeros: Any
@@ -53,16 +57,24 @@ class Programs(NamedTuple):
     init: Any
     apply: Any
     state_layout: TrainState
-    """The shape, type and sharding of every array in the state."""
+    """This has the shape, type and sharding of every array in the state."""
 
 
 @cache
 def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Programs:
-    """The jitted functions, with the sharding of every result pinned."""
+    """Returns the jitted functions, with the sharding of every result pinned."""
     params = passes.trained_shapes(settings)
     shapes = TrainState(params, jax.eval_shape(optimizer.init, params))
-    state = param_shardings(shapes, settings.arch, mesh)
     whole, rows = replicated(mesh), by_row(mesh)
+    weight_shapes = {(path[-1], leaf.shape) for path, leaf in jax.tree.leaves_with_path(params)}
+
+    def sharding(path: tuple, leaf: Any) -> Any:
+        """Shards what has the name and the shape of a weight as that weight. The rest is small."""
+        if (path[-1], leaf.shape) not in weight_shapes:
+            return whole
+        return param_shardings({path[-1].key: leaf}, settings.arch, mesh)[path[-1].key]
+
+    state = jax.tree.map_with_path(sharding, shapes)
     return Programs(
         score=jax.jit(partial(passes.score, settings, mesh), out_shardings=rows),
         accumulate=jax.jit(
@@ -75,15 +87,21 @@ def programs(settings: PassSettings, optimizer: Optimizer, mesh: Mesh) -> Progra
         start=jax.jit(partial(passes.starting_params, settings), out_shardings=state.params),
         init=jax.jit(optimizer.init, out_shardings=state.optimizer),
         apply=jax.jit(optimizer.apply, donate_argnums=0, out_shardings=(state, whole)),
-        state_layout=jax.tree.map(
-            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to),
-            shapes,
-            state,
-        ),
+        state_layout=jax.tree.map(lambda leaf, to: leaf.update(sharding=to), shapes, state),
     )
 
 
 class Learner:
+    """Scores calls and takes gradient steps, for one model's shape on one mesh.
+
+    It holds no weights. With several hosts, each gives its own targets or calls, and all must call
+    the same methods in the same order.
+
+    Args:
+        buckets: The lengths that a pack may have. Each is one compiled program.
+        stream: Feeds packs to the devices.
+    """
+
     def __init__(
         self,
         settings: PassSettings,
@@ -93,183 +111,189 @@ class Learner:
         stream: Stream | None = None,
     ) -> None:
         self.programs = programs(settings, optimizer, mesh)
-        self._mesh, self._arch = mesh, settings.arch
-        self._loss, self._is_critic = settings.loss, settings.critic
-        self._attention = settings.attention
-        self._scales_loss = settings.dtype == jnp.float16
-        self._buckets = buckets
+        self._settings, self.mesh, self.buckets = settings, mesh, buckets
         self._stream = stream or Stream()
-        self.share = partial(hosts.all_gather, among=hosts.of(mesh))
-        """Among the hosts that learn. Each gives its own targets to every method, in step."""
+        self.all_gather = partial(hosts.all_gather, among=hosts.of(mesh))
+        """This gathers a value from each of the hosts that learn."""
         self.packing_seconds = 0.0
 
     def init(self, params: Params) -> TrainState:
+        """Returns the state in which these weights begin to be trained."""
         return TrainState(params, self.programs.init(params))
 
     def scorer(self, params: Params) -> ScorePack:
-        """For other weights than the sampler's, which go by their own router."""
+        """Returns a scorer for weights that did not sample, and so go by their own router."""
         return partial(self._without_routes, params)
 
     def _without_routes(self, params: Params, pack: Pack) -> jax.Array:
         return self.programs.score(params, pack._replace(routes=None))
 
     def score(self, scorer: ScorePack, calls: Sequence[Call]) -> dict[Call, np.ndarray]:
-        """A score for each token of each reply. Forced tokens have zero."""
+        """Returns a score for each token of each reply. Forced tokens have zero."""
         scores = {call: np.zeros(len(call.reply.ids)) for call in calls}
-        targets = [Target(call) for call in scores if decided(call)]
-        for tries, _, _, (result,) in dispatch("annotate", self._scored_packs, targets, [scorer]):
-            for trie, row in zip(tries, to_this_host(result).tolist(), strict=False):
-                for (target, index, _), value in zip(trie.rows, row, strict=False):
-                    scores[target.call][index] = value
+        targets = [Target(call) for call in scores if loss_positions(call)]
+        for pack in dispatch("annotate", self._prepare, targets, None, scorer):
+            rows = (row for trie in pack.tries for row in trie.rows)
+            for row, value in zip(rows, pack.real_rows(pack.inputs.old).tolist(), strict=True):
+                scores[row.target.call][row.position] = value
         return scores
+
+    def minibatches(
+        self,
+        targets: Sequence[Target],
+        params: Params,
+        reference: Reference | None = None,
+        count: int = 1,
+        epochs: int = 1,
+    ) -> Sequence[Minibatch]:
+        """Returns a minibatch for each optimizer step. `params` are the whole weights before any.
+
+        A single step needs no pass for old log-probs, as its own are the same.
+        """
+        trees_of_hosts = self.all_gather([*{target.tree_index for target in targets}])
+        parts = _split(targets, count, trees_of_hosts)
+        old = partial(self.programs.score, params) if len(parts) * epochs > 1 else None
+        return [self.prepare(part, reference, old) for part in parts] * epochs
 
     def update(
         self,
         state: TrainState,
-        targets: Sequence[Target],
+        minibatches: Sequence[Minibatch],
         rate: Any,
-        *,
         base: Params | None = None,
-        anchor: Anchor | None = None,
-        minibatches: int = 1,
-        epochs: int = 1,
-        make_room: Callable[[], None] = lambda: None,
     ) -> tuple[TrainState, UpdateStats]:
-        """Consumes `state`. With no targets it is returned as it is.
+        """Takes an optimizer step for each minibatch. It consumes the buffers of `state`.
 
-        `make_room` is called just before the gradient takes its memory.
+        If `state` holds an adapter, `base` is the model that it goes on.
         """
-        parts = _split(targets, minibatches, self.share([*{t.tree_index for t in targets}]))
-        several = len(parts) * epochs > 1
-        old = partial(self.programs.score, overlay(base, state.params)) if several else None
-        batches = [self.prepare(part, anchor, old) for part in parts]
-        make_room()
         results = []
-        for batch in batches * epochs:
-            grads, losses = self.gradient(state.params, batch, base)
-            state, norm = dispatch(
-                "optimizer", self.programs.apply, state, grads, jax.tree.map(np.float32, rate)
-            )
+        for minibatch in minibatches:
+            grads, losses = self.gradient(state.params, minibatch, base)
+            rates = jax.tree.map(np.float32, rate)
+            state, norm = dispatch("optimizer", self.programs.apply, state, grads, rates)
             del grads
             results.append((losses, norm))
+        packs = dict.fromkeys(pack for minibatch in minibatches for pack in minibatch)
         # Only now does the host wait for the devices.
-        return state, UpdateStats.of(
-            jax.device_get(results), [p for batch in batches for p in batch]
-        )
+        return state, UpdateStats.of(jax.device_get(results), list(packs))
 
     def prepare(
         self,
         targets: Sequence[Target],
-        anchor: Anchor | None = None,
+        reference: Reference | None = None,
         old: ScorePack | None = None,
-    ) -> list[Prepared]:
+    ) -> list[PreparedPack]:
         """Packs targets, and scores them under the fixed weights that their loss needs."""
-        anchor = anchor if any(self.share(any(t.kl_weight for t in targets))) else None
-        scored = partial(self._scored_packs, targets, [old, anchor])
-        packs = dispatch("reference", scored) if old or anchor is not None else scored()
-        return [
-            Prepared(
-                tries,
-                pack,
-                Fixed(*scores),
-                on_host.rows._replace(allowed=None),
-                self._load(on_host),
-            )
-            for tries, on_host, pack, scores in packs
-        ]
+        if not any(self.all_gather(any(target.kl_weight for target in targets))):
+            reference = None
+        if old is None and reference is None:
+            return self._prepare(targets, None, None)
+        return dispatch("reference", self._prepare, targets, reference, old)
 
-    def _load(self, pack: Pack) -> np.ndarray | None:
-        """[layers, experts]: the tokens that the sampler sent to each."""
-        if not (experts := self._arch.experts):
-            return None
-        layers = np.moveaxis(pack.routes, 2, 0)
-        return np.stack([np.bincount(one[one >= 0], minlength=experts.total) for one in layers])
-
-    def _scored_packs(
-        self, targets: Sequence[Target], scorers: Sequence[Anchor | None]
-    ) -> list[tuple[list[Trie], Pack, Pack, list[Any]]]:
-        """Tries, their pack on the host and on the devices, and what each scorer makes of it."""
-
-        def score(packed: tuple[list[Trie], Pack]) -> tuple:
-            pack = from_each_host(packed[1], self._mesh)
-            return *packed, pack, [scores_of(scorer, *packed, pack) for scorer in scorers]
-
-        def scores_of(scorer: Anchor | None, tries: list[Trie], on_host: Pack, pack: Pack) -> Any:
-            if not isinstance(scorer, Mapping):
-                return scorer and scorer(pack)
-            known = np.zeros_like(on_host.rows.advantage)
-            for row, trie in zip(known, tries, strict=False):
-                row[: len(trie.rows)] = [scorer[one.call][index] for one, index, _ in trie.rows]
-            return from_each_host(known, self._mesh)
+    def _prepare(
+        self, targets: Sequence[Target], reference: Reference | None, old: ScorePack | None
+    ) -> list[PreparedPack]:
+        def prepared(packed: tuple[list[Trie], Pack]) -> PreparedPack:
+            tries, on_host = packed
+            pack = from_each_host(on_host, self.mesh)
+            old_scores = old(pack) if old else None
+            if isinstance(reference, Mapping):
+                known = np.zeros_like(on_host.rows.advantage)
+                for scores, trie in zip(known, tries, strict=False):
+                    listed = [reference[row.target.call][row.position] for row in trie.rows]
+                    scores[: len(listed)] = listed
+                reference_scores = from_each_host(known, self.mesh)
+            else:
+                reference_scores = reference(pack) if reference else None
+            inputs = StopGradient(old_scores, reference_scores)
+            rows = on_host.rows._replace(allowed=None)
+            return PreparedPack(tries, pack, inputs, rows, self._expert_load(on_host))
 
         # The host lays each pack out while the devices score the one before.
-        return self._stream.map(score, self._packs(targets))
+        return self._stream.map(prepared, self.packs(targets))
 
-    def _packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
-        """Each host packs its own targets, and all agree on the shape of each dispatch."""
-        start, count = time.thread_time(), len(own_rows(self._mesh))
-        tries = build_tries(targets, self._buckets, count, bool(self._arch.delta))
+    def _expert_load(self, pack: Pack) -> np.ndarray | None:
+        """Returns how many tokens the sampler sent to each expert, [layers, experts]."""
+        if not (experts := self._settings.arch.experts):
+            return None
+        layers = np.moveaxis(pack.routes, 2, 0)
+        return np.stack([np.bincount(ids[ids >= 0], minlength=experts.total) for ids in layers])
+
+    def packs(self, targets: Sequence[Target]) -> Iterator[tuple[list[Trie], Pack]]:
+        """Yields this host's packs. All hosts agree on the shape of each."""
+        start, arch = time.thread_time(), self._settings.arch
+        count = len(own_rows(self.mesh))
+        tries = build_tries(targets, self.buckets, count, bool(arch.delta))
         dispatches = [tries[first : first + count] for first in range(0, len(tries), count)]
         needed = list(map(_shapes_of, dispatches))
         self.packing_seconds += time.thread_time() - start
-        for number, shapes in enumerate(zip_longest(*self.share(needed), fillvalue=_shapes_of([]))):
+        of_hosts = zip_longest(*self.all_gather(needed), fillvalue=_shapes_of([]))
+        for index, shapes in enumerate(of_hosts):
             start = time.thread_time()
+            packed = tries[index * count : (index + 1) * count]  # Another host may have more.
             size, depth, *sets = map(max, zip(*shapes, strict=True))
-            some = dispatches[number] if number < len(dispatches) else []
-            pack = to_pack(some, count, [fitting(size, self._buckets)], Sets(*sets), self._arch)
-            if bucket := self._attention.depth_bucket(depth):
+            pack = to_pack(packed, count, [fitting(size, self.buckets)], Sets(*sets), arch)
+            if bucket := self._settings.attention.depth_bucket(depth):
                 pack = pack._replace(depth=Depth(bucket))
             self.packing_seconds += time.thread_time() - start
-            yield some, pack
+            yield packed, pack
 
     def gradient(
-        self, params: Params, batch: Sequence[Prepared], base: Params | None = None
+        self, params: Params, minibatch: Minibatch, base: Params | None = None
     ) -> tuple[Params, list[Any]]:
-        """The summed gradient, and the parts of the loss."""
-        own = any(row[0].entropy_weight for p in batch for t in p.tries for row in t.rows)
-        with_entropy = any(self.share(own))
-        by_sequence = self._loss.objective.is_sequence_level and not self._is_critic
-        of_rule = [self._set_slopes(overlay(base, params), batch)] if by_sequence and batch else []
+        """Returns the gradient summed over the packs, and the parts that add up to the loss."""
+        settings = self._settings
+        rows = (row for pack in minibatch for trie in pack.tries for row in trie.rows)
+        with_entropy = any(self.all_gather(any(row.target.entropy_weight for row in rows)))
+        is_sequence_level = settings.loss.objective.is_sequence_level and not settings.critic
+        losses = []
+        if is_sequence_level and minibatch:
+            losses.append(self._take_sequence_loss(overlay(base, params), minibatch))
 
-        def add_pack(scale: Any, grads: Params, prepared: Prepared) -> tuple[Params, tuple]:
+        def add_pack(scale: Any, grads: Params, pack: PreparedPack) -> tuple[Params, tuple]:
             grads, loss, scores = self.programs.accumulate(
-                with_entropy, params, grads, prepared.pack, prepared.fixed, base, scale
+                with_entropy, params, grads, pack.pack, pack.inputs, base, scale
             )
             return grads, (loss, *scores)
 
         def summed(scale: Any = None) -> tuple[Params, list[tuple]]:
             add = partial(add_pack, scale)
-            return dispatch("gradient", self._stream.sum, add, batch, self.programs.zeros)
+            return dispatch("gradient", self._stream.sum, add, minibatch, self.programs.zeros)
 
-        grads, results = self._with_loss_scale(summed, batch) if self._scales_loss else summed()
-        for prepared, (_, log_probs, clipped) in zip(batch, results, strict=True):
-            prepared.log_probs.append(log_probs)
-            if not by_sequence:
-                prepared.clipped.append(clipped)
-        return grads, [*(loss for loss, _, _ in results), *of_rule]
+        if settings.dtype == jnp.float16:
+            grads, results = self._with_loss_scale(summed, minibatch)
+        else:
+            grads, results = summed()
+        for pack, (loss, log_probs, clipped) in zip(minibatch, results, strict=True):
+            losses.append(loss)
+            pack.log_probs.append(log_probs)
+            if not is_sequence_level:
+                pack.clipped.append(clipped)
+        return grads, losses
 
     def _with_loss_scale(
-        self, summed: Callable[[Any], tuple[Params, list[tuple]]], batch: Sequence[Prepared]
+        self, summed: Callable[[Any], tuple[Params, list[tuple]]], minibatch: Minibatch
     ) -> tuple[Params, list[tuple]]:
         """Sums the gradient at the largest loss scale at which it is finite, or else the least."""
-        weight = max(self.share(largest_weight([prepared.rows for prepared in batch])))
+        weight = max(self.all_gather(largest_weight([pack.rows for pack in minibatch])))
         scales = loss_scales(weight)
         while True:
-            grads, results = summed(scale := scales.pop(0))
+            scale = scales.pop(0)
+            grads, results = summed(scale)
             grads, is_finite = unscaled(grads, scale)
             if is_finite or not scales:
                 return grads, results
             del grads  # Two gradients may not fit.
 
-    def _set_slopes(self, params: Params, batch: Sequence[Prepared]) -> float:
-        """The scoring pass of a sequence-level rule. Returns its loss over all hosts."""
+    def _take_sequence_loss(self, params: Params, minibatch: Minibatch) -> float:
+        """Gives each pack its dL/dlogp, and returns the rule's loss over all hosts."""
         score = partial(self.programs.score, params)
-        scores = dispatch("reference", self._stream.map, score, [one.pack for one in batch])
-        loss, derivatives, clips = slopes(self._loss, batch, scores)
-        for one, slope, clipped in zip(batch, derivatives, clips, strict=True):
-            one.fixed = one.fixed._replace(slope=from_each_host(slope, self._mesh))
-            one.clipped.append(clipped)
-        return sum(self.share(loss))
+        scores = dispatch("reference", self._stream.map, score, [pack.pack for pack in minibatch])
+        loss, derivatives, clips = loss_and_derivatives(self._settings.loss, minibatch, scores)
+        for pack, derivative, clipped in zip(minibatch, derivatives, clips, strict=True):
+            pack.inputs = pack.inputs._replace(d_log_prob=from_each_host(derivative, self.mesh))
+            pack.clipped.append(clipped)
+        return sum(self.all_gather(loss))
 
 
 def _shapes_of(tries: Sequence[Trie]) -> tuple[int, ...]:
@@ -280,10 +304,10 @@ def _shapes_of(tries: Sequence[Trie]) -> tuple[int, ...]:
 
 
 def _split(
-    targets: Sequence[Target], minibatches: int, of_hosts: list[list[int]]
+    targets: Sequence[Target], minibatches: int, trees_of_hosts: list[list[int]]
 ) -> list[list[Target]]:
     """Deals whole trees out, and scales weights so that each part estimates the whole loss."""
-    trees = sorted({index for own in of_hosts for index in own})
+    trees = sorted({index for indices in trees_of_hosts for index in indices})
     count = min(minibatches, len(trees))
     if count == 1:
         return [list(targets)]

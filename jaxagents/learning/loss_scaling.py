@@ -1,4 +1,4 @@
-"""Loss scaling, which keeps a float16 backward pass in range (Micikevicius et al. 2018).
+"""Scales the loss, which keeps a float16 backward pass in range (Micikevicius et al. 2018).
 
 A token's share of the loss is far below float16's smallest numbers. So the loss is multiplied by a
 power of two, and the float32 gradient is divided by it again. The factor follows from the batch's

@@ -1,13 +1,18 @@
-"""Lays the loss table out as tries of token ids, so that a shared prefix is computed once."""
+"""Lays the loss table out as tries of token ids, so that a shared prefix is computed once.
+
+A trie is stored depth first, so token i attends to token j exactly when `j <= i < ends[j]`. A pack
+is what one dispatch gets: a trie for each device that holds different data, padded to one length.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 
-from jaxagents.credit.rules import decided
+from jaxagents.credit.rules import loss_positions
 from jaxagents.credit.table import Target
 from jaxagents.models.architecture import Architecture, Experts
 from jaxagents.models.buckets import fitting, pad_sets, round_up, stack_masks
@@ -15,11 +20,11 @@ from jaxagents.models.tree_delta import chunks_in, lay_out, room_for
 from jaxagents.support.prefixes import shared_prefixes
 
 _ROW_MULTIPLE = 256
-"""Logits come in chunks that divide the rows, and small chunks are slow."""
+"""Rows are padded to this, as logits come in chunks that divide them, and small ones are slow."""
 
 
 class Rows(NamedTuple):
-    """One row for each trained token. Each field is [tries, rows]; padding has zero weights."""
+    """Holds a row for each trained token. Each field is [tries, rows]. Padding has zero weights."""
 
     source: Any  # the index of the token that predicts it
     token: Any
@@ -37,21 +42,21 @@ class Rows(NamedTuple):
 
 
 class Sets(NamedTuple):
-    """The room that the allowed tokens of some tries take."""
+    """Says how much room the sets of allowed tokens of some tries take."""
 
     widest: int = 0
-    """The most ids that are listed for a row."""
+    """This is the most ids that are listed for a row."""
     masks: int = 0
     mask_bytes: int = 0
 
 
 @jax.tree_util.register_static
 class Depth(int):
-    """A bound on a pack's calls, in tokens. Like a shape, it is part of the compiled program."""
+    """Bounds the length of a pack's calls. Like a shape, it is part of the compiled program."""
 
 
 class Pack(NamedTuple):
-    """One dispatch: a trie for each device that holds different data."""
+    """Holds the arrays of one dispatch."""
 
     tokens: Any  # [tries, length], depth first
     positions: Any  # a token's depth
@@ -64,31 +69,44 @@ class Pack(NamedTuple):
     depth: Depth | None = None  # for an attention whose shapes follow it
 
 
+class TrainedToken(NamedTuple):
+    """Says where in a trie one token of a reply is predicted."""
+
+    target: Target
+    position: int
+    """This is the token's index in its reply."""
+    source: int
+    """This is the index in the trie of the token before it."""
+
+
 @dataclass
 class Trie:
+    """Holds the tokens of some calls, with each shared prefix once. Its lists are as in `Pack`."""
+
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    rows: list[tuple[Target, int, int]] = field(default_factory=list)
-    """A target, the index of a token in its reply, and the index of the predicting token."""
+    rows: list[TrainedToken] = field(default_factory=list)
     runs: list[tuple[int, int, int]] = field(default_factory=list)
-    """What each sequence added: the token that it hangs from or -1, its start and its end."""
+    """This has what each sequence added: its parent token or -1, its start and its end."""
     routes: list[tuple[int, Sequence[bytes]]] = field(default_factory=list)
-    """The sampler's, for the tokens from a run's start."""
+    """These are the experts that the sampler chose, for the tokens from a run's start on."""
     size: int = 0
-    """The shortest pack that holds it."""
+    """This is the length of the shortest pack that holds it."""
 
 
 class _Sequence(NamedTuple):
+    """Holds the ids that one call feeds to the model."""
+
     target: Target
     ids: tuple[int, ...]
     shared: int
-    """With the sequence before it. In sorted order, no earlier one shares more."""
+    """So many ids equal those of the sequence before it. No earlier one shares more."""
 
 
 @dataclass
 class _Part:
-    """The sequences of a trie that is not built yet."""
+    """Holds the sequences of a trie that is not built yet, and their sizes."""
 
     sequences: list[_Sequence]
     tokens: int
@@ -97,18 +115,19 @@ class _Part:
 
     @property
     def size(self) -> int:
+        """Returns the length of the shortest pack that holds them."""
         return max(self.tokens, self.rows, room_for(self.chunks))
 
 
 def build_tries(
     targets: Sequence[Target], buckets: Sequence[int], devices: int = 1, recurrent: bool = False
 ) -> list[Trie]:
-    """Tries whose tokens and rows fit a bucket. A split repeats the ancestors that it needs.
+    """Returns tries whose tokens and rows fit a bucket. A split repeats the prefix that it needs.
 
     Each `devices` of them make a dispatch. All are full but the last, which is laid out again to
     leave the least padding.
     """
-    inputs = [t.call.prompt + t.call.reply.ids[: decided(t.call)[-1]] for t in targets]
+    inputs = [t.call.prompt + t.call.reply.ids[: loss_positions(t.call)[-1]] for t in targets]
     sequences = [_Sequence(targets[i], inputs[i], n) for i, _, n in shared_prefixes(inputs)]
     parts = _fill(sequences, max(buckets), recurrent)
     if not parts:
@@ -120,10 +139,10 @@ def build_tries(
     even = sum(part.tokens for part in last) // devices + longest
     budgets = [size for size in (even, *buckets) if longest <= size < max(p.size for p in last)]
 
-    def cost(some: list[_Part]) -> tuple[int, int]:
-        """A dispatch has a price of its own, so splitting must save more than a little padding."""
-        starts = range(0, len(some), devices)
-        sizes = [max(part.size for part in some[first : first + devices]) for first in starts]
+    def cost(layout: list[_Part]) -> tuple[int, int]:
+        # A dispatch has a price of its own, so splitting must save more than a little padding.
+        starts = range(0, len(layout), devices)
+        sizes = [max(part.size for part in layout[first : first + devices]) for first in starts]
         return sum(fitting(size, buckets) + min(buckets) // 2 for size in sizes), sum(sizes)
 
     best = min([last, *(_fill(rest, budget, recurrent) for budget in budgets)], key=cost)
@@ -131,19 +150,20 @@ def build_tries(
 
 
 def _fill(sequences: list[_Sequence], budget: int, recurrent: bool) -> list[_Part]:
+    """Returns the sequences in order, in as few parts of at most `budget` as that order allows."""
     parts: list[_Part] = []
-    for one in sequences:
-        new, rows = len(one.ids) - one.shared, len(decided(one.target.call))
+    for sequence in sequences:
+        rows = len(loss_positions(sequence.target.call))
         if parts:
-            last = parts[-1]
-            chunks = last.chunks + recurrent * chunks_in(new)
-            if (
-                more := _Part(last.sequences, last.tokens + new, last.rows + rows, chunks)
-            ).size <= budget:
-                more.sequences.append(one)
-                parts[-1] = more
+            last, new = parts[-1], len(sequence.ids) - sequence.shared
+            chunks = last.chunks + (chunks_in(new) if recurrent else 0)
+            grown = _Part(last.sequences, last.tokens + new, last.rows + rows, chunks)
+            if grown.size <= budget:
+                grown.sequences.append(sequence)
+                parts[-1] = grown
                 continue
-        parts.append(_Part([one], len(one.ids), rows, recurrent * chunks_in(len(one.ids))))
+        length = len(sequence.ids)
+        parts.append(_Part([sequence], length, rows, chunks_in(length) if recurrent else 0))
     return parts
 
 
@@ -168,7 +188,9 @@ def _trie(part: _Part) -> Trie:
             trie.routes.append((start, routes))
         path += range(start, len(trie.tokens))
         before = len(target.call.prompt) - 1
-        trie.rows += [(target, index, path[before + index]) for index in decided(target.call)]
+        trie.rows += [
+            TrainedToken(target, n, path[before + n]) for n in loss_positions(target.call)
+        ]
     leave_past(0)
     return trie
 
@@ -180,7 +202,7 @@ def to_pack(
     sets: Sets | None = None,
     arch: Architecture | None = None,
 ) -> Pack:
-    """Pads to `count` tries, each as long as the smallest bucket that holds them all."""
+    """Returns a pack of `count` tries, each as long as the smallest bucket that holds them all."""
     length = fitting(max((trie.size for trie in tries), default=0), buckets)
     room = round_up(length, min(length, _ROW_MULTIPLE))
     tokens, positions = np.zeros((2, count, length), np.int32)
@@ -201,13 +223,15 @@ def to_pack(
         allowed[i * room : i * room + rows] = columns[3]
         numbers[:, i, :rows] = columns[5:]
         if sets.masks:
-            mask[i, :rows] = [distinct[i].setdefault(one, len(distinct[i])) for one in columns[4]]
+            mask[i, :rows] = [distinct[i].setdefault(bits, len(distinct[i])) for bits in columns[4]]
     listed = pad_sets(allowed, count * room, sets.widest).reshape(count, room, -1)
     table = Rows(source, token, temperature, listed, mask, *numbers)
+    chex.assert_tree_shape_prefix(table, (count, room))
+    chex.assert_shape([tokens, positions, ends], (count, length))
     pack = Pack(tokens, positions, ends, table, row_counts)
     if sets.masks:
         size = fitting(sets.masks + 1, [64 * 4**n for n in range(8)])
-        stacked = [stack_masks(list(own), size, sets.mask_bytes) for own in distinct]
+        stacked = [stack_masks(list(masks), size, sets.mask_bytes) for masks in distinct]
         pack = pack._replace(masks=np.stack(stacked))
     padded = [*tries, *[Trie()] * (count - len(tries))]
     if arch and arch.delta:
@@ -222,17 +246,18 @@ def to_pack(
 def _routes_of(trie: Trie, length: int, layers: int, experts: Experts) -> np.ndarray:
     routes = np.full((length, layers, experts.chosen), -1, np.int16)
     for start, run in trie.routes:
-        given = np.frombuffer(b"".join(run), np.int16)
-        routes[start : start + len(run)] = given.reshape(len(run), layers, -1)
+        chosen = np.frombuffer(b"".join(run), np.int16)
+        routes[start : start + len(run)] = chosen.reshape(len(run), layers, -1)
     return routes
 
 
 def sets_of(tries: Sequence[Trie]) -> Sets:
+    """Returns the room that the allowed tokens of the largest of these tries take."""
     widest = count = size = 0
     for trie in tries:
-        sets = {one for call in {row[0].call for row in trie.rows} for one in call.allowed}
-        masks = [len(one) for one in sets if isinstance(one, bytes)]
-        widest = max([widest, *(len(one) for one in sets if isinstance(one, tuple))])
+        sets = {ids for call in {row.target.call for row in trie.rows} for ids in call.allowed}
+        masks = [len(bits) for bits in sets if isinstance(bits, bytes)]
+        widest = max([widest, *(len(ids) for ids in sets if isinstance(ids, tuple))])
         count, size = max(count, len(masks)), max([size, *masks])
     return Sets(widest, count, size)
 

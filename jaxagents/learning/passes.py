@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from jaxagents.learning.losses import Fixed, LossSettings, token_losses, value_losses
+from jaxagents.learning.losses import LossSettings, StopGradient, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
 from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Decoder, Params, head_name, init_params
@@ -27,6 +27,8 @@ from jaxagents.models.tree_delta import tree_delta
 
 @dataclass(frozen=True)
 class PassSettings:
+    """Holds all that is compiled into the passes, apart from the mesh and the pack's shape."""
+
     arch: Architecture
     vocab: int
     dtype: Any = jnp.float32
@@ -39,15 +41,16 @@ class PassSettings:
     grouped: GroupedProduct = plain.grouped
     replay_routing: bool = True
     critic: bool = False
-    """A row's score is then a value, not a log-prob."""
+    """If set, a row's score is a value, and not a log-prob."""
 
     @property
     def head(self) -> str:
+        """Returns the name of the weights that turn hidden states into scores."""
         return "value" if self.critic else head_name(self.arch)
 
 
 def starting_params(settings: PassSettings, start: Params, key: jax.Array) -> Params:
-    """What is trained, for a model whose weights are `start`."""
+    """Returns what is trained, for a model whose weights are `start`: they, or a new adapter."""
     arch = settings.arch
     params = init_adapter(arch, settings.lora, key) if settings.lora else start
     if settings.critic:
@@ -57,11 +60,13 @@ def starting_params(settings: PassSettings, start: Params, key: jax.Array) -> Pa
 
 
 def trained_shapes(settings: PassSettings) -> Params:
+    """Returns the shapes of what is trained."""
     key = jax.random.key(0)
     return jax.eval_shape(lambda: starting_params(settings, init_params(settings.arch, key), key))
 
 
 def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
+    """Returns the hidden state that predicts each row's token, [tries, rows, width]."""
     arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
     context = Context(
         settings.attention(pack.ends, pack.positions, pack.depth),
@@ -78,21 +83,23 @@ def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack)
 def _scores(
     settings: PassSettings, hidden: jax.Array, head: jax.Array, rows: Rows, masks: Any
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Each row's score, and the entropy of its distribution."""
+    """Returns each row's score and the entropy of its distribution, each [tries, rows]."""
     if settings.critic:
         return values(hidden, head), None
     states, temperature, allowed, token = (
         jax.lax.collapse(x, 0, 2) for x in (hidden, rows.temperature, rows.allowed, rows.token)
     )
     if masks is not None:
-        masks = jax.lax.collapse(jax.vmap(lambda own, index: own[index])(masks, rows.mask), 0, 2)
+        masks = jax.lax.collapse(
+            jax.vmap(lambda table, index: table[index])(masks, rows.mask), 0, 2
+        )
     logits = policy_logits(states, head, temperature, allowed, settings.vocab, masks)
     log_prob, entropy = log_prob_and_entropy(logits, token)
     return log_prob.reshape(rows.token.shape), entropy.reshape(rows.token.shape)
 
 
 def _head(settings: PassSettings, mesh: Mesh, params: Params) -> jax.Array:
-    """It is gathered once, and not for each chunk."""
+    """Returns the whole head, which is gathered once and not for each chunk."""
     dtype = jnp.float32 if settings.critic else settings.dtype
     return gathered(settings.arch, mesh, dtype, settings.head, params[settings.head])
 
@@ -107,22 +114,24 @@ def _on_each(mesh: Mesh, function: Callable[[Any], Any], tries: Any) -> Any:
 
 
 class _Chunks:
-    """The chunks of a pack that hold rows. Those of only padding are never computed."""
+    """Cuts arrays of [tries, rows, ...] into chunks of rows. Those of only padding are skipped."""
 
     def __init__(self, settings: PassSettings, pack: Pack) -> None:
         self.size = math.gcd(settings.logit_rows, pack.rows.token.shape[1])
         self.count = -(-pack.row_counts.max() // self.size)
 
     def get(self, tree: Any, index: jax.Array) -> Any:
+        """Returns one chunk of each array in `tree`."""
         start = index * self.size
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, self.size, 1), tree)
 
     def put(self, whole: jax.Array, chunk: jax.Array, index: jax.Array) -> jax.Array:
+        """Returns `whole` with one chunk replaced."""
         return jax.lax.dynamic_update_slice_in_dim(whole, chunk, index * self.size, 1)
 
 
 def score(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
-    """The log-prob of each row, or a critic's value."""
+    """Returns the log-prob of each row, or a critic's value, [tries, rows]."""
     chunks, head = _Chunks(settings, pack), _head(settings, mesh, params)
 
     def in_chunks(tries: tuple[jax.Array, Rows, Any]) -> jax.Array:
@@ -144,7 +153,7 @@ def accumulate(
     params: Params,
     grads: Params,
     pack: Pack,
-    fixed: Fixed,
+    inputs: StopGradient,
     base: Params | None = None,
     loss_scale: jax.Array | None = None,
 ) -> tuple[Params, jax.Array, tuple]:
@@ -153,7 +162,7 @@ def accumulate(
     A `loss_scale` multiplies the gradient, and not the loss that is returned.
     """
     hidden, pull_back = jax.vjp(
-        lambda own: _hidden_rows(settings, mesh, overlay(base, own), pack), params
+        lambda trained: _hidden_rows(settings, mesh, overlay(base, trained), pack), params
     )
     # An adapter leaves the head as it is, and then its gradient is not computed.
     so_far = {name: grads[name] for name in params if name == settings.head}
@@ -166,7 +175,7 @@ def accumulate(
     chunks = _Chunks(settings, pack)
     through_head = partial(_through_head, settings, with_entropy, chunks, head, loss_scale)
     loss, scores, d_hidden, d_head = _on_each(
-        mesh, through_head, (hidden, pack.rows, pack.masks, fixed, d_head)
+        mesh, through_head, (hidden, pack.rows, pack.masks, inputs, d_head)
     )
     d_head = jax.tree.map(lambda x: x.sum(0), d_head)
     if devices > 1:
@@ -184,43 +193,40 @@ def _through_head(
     chunks: _Chunks,
     head: jax.Array,
     loss_scale: jax.Array | None,
-    tries: tuple[jax.Array, Rows, Any, Fixed, Params],
+    tries: tuple[jax.Array, Rows, Any, StopGradient, Params],
 ) -> tuple[jax.Array, tuple, jax.Array, Params]:
-    """One device's loss [1] and scores, and the gradients of its hidden states and head [1, ...].
+    """Returns one device's loss [1], its scores, and the gradients of its states and its head.
 
     The loss is a sum over rows, so each chunk's gradient is taken while its logits exist. They
     are neither stored nor computed twice.
     """
-    hidden, rows, masks, fixed, d_head = tries
+    hidden, rows, masks, inputs, d_head = tries
     trained_head = dict.fromkeys(d_head, head)
 
-    def chunk_loss(states: jax.Array, trained_head: Params, rows: Rows, fixed: Fixed) -> tuple:
+    def chunk_loss(
+        states: jax.Array, trained_head: Params, rows: Rows, inputs: StopGradient
+    ) -> tuple:
         scores, entropy = _scores(
             settings, states, trained_head.get(settings.head, head), rows, masks
         )
         if settings.critic:
-            return value_losses(scores, fixed.old, rows, settings.loss).sum(), (
-                scores,
-                jnp.zeros(scores.shape, bool),
-            )
+            losses = value_losses(scores, inputs.old, rows, settings.loss)
+            return losses.sum(), (scores, jnp.zeros(scores.shape, bool))
         bonus = entropy if with_entropy else None
-        losses, clipped = token_losses(scores, bonus, fixed, rows, settings.loss)
+        losses, clipped = token_losses(scores, bonus, inputs, rows, settings.loss)
         return losses.sum(), (scores, clipped)
 
     def one_chunk(index: jax.Array, totals: tuple) -> tuple:
         loss, scores, d_hidden, d_head = totals
-        states, own_rows, own_fixed = chunks.get((hidden, rows, fixed), index)
-        loss_of = partial(chunk_loss, rows=own_rows, fixed=own_fixed)
+        states, chunk_rows, chunk_inputs = chunks.get((hidden, rows, inputs), index)
+        loss_of = partial(chunk_loss, rows=chunk_rows, inputs=chunk_inputs)
         differentiated: Any = jax.vjp(loss_of, states, trained_head, has_aux=True)
-        more, pull_back, own = differentiated
-        d_states, d_more = pull_back(jnp.ones_like(more) if loss_scale is None else loss_scale)
-        d_hidden, d_head = chunks.put(d_hidden, d_states, index), optax.tree.add(d_head, d_more)
-        return (
-            loss + more,
-            jax.tree.map(partial(chunks.put, index=index), scores, own),
-            d_hidden,
-            d_head,
-        )
+        added_loss, pull_back, chunk_scores = differentiated
+        d_loss = jnp.ones_like(added_loss) if loss_scale is None else loss_scale
+        d_states, added_d_head = pull_back(d_loss)
+        d_hidden = chunks.put(d_hidden, d_states, index)
+        scores = jax.tree.map(partial(chunks.put, index=index), scores, chunk_scores)
+        return loss + added_loss, scores, d_hidden, optax.tree.add(d_head, added_d_head)
 
     d_head = jax.tree.map(lambda x: x[0], d_head)
     nothing = jnp.zeros_like(rows.advantage), jnp.zeros_like(rows.advantage, bool)

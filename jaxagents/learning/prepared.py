@@ -7,30 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.learning.losses import Fixed
+from jaxagents.learning.losses import StopGradient
 from jaxagents.learning.packing import Pack, Rows, Trie
 from jaxagents.models.sharding import to_this_host
 
 
-@dataclass
-class Prepared:
+@dataclass(eq=False)
+class PreparedPack:
+    """Holds a pack on the devices, with what its loss needs and what its passes have given."""
+
     tries: Sequence[Trie]
     pack: Pack
-    fixed: Fixed
+    inputs: StopGradient
     rows: Rows
-    """This host's, without their allowed tokens."""
+    """These are this host's rows, as NumPy arrays and without their allowed tokens."""
     expert_load: np.ndarray | None
     log_probs: list[Any] = field(default_factory=list)
     clipped: list[Any] = field(default_factory=list)
     """These two have an entry for each epoch."""
 
-    def flat(self, values: Any) -> np.ndarray:
-        """This host's real rows."""
-        own = values if isinstance(values, np.ndarray) else to_this_host(values)
-        return own[self.is_real]
+    def real_rows(self, values: Any) -> np.ndarray:
+        """Returns those of [tries, rows] values that are this host's and no padding, [n]."""
+        on_host = values if isinstance(values, np.ndarray) else to_this_host(values)
+        return on_host[self.is_real]
 
     @property
     def is_real(self) -> np.ndarray:
+        """Says which of this host's rows are no padding, [tries, rows]."""
         counts = np.zeros((len(self.rows.token), 1), int)
         counts[: len(self.tries), 0] = [len(trie.rows) for trie in self.tries]
         return np.arange(self.rows.token.shape[1]) < counts
@@ -38,7 +41,7 @@ class Prepared:
 
 @dataclass
 class UpdateStats:
-    """What an update did. The lists have an entry for each of this host's trained tokens."""
+    """Says what an update did. The lists have an entry for each of this host's trained tokens."""
 
     loss: float = 0.0
     grad_norm: float = 0.0
@@ -47,40 +50,40 @@ class UpdateStats:
     tokens: int = 0
     padded_tokens: int = 0
     pairs: int = 0
-    """Of a token and one that it attends to."""
+    """This counts each token once for every token that it attends to."""
     roles: list[str] = field(default_factory=list)
     sampled_log_probs: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """The trainer's, under the weights that sampled. For a critic, its values."""
-    anchor_log_probs: list[float] = field(default_factory=list)
-    """NaN where no reference pass ran."""
+    """These are the trainer's, under the weights that sampled. For a critic, its values."""
+    reference_log_probs: list[float] = field(default_factory=list)
+    """These are NaN where no reference pass ran."""
     ratios: list[float] = field(default_factory=list)
     clipped: list[float] = field(default_factory=list)
     """These two are means over the epochs."""
     expert_load: list[list[int]] = field(default_factory=list)
-    """For each layer, the tokens of each expert."""
+    """This has the tokens of each expert, [layers, experts]."""
 
     @classmethod
-    def of(cls, results: list[tuple[list, Any]], packs: Sequence[Prepared]) -> "UpdateStats":
-        """`results` has the losses and the gradient's norm of each update."""
+    def of(cls, results: list[tuple[list, Any]], packs: Sequence[PreparedPack]) -> "UpdateStats":
+        """Sums up an update. `results` has each optimizer step's losses and gradient norm."""
         finite = [(sum(losses), norm) for losses, norm in results if np.isfinite(norm)]
         stats = cls(updates=len(finite), non_finite=len(results) - len(finite))
         if finite:
             stats.loss, stats.grad_norm = np.mean(finite, axis=0).tolist()
-        if loads := [one.expert_load for one in packs if one.expert_load is not None]:
+        if loads := [pack.expert_load for pack in packs if pack.expert_load is not None]:
             stats.expert_load = np.sum(loads, axis=0).tolist()
         for prepared in packs:
             stats._add(prepared)
         return stats
 
-    def _add(self, prepared: Prepared) -> None:
-        flat, (old, anchor, _) = prepared.flat, prepared.fixed
+    def _add(self, prepared: PreparedPack) -> None:
+        flat = prepared.real_rows
+        old, reference, _ = prepared.inputs
         epochs = np.array(list(map(flat, prepared.log_probs)))
         log_probs = epochs[0] if old is None else flat(old)
         self.log_probs += log_probs.tolist()
-        self.anchor_log_probs += (
-            [np.nan] * len(log_probs) if anchor is None else flat(anchor).tolist()
-        )
+        unknown = [np.nan] * len(log_probs)
+        self.reference_log_probs += unknown if reference is None else flat(reference).tolist()
         self.sampled_log_probs += flat(prepared.rows.sampled_log_prob).tolist()
         self.ratios += np.exp(np.minimum(epochs - log_probs, 20)).mean(0).tolist()
         self.clipped += np.mean(list(map(flat, prepared.clipped)), 0).tolist()
@@ -88,13 +91,14 @@ class UpdateStats:
         for trie in prepared.tries:
             self.tokens += len(trie.tokens)
             self.pairs += len(trie.positions) + sum(trie.positions)
-            self.roles += [target.call.role for target, _, _ in trie.rows]
+            self.roles += [row.target.call.role for row in trie.rows]
 
     @classmethod
     def of_all(cls, all_stats: Sequence["UpdateStats"]) -> "UpdateStats":
-        """The updates of several adapters, as one."""
+        """Returns the updates of several sets of weights as one."""
         total = cls()
         for name in vars(total):
-            setattr(total, name, sum((getattr(r, name) for r in all_stats), getattr(total, name)))
+            parts = (getattr(stats, name) for stats in all_stats)
+            setattr(total, name, sum(parts, start=getattr(total, name)))
         total.grad_norm = math.hypot(*(stats.grad_norm for stats in all_stats))
         return total

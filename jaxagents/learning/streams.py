@@ -1,4 +1,4 @@
-"""How packs are fed to the devices."""
+"""Feeds packs to the devices."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -12,15 +12,17 @@ Result = TypeVar("Result")
 
 
 class Stream:
-    """One pack after another. Like the programs that it calls, it waits for no device.
+    """Runs a program on one pack after another.
 
-    A `paced` one queues only one pack ahead, so that a sampler on the same devices gets its turns.
+    Like the programs that it calls, it waits for no device. A `paced` stream queues only one pack
+    ahead, so that a sampler on the same devices gets its turns.
     """
 
     def __init__(self, paced: bool = False) -> None:
         self._paced = paced
 
     def map(self, program: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Returns the program's result for each item, in order."""
         results: list[Result] = []
         for item in items:
             results.append(program(item))
@@ -34,7 +36,10 @@ class Stream:
         items: Iterable[Item],
         zeros: Callable[[], Params],
     ) -> tuple[Params, list[Any]]:
-        """`add` consumes a gradient, and returns it with an item's added, and a result."""
+        """Returns the sum of the items' gradients, and each item's other result.
+
+        `add` consumes the sum so far, and returns it with one item's gradient added.
+        """
         total = zeros()
 
         def add_to_total(item: Item) -> Any:

@@ -1,12 +1,13 @@
-"""Array shapes come from a few sizes, so that few programs are compiled."""
+"""Pads arrays to one of a few sizes, called buckets, so that few programs are compiled."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 
 def fitting(size: int, buckets: Sequence[int]) -> int:
-    """The smallest bucket that holds `size`."""
+    """Returns the smallest bucket that holds `size`."""
     return min(bucket for bucket in buckets if bucket >= size)
 
 
@@ -15,12 +16,21 @@ def length_buckets(longest: int) -> list[int]:
     return [*(2**n for n in range(9, (longest - 1).bit_length())), longest]
 
 
+def ceil_div(size: Any, divisor: int) -> Any:
+    """Divides an integer, or an array of them, and rounds up."""
+    return -(-size // divisor)
+
+
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    """Returns the first multiple of `multiple` that is at least `size`."""
+    return ceil_div(size, multiple) * multiple
 
 
 def set_width(size: int) -> int:
-    """32, 512, ...: so far apart that a run seldom needs a second."""
+    """Returns the bucket for a set of `size` token ids or options.
+
+    The buckets are 32, 512, 8192 and so on: so far apart that a run seldom needs a second.
+    """
     width = 32
     while width < size:
         width *= 16
@@ -28,7 +38,7 @@ def set_width(size: int) -> int:
 
 
 def stack_masks(masks: Sequence[bytes | None], rows: int, size: int) -> np.ndarray:
-    """[rows, size]. A row with no mask allows every token."""
+    """Returns bit masks of tokens as an array [rows, size]. A row with none allows every token."""
     stacked = np.full((rows, size), 255, np.uint8)
     for row, mask in enumerate(masks):
         if mask:
@@ -37,7 +47,7 @@ def stack_masks(masks: Sequence[bytes | None], rows: int, size: int) -> np.ndarr
 
 
 def pad_sets(sets: Sequence[Sequence[int]], rows: int, widest: int = 0) -> np.ndarray:
-    """Sets of token ids as the rows of an array, padded with -1."""
+    """Returns sets of token ids as [rows, width], padded with -1. The width holds `widest` too."""
     width = set_width(max(widest, max(map(len, sets), default=0)))
     padded = np.full((rows, width), -1, np.int32)
     for row, ids in enumerate(sets):

@@ -1,4 +1,4 @@
-"""The BERT encoder of dense retrieval, which covers Contriever and E5."""
+"""Defines the BERT encoder of dense retrieval, which covers Contriever and E5."""
 
 import dataclasses
 import functools
@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax import traverse_util
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tokenizers import Tokenizer
 
-from jaxagents.models.encoder_settings import MAX_TOKENS, Settings, read_settings, split_kind
+from jaxagents.models.decoder import scan_layers
+from jaxagents.models.embedding_config import MAX_TOKENS, EmbeddingConfig, read_config, split_kind
 from jaxagents.support.hub import model_folder
 from jaxagents.types.errors import UserError
 
@@ -33,13 +33,17 @@ _CPU_BATCHES = {
 _CHARACTERS_PER_TOKEN = 32
 
 
-class Layer(nn.Module):
-    """Submodules have the checkpoint's names, with underscores for dots."""
+class BertLayer(nn.Module):
+    """Computes one post-norm layer of BERT.
 
-    settings: Settings
+    Its submodules have the checkpoint's names, with underscores for dots.
+    """
+
+    settings: EmbeddingConfig
 
     @nn.compact
     def __call__(self, x: jax.Array, is_token: jax.Array) -> tuple[jax.Array, None]:
+        """Returns the next `x` [texts, length, width]. `is_token` [texts, length] masks padding."""
         width, heads = self.settings.hidden_size, self.settings.num_attention_heads
         query, key, value = (
             nn.Dense(width, name=f"attention_self_{name}")(x).reshape(*x.shape[:2], heads, -1)
@@ -54,44 +58,45 @@ class Layer(nn.Module):
 
 
 class Bert(nn.Module):
-    """Token ids [texts, length] and their lengths [texts] to vectors [texts, width]."""
+    """Computes a text's vector with BERT, and pools it as its settings say."""
 
-    settings: Settings
+    settings: EmbeddingConfig
 
     @nn.compact
     def __call__(self, ids: jax.Array, lengths: jax.Array) -> jax.Array:
-        s = self.settings
+        """Returns the vectors [texts, width] of `ids` [texts, length], with `lengths` [texts]."""
+        config = self.settings
         positions = jnp.arange(ids.shape[1])
         is_token = positions < lengths[:, None]
-        table = functools.partial(nn.Embed, features=s.hidden_size)
-        x = table(s.vocab_size, name="word_embeddings")(ids)
-        x += table(s.type_vocab_size, name="token_type_embeddings")(jnp.zeros_like(positions))
-        x += table(s.max_position_embeddings, name="position_embeddings")(positions)
-        layers = nn.scan(
-            Layer,
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=nn.broadcast,
-            length=s.num_hidden_layers,
-        )
-        x, _ = layers(s, name="layers")(_norm(s, "LayerNorm")(x), is_token)
-        pooled = x[:, 0] if s.pooling == "cls" else x.mean(1, where=is_token[..., None])
-        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True) if s.normalize else pooled
+        table = functools.partial(nn.Embed, features=config.hidden_size)
+        x = table(config.vocab_size, name="word_embeddings")(ids)
+        x += table(config.type_vocab_size, name="token_type_embeddings")(jnp.zeros_like(positions))
+        x += table(config.max_position_embeddings, name="position_embeddings")(positions)
+        layers = scan_layers(BertLayer, in_axes=nn.broadcast, length=config.num_hidden_layers)
+        x, _ = layers(config, name="layers")(_norm(config, "LayerNorm")(x), is_token)
+        pooled = x[:, 0] if config.pooling == "cls" else x.mean(1, where=is_token[..., None])
+        if config.normalize:
+            pooled /= jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+        return pooled
 
 
-def _norm(settings: Settings, name: str) -> nn.LayerNorm:
+def _norm(settings: EmbeddingConfig, name: str) -> nn.LayerNorm:
     return nn.LayerNorm(settings.layer_norm_eps, use_fast_variance=False, name=name)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward(settings: Settings, params: Any, ids: jax.Array, lengths: jax.Array) -> Any:
+def _forward(settings: EmbeddingConfig, params: Any, ids: jax.Array, lengths: jax.Array) -> Any:
     # Full float32, so that an index built on one kind of device can be searched on another.
     with jax.default_matmul_precision("highest"):
         return Bert(settings).apply({"params": params}, ids, lengths)
 
 
 class TextEncoder:
-    """Embeds texts on this host's devices, which each take a share of every batch."""
+    """Embeds texts on this host's devices, which each take a share of every batch.
+
+    `name` is a hub name or a folder, with an optional kind before it, as in `e5:my-folder`.
+    The attribute `digest` identifies the weights, the vocabulary and the settings.
+    """
 
     def __init__(self, name: str) -> None:
         model = split_kind(name)[1]
@@ -99,7 +104,7 @@ class TextEncoder:
         # An index remembers the name, and may be opened from another directory.
         is_local = Path(model).expanduser().is_dir()
         self.name = name.removesuffix(model) + str(folder.absolute()) if is_local else name
-        self.settings = read_settings(folder, name)
+        self.settings = read_config(folder, name)
         self.width = self.settings.hidden_size
         self._tokenizer = _read_tokenizer(folder, self.settings)
         params = _read_params(folder, self.settings)
@@ -112,17 +117,22 @@ class TextEncoder:
 
         mesh = Mesh(np.array(jax.local_devices()), ("texts",))
         self.device_count = mesh.size
-        self._by_text = NamedSharding(mesh, P("texts"))
-        self._params = jax.device_put(params, NamedSharding(mesh, P()))
+        self._by_text = NamedSharding(mesh, PartitionSpec("texts"))
+        self._params = jax.device_put(params, NamedSharding(mesh, PartitionSpec()))
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns the vectors [texts, width] of search queries."""
         return self._embed([self.settings.query_prefix + text for text in texts], "query")
 
     def embed_passages(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns the vectors [texts, width] of passages of a corpus."""
         return self._embed([self.settings.passage_prefix + text for text in texts], "passage")
 
     def _embed(self, texts: list[str], kind: str) -> np.ndarray:
-        """A batch's shape follows from each text's own length, so its company changes nothing."""
+        """Embeds texts in batches by length.
+
+        A batch's shape follows from each text's own length, so its company changes no vector.
+        """
         limit = self.settings.max_tokens
         # The tokenizer would work through all of a huge text, and refuses lone surrogates.
         texts = [t[: limit * _CHARACTERS_PER_TOKEN].encode(errors="ignore").decode() for t in texts]
@@ -134,7 +144,8 @@ class TextEncoder:
 
         batches = []
         for bucket, rows in by_bucket.items():
-            size, length = sizes.get(bucket, 1) * self.device_count, min(bucket, limit)
+            size = sizes.get(bucket, 1) * self.device_count
+            length = min(bucket, limit)
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
                 batches.append((batch, self._run([tokens[row] for row in batch], size, length)))
@@ -144,22 +155,25 @@ class TextEncoder:
         return vectors
 
     def _run(self, tokens: list[list[int]], size: int, length: int) -> jax.Array:
-        ids, lengths = np.zeros((size, length), np.int32), np.ones(size, np.int32)
-        for row, its_ids in enumerate(tokens):
-            ids[row, : len(its_ids)], lengths[row] = its_ids, len(its_ids)
+        """Pads texts to [size, length], and starts to embed them without waiting."""
+        ids = np.zeros((size, length), np.int32)
+        lengths = np.ones(size, np.int32)
+        for row, text_ids in enumerate(tokens):
+            ids[row, : len(text_ids)] = text_ids
+            lengths[row] = len(text_ids)
         return _forward(self.settings, self._params, *jax.device_put((ids, lengths), self._by_text))
 
 
 def weight_count(config: dict[str, Any]) -> int:
-    """The numbers that an encoder with this config.json keeps on each device."""
-    width, wide = config["hidden_size"], config["intermediate_size"]
+    """Returns the number of weights of an encoder with this `config.json`."""
+    width, mlp_width = config["hidden_size"], config["intermediate_size"]
     rows = config["vocab_size"] + config["max_position_embeddings"]
-    layer = 4 * width * width + 2 * width * wide + 9 * width + wide
+    layer = 4 * width * width + 2 * width * mlp_width + 9 * width + mlp_width
     tables = (rows + config.get("type_vocab_size", 2) + 2) * width
     return tables + config["num_hidden_layers"] * layer
 
 
-def _read_tokenizer(folder: Path, settings: Settings) -> Tokenizer:
+def _read_tokenizer(folder: Path, settings: EmbeddingConfig) -> Tokenizer:
     try:
         if (folder / "tokenizer.json").is_file():
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -178,8 +192,8 @@ def _read_tokenizer(folder: Path, settings: Settings) -> Tokenizer:
     return tokenizer
 
 
-def _read_params(folder: Path, settings: Settings) -> dict[str, Any]:
-    """Fills every parameter and uses every tensor of the encoder, or fails by name."""
+def _read_params(folder: Path, settings: EmbeddingConfig) -> dict[str, Any]:
+    """Returns the weights in float32. A missing, misshapen or unused tensor is refused by name."""
     stored: dict[str, np.ndarray] = {}
     for path in sorted(folder.glob("*.safetensors")):
         try:
@@ -215,5 +229,5 @@ def _read_params(folder: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _plain_name(key: str) -> str:
-    """Older checkpoints have other names for a norm's scale and bias."""
+    """Returns a tensor's name as `BertModel` has it. Older norms have `gamma` and `beta`."""
     return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")

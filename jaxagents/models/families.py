@@ -1,11 +1,11 @@
-"""The families that the decoder runs, each as what it changes in a Llama."""
+"""Reads an `Architecture` from a `config.json`. Each family says what it changes in a Llama."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxagents.models.architecture import Architecture, DeltaNet, Experts, LayerKind
-from jaxagents.models.rope import read_rope, stretched_positions
+from jaxagents.models.rope import Rope, read_rope, stretched_positions
 from jaxagents.types.errors import UserError
 
 Config = Mapping[str, Any]
@@ -45,11 +45,13 @@ def _mistral(config: Config) -> Architecture:
 
 
 def _smollm3(config: Config) -> Architecture:
-    arch, interval = _llama(config), config.get("no_rope_layer_interval", 4)
+    arch = _llama(config)
+    interval = config.get("no_rope_layer_interval", 4)
     # Despite its name, this list has a 1 for each layer with RoPE.
-    turned = config.get("no_rope_layers") or [(n + 1) % interval for n in range(arch.layers)]
-    arch = _changed(arch, lambda layer: not turned[layer], rope=arch.ropes[0].still())
-    return _sliding(arch, config, lambda layer: not turned[layer])
+    has_rope = config.get("no_rope_layers") or [(n + 1) % interval for n in range(arch.layers)]
+    no_rotation = Rope((0.0,) * len(arch.ropes[0].frequencies))
+    arch = _changed(arch, lambda layer: not has_rope[layer], rope=no_rotation)
+    return _sliding(arch, config, lambda layer: not has_rope[layer])
 
 
 def _qwen2(config: Config) -> Architecture:
@@ -69,13 +71,15 @@ def _qwen3_moe(config: Config) -> Architecture:
         config["moe_intermediate_size"],
         config.get("norm_topk_prob", False),
     )
-    dense, step = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step", 1)
+    dense = config.get("mlp_only_layers") or ()
+    step = config.get("decoder_sparse_step", 1)
     arch = replace(_mistral(config), qk_norm=True, experts=experts, fits_float16=False)
     return _changed(arch, lambda layer: layer not in dense and (layer + 1) % step == 0, sparse=True)
 
 
 def _gemma3(config: Config) -> Architecture:
-    ropes, pattern = config.get("rope_parameters") or {}, config.get("sliding_window_pattern", 6)
+    ropes = config.get("rope_parameters") or {}
+    pattern = config.get("sliding_window_pattern", 6)
     arch = _llama({**config, "rope_parameters": ropes.get(_FULL)})
     local = {"rope_parameters": ropes.get(_SLIDING), "rope_theta": config["rope_local_base_freq"]}
     arch = _sliding(arch, config, lambda layer: (layer + 1) % pattern > 0)
@@ -92,14 +96,13 @@ def _gemma3(config: Config) -> Architecture:
 
 
 def _qwen3_5(config: Config) -> Architecture:
-    sizes = (
-        "num_key_heads",
-        "num_value_heads",
-        "key_head_dim",
-        "value_head_dim",
-        "conv_kernel_dim",
+    delta = DeltaNet(
+        key_heads=config["linear_num_key_heads"],
+        value_heads=config["linear_num_value_heads"],
+        key_size=config["linear_key_head_dim"],
+        value_size=config["linear_value_head_dim"],
+        taps=config["linear_conv_kernel_dim"],
     )
-    delta = DeltaNet(*(config[f"linear_{name}"] for name in sizes))
     arch = replace(
         _llama(config),
         qk_norm=True,
@@ -114,27 +117,33 @@ def _qwen3_5(config: Config) -> Architecture:
 
 
 def _changed(arch: Architecture, where: Callable[[int], bool], **changes: Any) -> Architecture:
+    """Changes fields of `LayerKind` in the layers whose index passes `where`."""
     kinds = (kind._replace(**changes) if where(n) else kind for n, kind in enumerate(arch.kinds))
     return replace(arch, kinds=tuple(kinds))
 
 
-def _of_type(config: Config, name: str, usual: Callable[[int], bool]) -> Callable[[int], bool]:
+def _of_type(config: Config, name: str, default: Callable[[int], bool]) -> Callable[[int], bool]:
+    """Returns a test of whether a layer has the type `name`, by `layer_types` or else `default`."""
     if not (types := config.get("layer_types")):
-        return usual
+        return default
     if others := set(types) - {name, _FULL}:
         raise UserError(f"The layer type {min(others)!r} is not supported in this family.")
     return lambda layer: types[layer] == name
 
 
-def _sliding(arch: Architecture, config: Config, usual: Callable[[int], bool]) -> Architecture:
+def _sliding(arch: Architecture, config: Config, default: Callable[[int], bool]) -> Architecture:
+    """Gives the window to the sliding layers, which `layer_types` names, or else `default`."""
     window = config.get("use_sliding_window") and config.get("sliding_window")
-    return _changed(arch, _of_type(config, _SLIDING, usual), window=window or 0)
+    return _changed(arch, _of_type(config, _SLIDING, default), window=window or 0)
 
 
 class _Family(NamedTuple):
+    """Says how to read one `model_type`."""
+
     read: Callable[[Config], Architecture]
     model_class: str
-    usual: Config
+    """Its class in transformers, without `ForCausalLM`."""
+    defaults: Config
     """What transformers takes where a config is silent. Gemma's leave out most keys."""
 
 
@@ -157,14 +166,16 @@ _FAMILIES = {
     "qwen3_5_text": _Family(_qwen3_5, "Qwen3_5", {"head_dim": 256, "partial_rotary_factor": 0.25}),
 }
 _WITH_VISION = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "mistral3": "mistral"}
+"""The `model_type`s that have a vision tower, and that of each one's text model."""
 
 
 def has_vision(config: Config) -> bool:
+    """Says whether a checkpoint holds a vision tower beside its text model."""
     return config.get("model_type") in _WITH_VISION
 
 
 def text_config(config: Config) -> dict[str, Any]:
-    """The config of the text model alone."""
+    """Returns the `config.json` of the text model alone. An unknown family is refused."""
     text = dict(config)
     if has_vision(config):
         outer = ("tie_word_embeddings", "eos_token_id", "quantization_config")
@@ -177,11 +188,12 @@ def text_config(config: Config) -> dict[str, Any]:
 
 
 def read_architecture(config: Config) -> Architecture:
+    """Returns the architecture that a `config.json` describes, or refuses what we cannot run."""
     text = text_config(config)
-    for feature in filter(text.get, _REFUSED):
+    if feature := next(filter(text.get, _REFUSED), None):
         raise UserError(f"The model's config.json sets {feature}, which is not supported.")
     family = _FAMILIES[text["model_type"]]
     try:
-        return family.read({**family.usual, **text})
+        return family.read({**family.defaults, **text})
     except KeyError as missing:
         raise UserError(f"The model's config.json lacks {missing}.") from None

@@ -1,4 +1,4 @@
-"""The one next-token distribution that the sampler, the trainer and the reference share."""
+"""Defines the one next-token distribution that the sampler, trainer and reference share."""
 
 import chex
 import jax
@@ -18,7 +18,7 @@ def policy_logits(
     vocab: int,
     masks: jax.Array | None = None,
 ) -> jax.Array:
-    """Float32 logits over the tokens that may be drawn.
+    """Returns float32 logits [rows, head rows], hugely negative for a token that may not be drawn.
 
     Args:
         hidden: [rows, width].
@@ -42,6 +42,7 @@ def policy_logits(
 
 
 def log_prob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the log-probs of `tokens` [rows] and the entropies, from `logits` [rows, vocab]."""
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     weights = jnp.exp(shifted)
     total = weights.sum(-1)
@@ -50,5 +51,8 @@ def log_prob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Arra
 
 
 def values(hidden: jax.Array, head: jax.Array) -> jax.Array:
-    """A critic's estimate for each row. `head` is [width + 1], with the bias last."""
+    """Returns a critic's values [rows] of `hidden` [rows, width].
+
+    `head` is [width + 1], with the bias last.
+    """
     return (hidden.astype(jnp.float32) * head[:-1]).sum(-1) + head[-1]

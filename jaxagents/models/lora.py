@@ -1,4 +1,8 @@
-"""Low-rank adapters: a projection's weight W acts as `W + alpha / rank * B A` (Hu et al. 2021)."""
+"""Defines low-rank adapters, with which a matrix W acts as `W + alpha / rank * B A`.
+
+That is LoRA (Hu et al. 2021). An adapter is a tree like the weights' `layers`. For a matrix `q` it
+has `q_a` [periods, rank, inputs] and `q_b` [periods, outputs, rank].
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,44 +16,50 @@ from jaxagents.models.decoder import Params, from_stacks, param_shapes, stacks
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 _STANDS_FOR = {"delta_qkv": {"q", "k", "v"}, "delta_out": {"o"}}
+"""A Gated DeltaNet layer's matrices, and the targets that give each an adapter."""
 
 
 @dataclass(frozen=True)
 class Lora:
+    """Holds the rank of a run's adapters, and the projections that get one."""
+
     rank: int
     targets: tuple[str, ...] = PROJECTIONS
 
 
 def adapted(lora: Lora, stack: Params) -> list[str]:
-    """The matrices that get an adapter. Experts and their router get none."""
-    others = [name for name, usual in _STANDS_FOR.items() if usual & set(lora.targets)]
-    return [name for name in (*lora.targets, *others) if name in stack]
+    """Returns the names of the matrices in `stack` that get an adapter. Experts get none."""
+    recurrent = [name for name, targets in _STANDS_FOR.items() if targets & set(lora.targets)]
+    return [name for name in (*lora.targets, *recurrent) if name in stack]
 
 
 def init_adapter(arch: Architecture, lora: Lora, key: jax.Array) -> Params:
-    """A is uniform, as in peft. B is zero, so the adapter starts by changing nothing."""
+    """Returns a new adapter. A is uniform, as in peft, and B is zero, so it changes nothing."""
     shapes = stacks(param_shapes(arch)["layers"])
     wanted = [(n, name) for n, stack in enumerate(shapes) for name in adapted(lora, stack)]
     layers: list[Params] = [{} for _ in shapes]
-    for (n, name), own in zip(wanted, jax.random.split(key, len(wanted)), strict=True):
+    for (n, name), matrix_key in zip(wanted, jax.random.split(key, len(wanted)), strict=True):
         count, outputs, inputs = shapes[n][name].shape
-        uniform = jax.random.uniform(own, (count, lora.rank, inputs), minval=-1)
+        uniform = jax.random.uniform(matrix_key, (count, lora.rank, inputs), minval=-1)
         layers[n][f"{name}_a"] = uniform * inputs**-0.5
         layers[n][f"{name}_b"] = jnp.zeros((count, outputs, lora.rank))
     return {"layers": from_stacks(layers)}
 
 
-def overlay(base: Any, own: Any) -> Any:
-    """One model of a base and what is trained on it, sharing their arrays. Layers may be a list."""
+def overlay(base: Any, trained: Any) -> Any:
+    """Returns one tree with the arrays of both, where `trained` wins. Nothing is copied.
+
+    The layers may be stacked, or a list as the sampler has them.
+    """
     if isinstance(base, list):
-        return [overlay(*pair) for pair in zip(base, own, strict=True)]
+        return [overlay(*pair) for pair in zip(base, trained, strict=True)]
     if isinstance(base, dict):
-        return base | {name: overlay(base.get(name), part) for name, part in own.items()}
-    return own
+        return base | {name: overlay(base.get(name), part) for name, part in trained.items()}
+    return trained
 
 
 def joined(adapters: Sequence[Params]) -> Params:
-    """One adapter whose rank holds those of all. `Layer.adapters` then picks each token's."""
+    """Concatenates adapters along their rank. `Context.adapters` then picks each token's."""
     return jax.tree.map_with_path(
         lambda path, *halves: jnp.concatenate(halves, -2 if path[-1].key.endswith("_a") else -1),
         *adapters,
@@ -57,7 +67,7 @@ def joined(adapters: Sequence[Params]) -> Params:
 
 
 def merged(base: Params, adapter: Params, scale: float) -> Params:
-    """Plain float32 weights that act as `base` does with `adapter`."""
+    """Returns plain float32 weights that act as `base` does with `adapter`."""
     params = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), base)
     for stack, halves in zip(stacks(params["layers"]), stacks(adapter["layers"]), strict=True):
         for name in (name for name in stack if f"{name}_a" in halves):

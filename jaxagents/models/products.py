@@ -1,4 +1,4 @@
-"""The product of activations and a weight."""
+"""Multiplies activations by a weight matrix, in the way that suits the device."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ _FEW_ROWS = 64
 
 
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
-    """Accelerators round float32 products unless told not to."""
+    """Returns the matmul precision for `dtype`. By default, accelerators round float32 products."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array:
-    """`x @ weight.T`. Weights are stored as (out, in), as checkpoints have them."""
+    """Returns `x @ weight.T`, for `x` [tokens, inputs] and `weight` [outputs, inputs]."""
     weight = weight.astype(x.dtype)
     options: dict[str, Any] = {
         "precision": precision_for(x.dtype),

@@ -1,6 +1,11 @@
-"""The device mesh, and the one table that maps weights onto it."""
+"""Builds the device mesh, and maps weights and batches onto it.
 
-from collections.abc import Sequence
+The mesh has three axes. `data` replicates the weights. `fsdp` shards them, and a layer gathers them
+when it runs. `tensor` splits each product. Devices along `data` and `fsdp` get different rows of a
+batch.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,8 +28,9 @@ _MATRIX_AXES = {
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence = ()) -> Mesh:
-    """A mesh on the first devices. One size may be -1, which takes all that are left."""
-    shape = mesh_shape(len(devices := _in_order(devices)), data, fsdp, tensor)
+    """Returns a mesh on the first devices. One size may be -1, which takes all that are left."""
+    devices = _in_order(devices)
+    shape = _mesh_shape(len(devices), data, fsdp, tensor)
     return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
 
 
@@ -36,24 +42,28 @@ def one_device_mesh() -> Mesh:
 def make_meshes(
     data: int, fsdp: int, tensor: int, sampler_devices: int, devices: Sequence = ()
 ) -> tuple[Mesh, Mesh]:
-    """The learner's and the sampler's. They are the same, unless the last devices are set apart."""
+    """Returns the learner's mesh and the sampler's.
+
+    They are the same, unless the last `sampler_devices` are set apart for sampling.
+    """
     devices = _in_order(devices)
     shapes = mesh_shapes(len(devices), data, fsdp, tensor, sampler_devices)
     learner = make_mesh(*shapes[0], devices=devices)
     sampler = make_mesh(*shapes[1], devices=devices[-sampler_devices:])
-    everyone = {device.process_index for device in devices}
-    learning, sampling = (
-        {d.process_index for d in mesh.devices.flat} for mesh in (learner, sampler)
-    )
-    if learning | sampling != everyone:
+    learning, sampling = _hosts(learner.devices.flat), _hosts(sampler.devices.flat)
+    if learning | sampling != _hosts(devices):
         raise UserError("The mesh must use every host.")
-    if sampler_devices and len(everyone) > 1 and learning & sampling:
+    if sampler_devices and len(learning | sampling) > 1 and learning & sampling:
         raise UserError("On several hosts, mesh.sampler_devices must come to whole hosts.")
     return learner, sampler
 
 
+def _hosts(devices: Any) -> set[int]:
+    return {device.process_index for device in devices}
+
+
 def _in_order(devices: Sequence) -> list:
-    """Devices go host by host, so a tensor group stays inside one.
+    """Sorts devices, by default all, host by host, so that a tensor group stays inside one.
 
     `jax.make_mesh` refuses several GPU nodes, and on a TPU pod it follows the torus across hosts.
     """
@@ -63,64 +73,70 @@ def _in_order(devices: Sequence) -> list:
 def mesh_shapes(
     count: int, data: int, fsdp: int, tensor: int, sampler_devices: int
 ) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """Returns the shapes of the learner's mesh and the sampler's, on `count` devices in all."""
     if sampler_devices >= count:
         raise UserError(f"mesh.sampler_devices must leave some of the {count} devices to learn on.")
-    learner = _, _, tensor = mesh_shape(count - sampler_devices, data, fsdp, tensor)
+    learner = _mesh_shape(count - sampler_devices, data, fsdp, tensor)
+    tensor = learner[2]
     if sampler_devices % tensor:
         raise UserError(f"mesh.tensor is {tensor}, and must divide mesh.sampler_devices.")
     return learner, (1, sampler_devices // tensor, tensor) if sampler_devices else learner
 
 
-def mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, int, int]:
+def _mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, int, int]:
     sizes = [data, fsdp, tensor]
-    given = int(np.prod([size for size in sizes if size != -1]))
+    needed = int(np.prod([size for size in sizes if size != -1]))
     if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
         raise UserError("Mesh sizes must be positive, and at most one of them may be -1.")
-    if given > count:
+    if needed > count:
         factors = [n for n in range(1, count + 1) if count % n == 0]
         valid = [f"{d}x{count // d // t}x{t}" for t in factors for d in factors if d * t in factors]
         raise UserError(
-            f"The mesh needs {given} devices and there are {count}. "
+            f"The mesh needs {needed} devices and there are {count}. "
             f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
         )
-    data, fsdp, tensor = (count // given if size == -1 else size for size in sizes)
+    data, fsdp, tensor = (count // needed if size == -1 else size for size in sizes)
     return data, fsdp, tensor
 
 
 def replica_meshes(mesh: Mesh) -> list[Mesh]:
-    """A mesh for each of this host's samplers. With only the tensor axis, they gather nothing."""
+    """Returns a mesh for each of this host's sampler replicas.
+
+    Each has only the tensor axis, so decoding gathers no weights.
+    """
     groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
-    hosts = [{device.process_index for device in devices.flat} for devices in groups]
-    if max(map(len, hosts)) > 1:
+    if any(len(_hosts(group.flat)) > 1 for group in groups):
         raise UserError(f"mesh.tensor must divide a host's {jax.local_device_count()} devices.")
-    here = [devices for devices, on in zip(groups, hosts, strict=True) if jax.process_index() in on]
-    return [Mesh(devices, AXES) for devices in here]
+    return [Mesh(group, AXES) for group in groups if jax.process_index() in _hosts(group.flat)]
 
 
 def replica_shape(mesh: Mesh | AbstractMesh) -> AbstractMesh:
-    """A sampler's mesh without its devices, so that all of them share their traced programs."""
+    """Returns a replica's mesh without its devices, so that all share their traced programs."""
     if isinstance(mesh, AbstractMesh):
         return AbstractMesh((1, 1, mesh.shape["tensor"]), AXES)
     return Mesh(mesh.devices[:1, :1], AXES).abstract_mesh
 
 
 def heads_axis(arch: Architecture, mesh: Mesh) -> str | None:
+    """Returns the mesh axis that splits the attention heads, or None if it does not divide them."""
     return None if arch.kv_heads % mesh.shape["tensor"] else "tensor"
 
 
 def delta_axis(delta: DeltaNet, mesh: Mesh | AbstractMesh) -> str | None:
+    """Returns the mesh axis that splits a Gated DeltaNet's heads, or None if it cannot."""
     return None if delta.key_heads % mesh.shape["tensor"] else "tensor"
 
 
 def data_devices(mesh: Mesh) -> int:
-    """How many devices hold different data."""
+    """Returns how many devices hold different rows of a batch."""
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
 def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True) -> Any:
-    """Shardings for weights, or for any tree that holds them, such as an optimizer's state.
+    """Returns shardings for weights, or for any tree that holds them, such as optimizer state.
 
-    A dimension that its axis does not divide is replicated, so every mesh works.
+    A dimension that its axis does not divide is replicated, so every mesh works. With `fsdp=False`,
+    matrices are split only over the tensor axis.
     """
 
     def sharding(path: tuple, leaf: Any) -> NamedSharding:
@@ -139,8 +155,9 @@ def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = Tr
 
 
 def gathered(arch: Architecture, mesh: Mesh, dtype: Any, name: str, weight: jax.Array) -> jax.Array:
-    """A matrix in the compute type, with its FSDP shards joined. It is cast before it travels."""
-    stored, whole = (param_shardings({name: weight}, arch, mesh, on)[name] for on in (True, False))
+    """Returns a matrix in the compute type, with its FSDP shards joined. It is cast first."""
+    stored = param_shardings({name: weight}, arch, mesh)[name]
+    whole = param_shardings({name: weight}, arch, mesh, fsdp=False)[name]
     pin = jax.lax.with_sharding_constraint
 
     @jax.custom_vjp
@@ -148,49 +165,54 @@ def gathered(arch: Architecture, mesh: Mesh, dtype: Any, name: str, weight: jax.
         return pin(pin(shard, stored), whole)
 
     # Each device needs the sum of only its own shard's gradient.
-    gather.defvjp(lambda shard: (gather(shard), None), lambda _, change: (pin(change, stored),))
+    gather.defvjp(lambda shard: (gather(shard), None), lambda _, d_whole: (pin(d_whole, stored),))
     return gather(weight.astype(dtype))
 
 
+def per_device(function: Callable, mesh: Any, in_specs: Any, out_specs: Any) -> Callable:
+    """Returns a function that runs `function` on each device's shard of its arguments."""
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+
 def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
-    """The same buffers, as an array of one sampler's. It must be split over `tensor` alone."""
+    """Returns the same buffers as an array on one replica. Only `tensor` may split it."""
     shards = {shard.device: shard.data for shard in array.addressable_shards}
     sharding = NamedSharding(replica, array.sharding.spec)  # type: ignore[attr-defined]
-    own = [shards[device] for device in replica.devices.flat]
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, own)
+    buffers = [shards[device] for device in replica.devices.flat]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, buffers)
 
 
 def own_rows(mesh: Mesh) -> list[int]:
-    """The rows of a batch that this host's devices hold."""
+    """Returns the indices of the rows of a batch that this host's devices hold."""
     firsts = mesh.devices[:, :, 0].ravel()
     return [row for row, device in enumerate(firsts) if device.process_index == jax.process_index()]
 
 
 def from_each_host(batch: Any, mesh: Mesh) -> Any:
-    """Puts this host's rows of a batch on its devices."""
+    """Returns a global batch, of which each host gives the rows for its own devices."""
     if jax.process_count() == 1:
         return jax.device_put(batch, by_row(mesh))
-    first = own_rows(mesh)[0]
 
-    def spread(own: np.ndarray) -> jax.Array:
-        shape = (data_devices(mesh), *own.shape[1:])
-        return jax.make_array_from_callback(
-            shape, by_row(mesh), lambda at: own[((at or ())[0].start or 0) - first][None]
-        )
+    def spread(rows: np.ndarray) -> jax.Array:
+        shape = (data_devices(mesh), *rows.shape[1:])
+        return jax.make_array_from_process_local_data(by_row(mesh), rows, shape)
 
     return jax.tree.map(spread, batch)
 
 
 def to_this_host(batch: jax.Array) -> np.ndarray:
-    """This host's rows of a batch."""
+    """Returns the rows of a global batch that this host's devices hold."""
     shards = {shard.index[0].start or 0: shard.data for shard in batch.addressable_shards}
     return np.concatenate([shards[row] for row in sorted(shards)])
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that puts a whole array on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_row(mesh: Mesh) -> NamedSharding:
-    """For a batch: its first dimension is split over the devices that hold different data."""
+    """Returns a batch's sharding, which splits its first dimension over `data` and `fsdp`."""
     return NamedSharding(mesh, PartitionSpec(ROWS))

@@ -1,4 +1,4 @@
-"""A softmax-weighted sum that takes its keys a block at a time (Dao et al. 2022)."""
+"""Computes attention with an online softmax, a block of keys at a time (Dao et al. 2022)."""
 
 from typing import NamedTuple
 
@@ -12,34 +12,37 @@ HIDDEN = -1e30
 
 
 class Softmax(NamedTuple):
-    """The sum in progress, over the keys seen so far. Arrays are [batch, heads, rows, ...]."""
+    """Holds the running sums of attention over the keys seen so far, in float32."""
 
-    peak: jax.Array
-    total: jax.Array
-    weighted: jax.Array
+    peak: jax.Array  # [..., rows, 1]: the highest score
+    total: jax.Array  # [..., rows, 1]: the sum of the weights, `exp(score - peak)`
+    weighted: jax.Array  # [..., rows, size]: the sum of the values times their weights
 
     @classmethod
     def empty(cls, q: jax.Array) -> "Softmax":
+        """Returns the sums before any key, for queries [..., rows, size]."""
         peak = jnp.full((*q.shape[:-1], 1), HIDDEN, jnp.float32)
         return cls(peak, jnp.zeros_like(peak), jnp.zeros(q.shape, jnp.float32))
 
     def add(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> "Softmax":
-        """Takes in more keys. Hidden ones count only until a visible one outweighs them."""
+        """Takes in `k` and `v` [..., keys, size], under the mask `visible` [..., rows, keys].
+
+        Hidden keys count only until a visible one outweighs them.
+        """
         scores = masked_scores(q, k, visible)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
-        return Softmax(
-            peak,
-            self.total * fade + weights.sum(-1, keepdims=True),
-            self.weighted * fade + dot("...qk,...kd->...qd", weights, v),
-        )
+        weights = jnp.exp(scores - peak)
+        rescale = jnp.exp(self.peak - peak)
+        total = self.total * rescale + weights.sum(-1, keepdims=True)
+        return Softmax(peak, total, self.weighted * rescale + dot("...qk,...kd->...qd", weights, v))
 
     def result(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
-        """The attention's output, and the log of each row's total weight as [..., 1]."""
+        """Returns the output [..., rows, size], and the scores' log-sum-exp [..., rows, 1]."""
         return (self.weighted / self.total).astype(dtype), self.peak + jnp.log(self.total)
 
 
 def dot(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns a float32 einsum whose operands are both in the type of `b`."""
     precision = precision_for(b.dtype)
     return jnp.einsum(
         pattern, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
@@ -47,11 +50,12 @@ def dot(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
+    """Returns the scaled scores [..., rows, keys], with `HIDDEN` for a key that is not visible."""
     return jnp.where(visible, dot("...qd,...kd->...qk", q, k) * q.shape[-1] ** -0.5, HIDDEN)
 
 
 def fold_heads(x: jax.Array, kv_heads: int) -> jax.Array:
-    """[..., tokens, heads, size] to [..., kv_heads, tokens * heads / kv_heads, size].
+    """Turns [..., tokens, heads, size] into [..., kv_heads, tokens * heads / kv_heads, size].
 
     Query heads that share a key head become more query rows, so keys are never repeated.
     """
@@ -61,6 +65,7 @@ def fold_heads(x: jax.Array, kv_heads: int) -> jax.Array:
 
 
 def unfold_heads(x: jax.Array, tokens: int) -> jax.Array:
+    """Undoes `fold_heads`, and returns [..., tokens, heads, size]."""
     *lead, kv_heads, _, size = x.shape
     grouped = x.reshape(*lead, kv_heads, tokens, -1, size)
     return jnp.swapaxes(grouped, -4, -3).reshape(*lead, tokens, -1, size)

@@ -1,4 +1,4 @@
-"""Attention over a trie of tokens laid out depth first.
+"""Computes attention over a trie of tokens that is laid out depth first.
 
 Token i sees token j when `j <= i < ends[j]`, where `ends[j]` is the end of j's subtree. A sliding
 window counts depth in the trie. Work goes block by block with a running softmax, and visits only
@@ -23,37 +23,39 @@ class TreeAttention(Protocol):
 
     def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
         """Returns the layers' attention for `ends` and `positions`, each [tries, tokens]."""
-        ...
 
     def depth_bucket(self, depth: int) -> int | None:
         """Returns the `depth` to give for a pack whose longest call has so many tokens.
 
-        Each is a compiled program. None if one program suits all packs.
+        Each value is a compiled program. It is None if one program suits all packs.
         """
-        ...
 
 
 @dataclass(frozen=True)
 class BlockwiseAttention:
-    """The update's attention on a CPU. Its trip counts depend on the data."""
+    """Computes the update's attention on a CPU, in loops whose lengths depend on the data."""
 
     block: int
 
     def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
+        """Returns the layers' attention. It has no use for `depth`."""
         return tree_attention(ends, positions, math.gcd(self.block, ends.shape[1]))
 
     def depth_bucket(self, depth: int) -> None:
-        return None
+        """Returns None, as one program suits all packs."""
 
 
 class _Blocks(NamedTuple):
+    """Describes the tries in blocks of tokens, and says which blocks each block must visit."""
+
     ends: jax.Array  # [blocks, batch, block]
     depths: jax.Array  # [blocks, batch, block]
     needed: jax.Array  # [blocks, blocks]: for each query block, its key blocks come first
-    counts: jax.Array  # [blocks]
+    counts: jax.Array  # [blocks]: how many key blocks each query block needs
     window: Any = None
 
     def visible(self, query_block: jax.Array, key_block: jax.Array, rows: int) -> jax.Array:
+        """Returns the mask [batch, 1, rows, block] between two blocks. `rows` has folded heads."""
         block = self.ends.shape[-1]
         i = (query_block * block + jnp.arange(rows) // (rows // block))[:, None]
         j = key_block * block + jnp.arange(block)
@@ -65,7 +67,10 @@ class _Blocks(NamedTuple):
 
 
 def tree_attention(ends: jax.Array, positions: jax.Array, block: int) -> Attend:
-    """Attention for a batch of packed tries. `ends` is [batch, tokens]; `block` divides tokens."""
+    """Returns the attention for a batch of packed tries.
+
+    `ends` and `positions` are [batch, tokens], and `block` divides the tokens.
+    """
     batch, tokens = ends.shape
     ends = ends.ravel()
     index = jnp.arange(tokens // block)
@@ -88,6 +93,7 @@ def tree_attention(ends: jax.Array, positions: jax.Array, block: int) -> Attend:
 
 @jax.custom_vjp
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> jax.Array:
+    """Attends in blocks. Arrays are [blocks, batch, kv_heads, rows, size], with folded heads."""
     return _forward(q, k, v, blocks)[0]
 
 
@@ -99,8 +105,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
             j = blocks.needed[i, n]
             return softmax.add(queries, k[j], v[j], blocks.visible(i, j, q.shape[-2]))
 
-        done = jax.lax.fori_loop(0, blocks.counts[i], key_block, Softmax.empty(queries))
-        return done.result(q.dtype)
+        softmax = jax.lax.fori_loop(0, blocks.counts[i], key_block, Softmax.empty(queries))
+        return softmax.result(q.dtype)
 
     kept = jax.lax.map(query_block, jnp.arange(len(q)))
     out, log_total = jax.tree.map(partial(checkpoint_name, name=KEPT), kept)
@@ -109,10 +115,11 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
 
 def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, blocks, out, log_total = saved
-    mean_gain = dot("...d,...d->...", d_out, out)[..., None]
+    mean_d_weights = dot("...d,...d->...", d_out, out)[..., None]
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
-        queries, d_block = q[i], d_out[i]
+        queries = q[i]
+        d_block = d_out[i]
         # Transposed once here, or a CPU takes a slower kernel for every key block.
         queries_t, d_block_t = queries.mT, d_block.mT
 
@@ -121,8 +128,8 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
             j = blocks.needed[i, n]
             scores = masked_scores(queries, k[j], blocks.visible(i, j, q.shape[-2]))
             weights = jnp.exp(scores - log_total[i])
-            gain = dot("bhqd,bhkd->bhqk", d_block, v[j])
-            d_scores = weights * (gain - mean_gain[i]) * q.shape[-1] ** -0.5
+            d_weights = dot("bhqd,bhkd->bhqk", d_block, v[j])
+            d_scores = weights * (d_weights - mean_d_weights[i]) * q.shape[-1] ** -0.5
             return (
                 dq + dot("bhqk,bhkd->bhqd", d_scores, k[j]),
                 dk.at[j].add(dot("bhdq,bhqk->bhdk", queries_t, d_scores.astype(q.dtype))),

@@ -41,7 +41,7 @@ class CorpusRecord:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash that changes with the corpus's files, which it fetches. It is empty with none."""
+        """Fetches the corpus's files, and returns a hash that changes with them, if it has any."""
         stats = {str(path): path.stat() for path in corpus.corpus_files(self.source)}
         if not stats:
             return ""

@@ -51,7 +51,7 @@ class Manifest:
 
     @property
     def kind(self) -> str:
-        """The method of search: `bm25`, `dense` (exact) or `faiss`."""
+        """Returns the method of search: `bm25`, `dense` (exact) or `faiss`."""
         if self.faiss_factory or self.faiss_file:
             return "faiss"
         return "dense" if self.encoder else "bm25"

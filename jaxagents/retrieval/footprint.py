@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxagents.models.embedding_config import split_kind
 from jaxagents.models.encoder import weight_count
-from jaxagents.models.encoder_settings import split_kind
 from jaxagents.retrieval.cached import PUBLISHED_PASSAGES, CorpusRecord
 from jaxagents.retrieval.exact_search import bytes_on_a_device, fits_on_devices
 from jaxagents.retrieval.files import Manifest, is_index

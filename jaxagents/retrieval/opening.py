@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxagents.models.encoder_settings import KINDS, UnknownKind
+from jaxagents.models.embedding_config import KINDS, UnknownKind
 from jaxagents.retrieval import cached, faiss_search
 from jaxagents.retrieval.base import Retriever
 from jaxagents.retrieval.bm25 import Bm25Retriever, Postings, postings_in_memory
@@ -119,7 +119,9 @@ def _finish_and_load(
     if len(set(hosts.all_gather(folder.name))) > 1:
         raise UserError("The hosts see different corpora or encoders.")
     if model:  # If the vectors will need FAISS, say so before they are made.
-        hosts.with_heartbeat(lambda: _searches_on_devices(Manifest.load(folder).passages, model.width))
+        hosts.with_heartbeat(
+            lambda: _searches_on_devices(Manifest.load(folder).passages, model.width)
+        )
     finish_index(folder, model, hosts)
     return hosts.with_heartbeat(partial(_load, folder, model))
 

@@ -1,8 +1,9 @@
-"""From what a team asks for to the request that an engine gets."""
+"""Checks what a team asks of a role, and turns it into the request that an engine gets."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -20,7 +21,10 @@ from jaxagents.types.errors import ActionError, BadParameter
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `Team.ask`, and two that only a chat request has."""
+    """Holds the options of one call, which `Team.ask` explains.
+
+    Only a request through the gateway can set `top_p` and `parallel_tool_calls`.
+    """
 
     stop: tuple[str, ...] = ()
     prefix: str = ""
@@ -38,41 +42,46 @@ class Options:
 def request_for(
     config: RolloutConfig, renderer: Renderer, name: str, parts: Sequence[Any], options: Options
 ) -> Request:
-    role, vocabulary, stop = config.role(name), config.vocabulary(name), options.stop
+    """Returns the request for the role `name` to reply to the prompt `parts`.
+
+    Raises:
+        BadParameter: An option is not valid, or cannot go with another.
+        ActionError: The prompt or the choices do not fit the role's limits.
+    """
+    role = config.role(name)
     _check(options)
     if options.temperature == 0 and role.trained and config.training:
         raise BadParameter("temperature", f"must be above zero, as {name!r} is being trained")
-    tools, schema = _checked_tools(options.tools), _checked_schema(options.schema)
-    offered, required = _chosen(tools, options.tool_choice)
+    tools = _checked_tools(options.tools)
+    schema = _checked_schema(options.schema)
+    offered, must_call = _offered_tools(tools, options.tool_choice)
     prompt = config.prompt(
         name, parts, options.prefix, renderer, tools, answers_at_once=options.choices is not None
     )
     template = prompt.framing.template
-    budget, choices, grammar = (
-        int(min(options.max_tokens or role.max_tokens, role.max_tokens)),
-        None,
-        None,
-    )
+    max_tokens = int(min(options.max_tokens or role.max_tokens, role.max_tokens))
+    choices = None
     if options.choices is not None:
-        choices = vocabulary.choices(list(map(str, options.choices)), options.pick)
+        choices = config.vocabulary(name).choices(list(map(str, options.choices)), options.pick)
     if choices and role.weights != ENDPOINT:
+        # The longest reply picks the longest options, with one more token after each.
         needed = sum(sorted(map(len, choices.options))[-options.pick :]) + options.pick
-        if needed > budget:
+        if needed > max_tokens:
             raise ActionError(f"The choices of {name!r} need a max_tokens of {needed} or more.")
-        budget = needed
+        max_tokens = needed
     thinks = prompt.thought is Thought.OPEN and not choices
-    if (required or schema is not None) and role.weights != ENDPOINT:
-        if stop or (options.prefix and not thinks):
-            raise BadParameter(
-                "stop" if stop else "prefix", "cannot go with a schema or a required call"
-            )
-        grammar = grammar_of(template, None if required else schema, offered, prompt.thought)
-    ends = stop
+    grammar = None
+    if (must_call or schema is not None) and role.weights != ENDPOINT:
+        if options.stop or (options.prefix and not thinks):
+            parameter = "stop" if options.stop else "prefix"
+            raise BadParameter(parameter, "cannot go with a schema or a required call")
+        grammar = grammar_of(template, None if must_call else schema, offered, prompt.thought)
+    stop = options.stop
     if offered and not (grammar or options.parallel_tool_calls) and template.calls.form.close:
-        ends = (*stop, template.calls.form.close)
+        stop += (template.calls.form.close,)  # The reply ends with its first tool call.
     return Request(
         prompt.ids,
-        budget,
+        max_tokens,
         temperature=role.temperature if options.temperature is None else options.temperature,
         top_p=options.top_p or role.top_p,
         top_k=role.top_k,
@@ -80,20 +89,22 @@ def request_for(
         ignore_eos=role.ignore_eos and not grammar,
         choices=choices,
         grammar=grammar,
-        stop_at=partial(stop_length, template, stop=ends, thinks=thinks) if ends else None,
+        stop_at=partial(stop_length, template, stop=stop, thinks=thinks) if stop else None,
         role=name,
         messages=partial(config.chat(name).as_text, prompt),
         prefix=options.prefix,
-        stop=stop,
+        stop=options.stop,
         thinks=thinks,
         trimmed=prompt.trimmed,
         tools=[tool for tool in tools if tool["function"]["name"] in offered],
-        must_call=required,
+        must_call=must_call,
         schema=schema,
     )
 
 
 def _check(options: Options) -> None:
+    """Raises `BadParameter` for an option that no role could take."""
+
     def is_number(value: Any) -> bool:
         return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -115,17 +126,14 @@ def _check(options: Options) -> None:
 
 
 def _checked_tools(tools: Any) -> list[dict[str, Any]]:
-    """A copy, as plain JSON."""
-    try:
+    """Returns a copy of the tools as plain JSON, if they are a list in OpenAI's form."""
+    with suppress(TypeError, KeyError, AttributeError, ValueError):
         checked = json.loads(json.dumps(list(tools or ())))
         functions = [tool["function"] for tool in checked if tool["type"] == "function"]
-        names = {one["name"] for one in functions if one["name"].strip()}
-        if len(names) == len(checked) and all(
-            isinstance(one.get("parameters") or {}, dict) for one in functions
-        ):
+        names = {function["name"] for function in functions if function["name"].strip()}
+        schemas = [function.get("parameters") or {} for function in functions]
+        if len(names) == len(checked) and all(isinstance(schema, dict) for schema in schemas):
             return checked
-    except (TypeError, KeyError, AttributeError, ValueError):
-        pass
     raise BadParameter(
         "tools",
         'takes a list of {"type": "function", "function": {"name": ..., "parameters": ...}}, '
@@ -134,6 +142,7 @@ def _checked_tools(tools: Any) -> list[dict[str, Any]]:
 
 
 def _checked_schema(schema: Any) -> dict[str, Any] | None:
+    """Returns a JSON schema as it is, or that of a pydantic model."""
     if hasattr(schema, "model_json_schema"):
         return schema.model_json_schema()
     if schema is None or isinstance(schema, dict):
@@ -141,15 +150,16 @@ def _checked_schema(schema: Any) -> dict[str, Any] | None:
     raise BadParameter("schema", "is a JSON schema or a pydantic model")
 
 
-def _chosen(tools: Sequence[Mapping[str, Any]], choice: Any) -> tuple[dict[str, Any], bool]:
-    """The tools that may be called, each with its arguments' schema, and whether one must be."""
-    none: dict[str, Any] = {"properties": {}}
-    offered = {
-        one["name"]: {"type": "object", **(one.get("parameters") or none)}
-        for one in (tool["function"] for tool in tools)
-    }
-    if choice in (None, "auto", "none"):
-        return {} if choice == "none" else offered, False
+def _offered_tools(tools: Sequence[Mapping[str, Any]], choice: Any) -> tuple[dict[str, Any], bool]:
+    """Returns the schema of each tool that `tool_choice` allows, and whether one must be called."""
+    offered = {}
+    for tool in tools:
+        parameters = tool["function"].get("parameters") or {"properties": {}}
+        offered[tool["function"]["name"]] = {"type": "object", **parameters}
+    if choice == "none":
+        return {}, False
+    if choice in (None, "auto"):
+        return offered, False
     if choice == "required" and offered:
         return offered, True
     for name, schema in offered.items():

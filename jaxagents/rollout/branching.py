@@ -1,4 +1,4 @@
-"""Branching rules: where a task's rollouts fork. Team code never mentions forks."""
+"""Defines the branching rules, which plan where a task's tree forks. Team code never does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,28 +10,67 @@ from jaxagents.types.errors import UserError
 
 @dataclass(frozen=True)
 class Fork:
-    """Samples a call `width` times. Parallel calls that both match branch together."""
+    """A Fork samples one call several times. The episode goes on from each sample.
+
+    Parallel calls that both match a fork branch together, so they do not multiply the episodes.
+
+    Attributes:
+        width: How many samples the call gets.
+        role: The role whose call forks. None stands for every trained call that depends on no
+            other trained call.
+        turn: With a `role`, how many of its calls lie on the way to the one that forks.
+
+    Example:
+        Fork(4)  # Four samples of the first trained call.
+        Fork(2, role="player", turn=2)  # Two samples of the player's third call.
+    """
 
     width: int
     role: str | None = None
-    """None stands for every trained call that depends on no other trained call."""
     turn: int = 0
-    """How many calls of `role` lie on the way to this one."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The forks of one tree."""
+    """A Plan says where one tree forks. A branching rule returns a plan for each tree of a task.
+
+    Attributes:
+        forks: The tree's `Fork`s. A fork that depends on another happens in each of that one's
+            branches. With none, the tree has a single episode.
+        train_forks_only: Whether only the calls at a fork are trained. The other calls then only
+            lead to an outcome.
+        best_of: In place of `forks`, how many candidates each turn of a trained role gets. Each is
+            played to the end, and the next turn follows the best.
+
+    Example:
+        Plan((Fork(4, "planner"), Fork(2, "writer")))  # 4 plans with 2 texts each: 8 episodes.
+    """
 
     forks: tuple[Fork, ...] = ()
     train_forks_only: bool = False
     best_of: int = 0
-    """In place of `forks`: each turn has so many candidates, and the next follows the best."""
 
 
 @dataclass(frozen=True)
 class Branching:
-    """What a rule decides from: the `branching` section of the config, and a generator."""
+    """Branching is what a branching rule takes: the config's `branching` section, and a generator.
+
+    A rule is called once for each task, and returns a list of `Plan`s. Set it as `branching.rule`,
+    and its keyword arguments as `branching.options`.
+
+    Attributes:
+        group: How many samples a fork should have.
+        rng: A NumPy generator that is seeded from the run and the step. A rule that draws only
+            from it repeats exactly.
+        roles: The team's roles in calling order, if the config lists them.
+        probabilities: For each of `roles`, the chance that the rule `rr` forks there.
+        factors: For each of `roles` after the first, the width of its fork in the rule `fof_os`.
+
+    Example:
+        def fork_at_a_random_turn(branching, *, turns=3):
+            turn = int(branching.rng.integers(turns))
+            return [Plan((Fork(branching.group, "player", turn),))]
+    """
 
     group: int
     rng: np.random.Generator
@@ -41,39 +80,59 @@ class Branching:
 
 
 BranchingRule = Callable[[Branching], Sequence[Plan]]
-"""Gives a plan for each tree to roll out on one task."""
+"""A branching rule returns a plan for each tree to roll out on one task."""
 
 
+def reads(*fields: str) -> Callable[[BranchingRule], BranchingRule]:
+    """Declares which of `probabilities` and `factors` a rule reads, as the set `rule.reads`.
+
+    A run can then name a setting that its rule would ignore.
+    """
+
+    def mark(rule: BranchingRule) -> BranchingRule:
+        vars(rule)["reads"] = frozenset(fields)
+        return rule
+
+    return mark
+
+
+@reads()
 def fork_on_first(branching: Branching) -> list[Plan]:
-    """FoF: a group of samples at the first role, or else at the first trained call."""
-    return [Plan((Fork(branching.group, next(iter(branching.roles), None)),))]
+    """Forks once: at the first of `roles`, or with none at the first trained call (FoF)."""
+    first_role = branching.roles[0] if branching.roles else None
+    return [Plan((Fork(branching.group, first_role),))]
 
 
+@reads("factors")
 def oversampled(branching: Branching) -> list[Plan]:
-    """FoF (os): FoF in which each later role branches too, by its factor."""
+    """Forks at the first trained call, and again at each later role by its factor (FoF os)."""
     later = _roles(branching)[1:]
     if len(branching.factors) != len(later) or any(factor < 1 for factor in branching.factors):
         raise UserError(f"branching.factors needs a positive factor for each of {list(later)}.")
     return [Plan((Fork(branching.group), *map(Fork, branching.factors, later)))]
 
 
-def independent(branching: Branching) -> list[Plan]:
-    """IS: a tree for each role, which forks at that role and trains only the forked calls."""
+@reads()
+def tree_for_each_role(branching: Branching) -> list[Plan]:
+    """Plans a tree for each role, which forks there and trains only the forked calls (IS)."""
     forks = [Fork(branching.group, role) for role in _roles(branching)]
     return [Plan((fork,), train_forks_only=True) for fork in forks]
 
 
+@reads("probabilities")
 def round_robin(branching: Branching) -> list[Plan]:
-    """RR: one fork, at a role drawn for each task."""
-    roles, odds = _roles(branching), np.asarray(branching.probabilities, float)
+    """Forks once, at a role that is drawn for each task (RR)."""
+    roles = _roles(branching)
+    odds = np.asarray(branching.probabilities, float)
     if len(odds) != len(roles) or odds.min() < 0 or not np.isclose(odds.sum(), 1):
         raise UserError(f"branching.probabilities needs one for each of {list(roles)}, with sum 1.")
     role = roles[branching.rng.choice(len(roles), p=odds / odds.sum())]
     return [Plan((Fork(branching.group, role),))]
 
 
+@reads()
 def turnwise(branching: Branching) -> list[Plan]:
-    """AT-GRPO's tree sampling (arXiv 2510.11062). Only the candidates are trained."""
+    """Gives each turn a group of candidates, and trains only those (AT-GRPO, arXiv 2510.11062)."""
     return [Plan(train_forks_only=True, best_of=branching.group)]
 
 
@@ -86,7 +145,7 @@ def _roles(branching: Branching) -> Sequence[str]:
 RULES: dict[str, BranchingRule] = {
     "fof": fork_on_first,
     "fof_os": oversampled,
-    "is": independent,
+    "is": tree_for_each_role,
     "rr": round_robin,
     "turnwise": turnwise,
 }

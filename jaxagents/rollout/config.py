@@ -1,4 +1,4 @@
-"""Everything that stays the same from one episode to the next."""
+"""Holds everything that stays the same from one episode of a rollout to the next."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from functools import cached_property
 from inspect import signature
 from typing import Any
 
-from jaxagents.config.roles import ENDPOINT, Role, model_of
-from jaxagents.rollout.toolbox import Tool
+from jaxagents.config.roles import ENDPOINT, Role
+from jaxagents.config.schema import default_of
+from jaxagents.rollout.function_calling import Tool
 from jaxagents.text.chat import Chat, Prompt, PromptOverflow
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
@@ -16,48 +17,69 @@ from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.tree import Passage
 
 Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
+"""A Search takes queries and a number k, and returns the top k passages of each query."""
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
+    """Holds a team, its reward, the settings of its roles, and the limits of an episode.
+
+    Attributes:
+        team: The team's function, which takes a `Team` and a `Task`.
+        reward: The reward function, or None if episodes are not scored, as in `ask` and `serve`.
+        chats: The chat template and tokenizer of each model, by the model's key.
+        roles: The settings of the roles that the config names.
+        default_role: The settings of every other role.
+        open_search: Returns the corpus's search, or None if there is no corpus. It is called at
+            each search, so that a team which never searches needs no corpus.
+        tool_timeout: The default deadline of a tool, a reward or an endpoint, in seconds.
+        max_calls: The most calls, tool uses and gathers that one scope may make.
+        overlap: Whether the engine samples while tools, rewards and endpoints are at work.
+        training: Whether the calls will be trained on. A trained role then cannot be greedy.
+        overlong: The length penalty, as (buffer in tokens, size). A buffer of zero turns it off.
+        version: How many updates the weights that sample have had.
+        tools: The tools of `Team.call`, by name.
+    """
+
     team: Callable[..., Awaitable[Any]]
     reward: Callable[..., Any] | None
     chats: Mapping[str, Chat]
-    """By the model's key."""
     roles: Mapping[str, Role] = field(default_factory=dict)
     default_role: Role = field(default_factory=Role)
     open_search: Callable[[], Search | None] = lambda: None
-    """Called at each search, so that a team which never searches needs no corpus."""
-    tool_timeout: float = 120.0
-    max_calls: int = 256
+    tool_timeout: float = default_of("rollout.tool_timeout")
+    max_calls: int = default_of("rollout.max_calls")
     overlap: bool = False
     training: bool = False
     overlong: tuple[int, float] = (0, 0.0)
-    """The length penalty's buffer, in tokens, and its size."""
     version: int = 0
-    """Of the weights that sample."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
 
     @property
     def is_scored(self) -> bool:
-        """Whether this is training or evaluation. Elsewhere, no call is made twice."""
+        """Says whether this is training or evaluation. Elsewhere, no call is made twice."""
         return self.reward is not None
 
     @cached_property
     def trains_a_role(self) -> bool:
+        """Says whether any role runs on weights that are trained."""
         return any(role.trained for role in (self.default_role, *self.roles.values()))
 
     @cached_property
     def reward_takes_team(self) -> bool:
+        """Says whether the reward has a `team` parameter, through which it asks judges."""
         return self.reward is not None and "team" in signature(self.reward).parameters
 
     def role(self, name: str) -> Role:
+        """Returns the settings of a role. Any name is a role."""
         return self.roles.get(name, self.default_role)
 
     def chat(self, role: str) -> Chat:
-        return self.chats[model_of(self.role(role).weights)]
+        """Returns what builds prompts for the model that a role runs on."""
+        return self.chats[self.role(role).weights.model]
 
     def vocabulary(self, role: str) -> Vocabulary:
+        """Returns the tokenizer of the model that a role runs on."""
         return self.chat(role).vocabulary
 
     def template(self, role: str, tools: bool = False) -> ChatTemplate:
@@ -65,6 +87,7 @@ class RolloutConfig:
         return self.chat(role).template(self._template_arguments(role), tools)
 
     def _template_arguments(self, name: str) -> Mapping[str, Any] | None:
+        """Returns the arguments of a role's chat template, or None if it uses no template."""
         role = self.role(name)
         return role.template_args if role.chat and role.weights != ENDPOINT else None
 
@@ -77,6 +100,11 @@ class RolloutConfig:
         tools: Sequence[Mapping[str, Any]] = (),
         answers_at_once: bool = False,
     ) -> Prompt:
+        """Returns the prompt of the role `name`, trimmed to fit. See `Chat.prompt` for the rest.
+
+        Raises:
+            PromptOverflow: It cannot fit. The message names the config key to raise.
+        """
         role = self.role(name)
         messages = as_messages(parts, role.system)
         template = self._template_arguments(name)
@@ -85,7 +113,7 @@ class RolloutConfig:
                 messages, role.max_prompt_tokens, prefix, template, renderer, tools, answers_at_once
             )
         except PromptOverflow as error:
-            own = role.max_prompt_tokens != self.default_role.max_prompt_tokens
-            key = f"roles.{name}" if own else "role"
-            advice = f"Raise {key}.max_prompt_tokens for {name!r}."
+            sets_its_limit = role.max_prompt_tokens != self.default_role.max_prompt_tokens
+            section = f"roles.{name}" if sets_its_limit else "role"
+            advice = f"Raise {section}.max_prompt_tokens for {name!r}."
             raise PromptOverflow(f"{error} {advice}", error.limit) from None

@@ -1,42 +1,156 @@
-"""Replays an episode with one role's replies replaced, to see what that role added."""
+"""Plays a finished episode again with one thing changed, to measure what a role added.
 
-import asyncio
+`outcome_without` replaces all of a role's replies, for counterfactual credit. `start_probes`
+samples one of a role's calls anew several times, for `jaxagents.diagnose`.
+"""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxagents.rollout.episode import run_episode
-from jaxagents.rollout.replay import Branches, Finish
-from jaxagents.rollout.rerun import Rerun
-from jaxagents.rollout.scheduler import Pending
+from jaxagents.rollout.replay import Branches, Finish, Replay, StartedCall, Use, copy_of
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.types.engine import Completion, Request
-from jaxagents.types.tree import Call, Place, Reply, Task
+from jaxagents.types.tree import Call, Episode, Place, Reply, Task, ToolUse
+
+CONTINUATIONS = 4
+"""This is how many times a probe plays the episode on from each reply."""
+
+
+class _Rerun(Replay):
+    """Serves a new run of an episode some of the replies and tool results of its first run.
+
+    Args:
+        first_run: The finished episode.
+        tag: Orders this rerun's requests among those of others, which may have the same seeds.
+        calls: The calls to keep. Each is served as long as its prompt stays the same.
+        uses: The tool uses to keep. Each pure one is served as long as its arguments stay the same.
+        salt_of: Returns what to add to the seed of a call that is sampled anew. With nothing added,
+            the call has the seed that it had before.
+        silent_role: A role that replies with empty text, and is never sampled.
+    """
+
+    def __init__(
+        self,
+        first_run: EpisodeState,
+        tag: tuple[str, ...],
+        calls: Iterable[Call],
+        uses: Iterable[ToolUse],
+        salt_of: Callable[[Place, Request], tuple],
+        silent_role: str | None = None,
+    ) -> None:
+        old = first_run.replay
+        super().__init__(old.scheduler, old.config, old.renderer, old.plan, old.key, old.tree_index)
+        self.tag = tag
+        self._salt_of, self._silent_role = salt_of, silent_role
+        self._kept_calls = {old.places[call]: call for call in calls}
+        self._kept_uses = {
+            (use.place, use.name, use.arguments): (first_run.uses[use.place], use.result)
+            for use in uses
+            if use.pure and not use.error
+        }
+
+    def start_call(
+        self, place: Place, branches: Branches, request: Request, finish: Finish, salt: tuple = ()
+    ) -> StartedCall:
+        """Repeats the kept call at this place if its inputs are the same, and else samples."""
+        if request.role == self._silent_role:
+            return finish(Completion(reply=Reply("")))
+        kept = self._kept_calls.get(place)
+        if kept and (kept.role, kept.inputs) == (request.role, request.inputs):
+            return finish(Completion(list(kept.reply.ids), reply=replace(kept.reply)))
+        return super().start_call(place, branches, request, finish, self._salt_of(place, request))
+
+    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+        """Returns a copy of the kept result of this use if there is one, and else runs the tool."""
+        if (place, use.name, use.arguments) not in self._kept_uses:
+            return await super().use(place, parents, use)
+        first_use, result = self._kept_uses[place, use.name, use.arguments]
+        self.refuse_missed_state(first_use, use)
+        return copy_of(result)
 
 
 async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace: str) -> None:
-    """Notes, on the role's calls, the outcome of the replay. An outage excludes the episode."""
-    replay = _Without(state, role, silent=replace == "noop")
-    replayed = await run_episode(EpisodeState(state.config, replay, state.branches), task)
+    """Reruns an episode with a role's replies replaced, and fills `Episode.counterfactuals`.
+
+    With `replace="noop"` the role says nothing, and with "sample" it is sampled with other seeds.
+    The other roles keep their seeds, and their replies too while their prompts stay the same. An
+    outage in the rerun excludes the episode.
+    """
     episode = state.episode
-    if replayed.status == "excluded":
-        episode.status, episode.error = replayed.status, replayed.error
+    tag = (role, repr(sorted(state.branches)))
+
+    def salt_of(place: Place, request: Request) -> tuple:
+        return tag if request.role == role else ()
+
+    others = [call for call in episode.calls if call.role != role]
+    rerun = _Rerun(state, tag, others, episode.tools, salt_of, role if replace == "noop" else None)
+    changed = await run_episode(EpisodeState(state.config, rerun, state.branches), task)
+    if changed.status == "excluded":
+        episode.status, episode.error = changed.status, changed.error
     # What a failure is worth is known only once the whole batch has been scored.
-    outcome = None if replayed.status == "failed" else replayed.reward.outcome_of(role)
+    outcome = None if changed.status == "failed" else changed.reward.outcome_of(role)
     episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), outcome))
 
 
-class _Without(Rerun):
-    """The other roles keep their random keys, and their replies while their prompts stay."""
+@dataclass(frozen=True)
+class Probe:
+    """Holds how an episode ends when one call of a role, drawn at random, gets other replies.
 
-    def __init__(self, state: EpisodeState, role: str, silent: bool) -> None:
-        tag, episode = (role, repr(sorted(state.branches))), state.episode
-        others = (call for call in episode.calls if call.role != role)
-        super().__init__(
-            state, tag, others, episode.tools, lambda _, request: tag * (request.role == role)
-        )
-        self._silenced = role if silent else None
+    Attributes:
+        calls: How many calls the role made in the episode.
+        episodes: [replies, CONTINUATIONS] The episodes that went on from each reply. Those in one
+            column share their seeds.
+        replies: [replies] The ids of each reply, or its text if it came from an endpoint.
+    """
 
-    def _ask(
-        self, place: Place, branches: Branches, request: Request, finish: Finish
-    ) -> Pending | asyncio.Task | Call:
-        if request.role == self._silenced:
-            return finish(Completion(reply=Reply("")))
-        return super()._ask(place, branches, request, finish)
+    calls: int
+    episodes: list[list[Episode]]
+    replies: list[tuple[int, ...] | str]
+
+
+def start_probes(probes: dict[str, Probe], replies: int, state: EpisodeState, task: Task) -> None:
+    """Starts a probe of each role of a finished episode. The rollout then fills in `probes`."""
+    for role in dict.fromkeys(call.role for call in state.episode.calls):
+        calls = state.episode.calls_of(role)
+        place = state.replay.places[random.Random(repr((state.replay.key, role))).choice(calls)]
+        placeholders = [[state.episode] * CONTINUATIONS for _ in range(replies)]
+        probes[role] = Probe(len(calls), placeholders, [""] * replies)
+        for reply in range(replies):
+            state.replay.scheduler.start(_play(probes[role], state, task, place, reply, 0))
+
+
+async def _play(
+    probe: Probe, state: EpisodeState, task: Task, place: Place, reply: int, continuation: int
+) -> None:
+    """Reruns the episode from the call at `place`, and fills one cell of `probe.episodes`.
+
+    The first continuation samples the reply. It then starts the others, as reruns of itself.
+    """
+
+    def salt_of(call_place: Place, request: Request) -> tuple:
+        return ("reply", reply) if call_place == place else ("continuation", place, continuation)
+
+    probed = _call_at(state, place)
+    resampled = {probed}  # The probed call, and all that depend on it.
+    for call in state.episode.calls:
+        if resampled.intersection(call.parents):
+            resampled.add(call)
+    if continuation > 0:
+        resampled.remove(probed)
+    calls = [call for call in state.episode.calls if call not in resampled]
+    uses = [use for use in state.episode.tools if probed and use.place < probed.place]
+    rerun = _Rerun(state, (repr((place, reply, continuation)),), calls, uses, salt_of)
+    new_state = EpisodeState(state.config, rerun, state.branches)
+    probe.episodes[reply][continuation] = await run_episode(new_state, task)
+    if continuation == 0:
+        if sampled := _call_at(new_state, place):
+            probe.replies[reply] = sampled.reply.ids or sampled.reply.text
+        for later in range(1, CONTINUATIONS):
+            rerun.scheduler.start(_play(probe, new_state, task, place, reply, later))
+
+
+def _call_at(state: EpisodeState, place: Place) -> Call | None:
+    return next((call for call in state.episode.calls if state.replay.places[call] == place), None)

@@ -1,4 +1,4 @@
-"""Supervised examples, turned into calls so that they go through the same update."""
+"""Turns supervised examples into calls, so that they go through the same update as rollouts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxagents.config.functions import resolve
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
@@ -18,19 +19,37 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Demonstration:
-    """What a role should reply to a prompt, which is anything that `team.ask` takes."""
+    """A Demonstration is one supervised example for a warm start: what a role should reply.
+
+    Set `warm_start.source` to a function that takes a NumPy generator and returns a list of them.
+
+    Attributes:
+        role: The role that learns it.
+        prompt: Anything that `team.ask` takes as a prompt: text, a list of parts, or chat messages.
+        reply: The text to learn. With `choices`, it is the indices of the ones to pick.
+        choices: The strings that the reply is chosen from, as in `team.ask`.
+        prefix: Text that the reply goes on from. It carries no loss.
+        tools: The tools that the prompt offers, in OpenAI's form.
+        tool_calls: The calls that the role should make after its text, in OpenAI's form.
+        thinking: The thought that it should write first. It cannot go with `choices` or a `prefix`.
+
+    Example:
+        def demonstrations(rng):
+            a, b = rng.integers(10, size=2).tolist()
+            return [
+                Demonstration("solver", f"{a} + {b}", str(a + b)),
+                Demonstration("checker", f"Is {a} even?", [a % 2], choices=["yes", "no"]),
+            ]
+    """
 
     role: str
     prompt: Any
     reply: str | Sequence[int]
-    """The text; or with `choices`, the indices of the ones to pick."""
     choices: Sequence[str] | None = None
     prefix: str = ""
     tools: Sequence[Mapping[str, Any]] = ()
     tool_calls: Sequence[Mapping[str, Any]] = ()
-    """These are the calls that it should make after its reply. Both are in OpenAI's form."""
     thinking: str = ""
-    """This is the thought that it should write first."""
 
 
 def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
@@ -64,6 +83,13 @@ def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
     )
 
 
+def demonstrations_of_step(section: Any, step: int) -> list[Demonstration]:
+    """Returns what a warm start's function gives in one step. `section` is `config.warm_start`."""
+    source = resolve("warm_start.source", section.source)
+    rng = np.random.default_rng([section.seed, step])
+    return [demonstration for _ in range(section.batch) for demonstration in source(rng)]
+
+
 def one_of(options: Sequence[T], rng: np.random.Generator) -> T:
-    """Unlike `rng.choice`, it returns the option itself and not a NumPy copy."""
+    """Returns a random option. Unlike `rng.choice`, it gives the object and not a NumPy copy."""
     return options[int(rng.integers(len(options)))]

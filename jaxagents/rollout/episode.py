@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,30 +16,29 @@ from jaxagents.support.secrets import masked
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Call, Episode, Reward, Task
 
+# An evaluation prints each part of a reward beside these keys, so no part may have their names.
 _RESERVED = (
     *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
     *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
     *("way", "left_out", "seen", "picks_best", "lowest_reward", "failure_reward", "failed_share"),
     *("sampled", "trimmed", "results"),
 )
-_SHOWN = 300
-
-
-class _NotFinite(Exception):
-    pass
+_SHOWN_CHARACTERS = 300
 
 
 async def run_episode(state: EpisodeState, task: Task) -> Episode:
-    config, episode = state.config, state.episode
+    """Runs the team's function and then its reward, and returns the finished episode.
+
+    An `ActionError` fails the episode, and an outage excludes it. Any other error is raised.
+    """
+    episode = state.episode
     try:
         await _run_team(state, task)
-        if config.reward and not state.outages:
-            _raise_any(state.caused_outages)
+        if state.config.is_scored and not state.outages:
+            _raise_caused_outage(state)
             reward = await _reward(state, task)
-            _raise_any(state.caused_outages)
-            episode.reward = reward
-            if config.overlong[0]:
-                episode.reward = _with_overlong_penalties(state, episode.reward)
+            _raise_caused_outage(state)
+            episode.reward = _with_overlong_penalties(state, reward)
     except ActionError as error:
         episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
     except Outage as error:
@@ -50,73 +49,83 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
     return episode
 
 
-def _raise_any(caught: Sequence[Exception]) -> None:
-    if caught:
-        raise caught[0]
+def _raise_caused_outage(state: EpisodeState) -> None:
+    """Fails the episode for an outage that its reply caused, even if the team caught that."""
+    if state.caused_outages:
+        raise state.caused_outages[0]
 
 
 async def _run_team(state: EpisodeState, task: Task) -> None:
-    episode, scope, seen = state.episode, Scope(), task.without_gold()
+    """Runs the team's function, and then closes its gateway and its environments."""
+    visible_task = task.without_gold()
+    scope = Scope()
     CURRENT.set(scope)
     error: BaseException | None = None
     try:
+        # This timeout has no deadline until `interrupt` sets one.
         async with asyncio.timeout(None) as limit:
             state.interrupt = lambda: None if limit.expired() else limit.reschedule(0)
-            episode.result = await state.config.team(Team(state, seen), seen)
+            state.episode.result = await state.config.team(Team(state, visible_task), visible_task)
         state.refuse_race(scope)
     except BaseException as raised:
         error = raised
     try:
         if state.session:
             error = state.session.close(error)
+        # A deadline of the team's own that cut a call short has already been noted as an outage.
         if error and not (state.was_cut_short and isinstance(error, TimeoutError)):
             raise error
     finally:
-        await _close(state)
-        episode.calls.sort(key=lambda call: call.place)
-        episode.tools.sort(key=lambda use: use.place)
+        await _close_environments(state)
+        state.episode.calls.sort(key=lambda call: call.place)
+        state.episode.tools.sort(key=lambda use: use.place)
 
 
-async def _close(state: EpisodeState) -> None:
+async def _close_environments(state: EpisodeState) -> None:
     while state.closers:
         with suppress(ActionError, Outage):
             await state.closers.pop(0)()
 
 
 async def _reward(state: EpisodeState, task: Task) -> Reward:
-    """A reward that cannot score some replies would else leave them out, and so reward them."""
+    """Returns the episode's checked reward. An error in the reward function stops the run.
+
+    Excluding such episodes would let the policy escape its score with a reply that breaks it.
+    """
     try:
-        return _checked(await _score(state, task))
-    except (ToolError, _NotFinite) as error:
-        reply = masked(str(state.episode.result))[:_SHOWN]
+        return _checked(await _call_reward(state, task))
+    except ToolError as error:
+        reply = masked(str(state.episode.result))[:_SHOWN_CHARACTERS]
         raise UserError(
-            f"The reward failed on the reply {reply!r}: {masked(str(error))[:_SHOWN]}. If such a "
-            "reply should fail, raise jaxagents.ActionError. If the cause is no fault of the "
-            "team's, raise jaxagents.Outage."
+            f"The reward failed on the reply {reply!r}: {masked(str(error))[:_SHOWN_CHARACTERS]}. "
+            "If such a reply should fail, raise jaxagents.ActionError. If the cause is no fault "
+            "of the team's, raise jaxagents.Outage."
         ) from error
 
 
-async def _score(state: EpisodeState, task: Task) -> object:
-    config, reward = state.config, state.config.reward
+async def _call_reward(state: EpisodeState, task: Task) -> object:
+    """Calls the reward function as a tool, or with a `Team` of judges if it takes one."""
+    reward = state.config.reward
     assert reward is not None
-    if not config.reward_takes_team:
-        once = partial(run_tool, reward, (state.episode, task), {}, config.tool_timeout)
-        return await state.replay.scheduler.outside(state.replay.with_retries("reward", once))
+    if not state.config.reward_takes_team:
+        attempt = partial(run_tool, reward, (state.episode, task), {}, state.config.tool_timeout)
+        return await state.replay.scheduler.outside(state.replay.with_retries("reward", attempt))
     try:
-        team = Team(state.step_aside("reward"), task)
+        team = Team(state.for_judge("reward"), task)
         return await state.without_deadline(reward, state.episode, task, team=team)
     finally:
-        await _close(state)
+        await _close_environments(state)
 
 
 def _is_number(value: Any) -> bool:
-    """NumPy's, JAX's and torch's scalars count."""
+    """Says whether a value is a number. NumPy's, JAX's and torch's scalars count."""
     return isinstance(value, Real) or (
         getattr(value, "shape", None) == () and not isinstance(value, str)
     )
 
 
 def _checked(reward: Any) -> Reward:
+    """Returns what a reward function gave as a `Reward` of plain floats, or says what is wrong."""
     if _is_number(reward):
         reward = Reward(reward)
     if not isinstance(reward, Reward):
@@ -126,27 +135,34 @@ def _checked(reward: Any) -> Reward:
         raise UserError('Reward.local maps a Call or a role to named values: {"judge": {"x": 1}}.')
     if taken := [name for name in reward.parts if name in _RESERVED or name.endswith("_se")]:
         raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
-    if not (
-        isinstance(reward.outcomes, Mapping) and all(isinstance(r, str) for r in reward.outcomes)
-    ):
+    outcomes = reward.outcomes
+    if not (isinstance(outcomes, Mapping) and all(isinstance(role, str) for role in outcomes)):
         raise UserError('Reward.outcomes maps a role to its outcome: {"white": 1, "black": -1}.')
-    values = [reward.outcome, *reward.parts.values(), *reward.outcomes.values()]
+    values = [reward.outcome, *reward.parts.values(), *outcomes.values()]
     values += [value for _, named in local for value in named.values()]
     if not all(map(_is_number, values)):
         raise UserError(f"A reward's outcome, parts and local values must be numbers: {values}")
     if not all(map(math.isfinite, values)):
-        raise _NotFinite(f"it gave {values}, which is not finite")
+        raise ToolError(f"it gave {values}, which is not finite")
     parts = {name: float(value) for name, value in reward.parts.items()}
-    own = {key: {name: float(value) for name, value in named.items()} for key, named in local}
-    outcomes = {role: float(value) for role, value in reward.outcomes.items()}
-    return replace(reward, outcome=float(reward.outcome), parts=parts, local=own, outcomes=outcomes)
+    floats = {key: {name: float(value) for name, value in named.items()} for key, named in local}
+    outcomes = {role: float(value) for role, value in outcomes.items()}
+    outcome = float(reward.outcome)
+    return replace(reward, outcome=outcome, parts=parts, local=floats, outcomes=outcomes)
 
 
 def _with_overlong_penalties(state: EpisodeState, reward: Reward) -> Reward:
-    """DAPO's: it grows from nothing to the whole penalty over a role's last allowed tokens."""
-    (buffer, penalty), local = state.config.overlong, dict(reward.local)
-    for call in filter(lambda call: call.trained, state.episode.calls):
-        limit = state.config.role(call.role).max_tokens
-        share = max(len(call.reply.ids) - limit + buffer, 0) / buffer
-        local[call] = {**local.get(call, {}), "overlong": -penalty * share}
+    """Adds DAPO's length penalty to each trained call, as the local reward `overlong`.
+
+    It grows from nothing to the whole penalty over the last `buffer` tokens that the role allows.
+    """
+    buffer, penalty = state.config.overlong
+    if not buffer:
+        return reward
+    local = dict(reward.local)
+    for call in state.episode.calls:
+        if call.trained:
+            limit = state.config.role(call.role).max_tokens
+            share = max(len(call.reply.ids) - limit + buffer, 0) / buffer
+            local[call] = {**local.get(call, {}), "overlong": -penalty * share}
     return replace(reward, local=local)

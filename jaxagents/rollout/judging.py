@@ -1,6 +1,7 @@
-"""Has a judge score each trajectory of a role, whatever the team."""
+"""Has a judge grade each trajectory of a role, for the credit rules that need "judge".
 
-from contextlib import suppress
+A trajectory is the role's calls in one scope. This works for any team, as it reads only prompts.
+"""
 
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.team import Team
@@ -18,15 +19,20 @@ RUBRIC = (
 
 
 def judge_prompt(rubric: str, given: str, reply: str) -> list:
-    """`rubric` is a template with `{given}` before `{reply}`."""
+    """Returns the judge's prompt, from a `rubric` that has `{given}` and after it `{reply}`."""
     opening, _, rest = rubric.partition("{given}")
     middle, _, closing = rest.partition("{reply}")
     return [opening, trimmable(given), middle, trimmable(reply), closing]
 
 
 async def grade_trajectories(state: EpisodeState, task: Task, role: str, *, rubric: str) -> None:
-    """Notes a score from 0 to 1 on each call. With no verdict, the episode has failed."""
-    team, vocabulary = Team(state.step_aside(JUDGE, role), task), state.config.vocabulary(role)
+    """Fills `Episode.grades` for a role: each call gets its trajectory's grade, from 0 to 1.
+
+    If the judge gives no grade, the episode fails. If the judge has an outage, it is excluded.
+    """
+    episode = state.episode
+    team = Team(state.for_judge(JUDGE, role), task)
+    vocabulary = state.config.vocabulary(role)
 
     async def grade(calls: list[Call]) -> None:
         # The last prompt holds the trajectory's task and all that it found.
@@ -35,15 +41,15 @@ async def grade_trajectories(state: EpisodeState, task: Task, role: str, *, rubr
         reply = await team.ask(JUDGE, prompt, choices=GRADES)
         if not reply.picked:
             raise ActionError(f"The judge gave no grade: {reply.text[:80]!r}")
-        state.episode.grades.update(dict.fromkeys(calls, reply.picked[0] / (len(GRADES) - 1)))
+        episode.grades.update(dict.fromkeys(calls, reply.picked[0] / (len(GRADES) - 1)))
 
-    episode = state.episode
     episode.grades.update(dict.fromkeys(episode.calls_of(role), 0.0))
-    with suppress(Outage):
-        try:
-            await team.gather(*map(grade, episode.trajectories_of(role)))
-        except ActionError as error:  # Were it excluded, confusing the judge would pay.
-            if episode.status == "done":
-                episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
+    try:
+        await team.gather(*map(grade, episode.trajectories_of(role)))
+    except ActionError as error:  # Were it excluded, confusing the judge would pay.
+        if episode.status == "done":
+            episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
+    except Outage:
+        pass  # It is already in `state.outages`.
     if state.outages:
         episode.status, episode.error = "excluded", min(state.outages)

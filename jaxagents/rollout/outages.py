@@ -18,7 +18,7 @@ from jaxagents.types.errors import ActionError, Outage
 T = TypeVar("T")
 
 PAUSES = (0.2, 1.0)
-"""The seconds before each further try."""
+"""These are the seconds to wait before each further try."""
 
 
 class MissedDeadline(Outage):
@@ -34,7 +34,7 @@ class RateLimited(Outage):
 
 
 class CausedOutage(ActionError):
-    """An outage that followed the reply. The episode fails, even if the team catches this."""
+    """A reply is to blame for this outage. The episode fails, even if the team catches this."""
 
     def __init__(self, outage: Outage) -> None:
         tries = len(PAUSES) + 1
@@ -43,12 +43,17 @@ class CausedOutage(ActionError):
 
 
 class _Answer(NamedTuple):
+    """Holds the times of a try that succeeded. `end` is first, so that answers sort by it."""
+
     end: float
     start: float
 
 
 class _Fault(NamedTuple):
-    """A call that failed at every try."""
+    """Holds the times of a call that failed at every try.
+
+    They are when its first try began, when it first showed a failure, and when its last try began.
+    """
 
     first_tried: float
     first_seen: float
@@ -57,12 +62,12 @@ class _Fault(NamedTuple):
 
 @dataclass
 class _Service:
-    """What has become of one rollout's calls to one function or endpoint."""
+    """Records what has become of one rollout's calls to one function or endpoint."""
 
     answers: list[_Answer] = field(default_factory=list)
     faults: list[_Fault] = field(default_factory=list)
     recovered: int = 0
-    """How many calls were answered only at a further try."""
+    """This counts the calls that were answered only at a further try."""
     running: set[asyncio.Future[None]] = field(default_factory=set)
 
     def blames_the_reply(self, fault: _Fault) -> bool:
@@ -91,12 +96,13 @@ class _Service:
         return by_chance >= len(self.faults) / 10
 
     def _was_up_during(self, fault: _Fault) -> bool:
+        """Says whether a call that began between the fault's tries was answered after it failed."""
         later = self.answers[bisect(self.answers, (fault.first_seen,)) :]
         return any(fault.first_tried < answer.start < fault.last_tried for answer in later)
 
 
 class Retries:
-    """Makes the calls of one rollout to tools, rewards and endpoints."""
+    """Makes one rollout's calls to tools, rewards and endpoints, and repeats those that fail."""
 
     def __init__(self) -> None:
         self._services: defaultdict[Hashable, _Service] = defaultdict(_Service)
@@ -105,7 +111,7 @@ class Retries:
         self,
         name: Hashable,
         attempt: Callable[[], Awaitable[T]],
-        may_repeat: Callable[[Outage], bool] = lambda outage: True,
+        may_repeat: Callable[[Outage], bool],
     ) -> T:
         """Returns what the first `attempt` without an outage returns.
 
@@ -118,11 +124,13 @@ class Retries:
             CausedOutage: Every try failed, while the service answered others.
             Outage: Every try failed, and that may be the service's fault.
         """
-        service, ended = self._services[name], asyncio.get_running_loop().create_future()
+        service = self._services[name]
+        ended = asyncio.get_running_loop().create_future()
         service.running.add(ended)
         try:
-            first_tried, first_seen = time.monotonic(), 0.0
-            for pause in (*PAUSES, None):
+            first_tried = time.monotonic()
+            first_seen = 0.0
+            for pause in (*PAUSES, 0):
                 start = time.monotonic()
                 try:
                     result = await attempt()
@@ -132,16 +140,19 @@ class Retries:
                     outage = error
                 else:
                     service.answers.append(_Answer(time.monotonic(), start))
-                    service.recovered += bool(first_seen)
+                    if first_seen:
+                        service.recovered += 1
                     return result
                 seen = outage.since if isinstance(outage, MissedDeadline) else time.monotonic()
                 first_seen = first_seen or seen
-                await asyncio.sleep(pause or 0)
+                await asyncio.sleep(pause)
             service.faults.append(fault := _Fault(first_tried, first_seen, start))
         finally:
             service.running.remove(ended)
             ended.set_result(None)
-        if service.running:  # What becomes of these is the evidence.
+        if (
+            service.running
+        ):  # The calls that are still under way will show whether the service is up.
             await asyncio.wait(service.running)
         if not isinstance(outage, RateLimited) and service.blames_the_reply(fault):
             raise CausedOutage(outage)

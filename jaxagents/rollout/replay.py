@@ -1,4 +1,4 @@
-"""Forking by replay.
+"""Forks an episode by replay: the team's function runs again, and is served its earlier calls.
 
 An episode is a run of the team's function with a branch number for some of the plan's forks. A
 call is known by its place in the program and by the branches taken at or before it. Episodes that
@@ -12,7 +12,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
@@ -20,25 +20,32 @@ from typing import Any, NamedTuple
 from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.missed_state import ToolState
 from jaxagents.rollout.outages import RateLimited
 from jaxagents.rollout.scheduler import Pending, Scheduler
-from jaxagents.rollout.tool_state import ToolState
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.replies import read_reply
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.engine import Completion, Request
-from jaxagents.types.errors import Outage, UserError
+from jaxagents.types.errors import Outage
 from jaxagents.types.tree import Call, Place
 
 Branches = frozenset[tuple[int, int]]
-"""(fork, branch) pairs."""
+"""Branches are (fork, branch) pairs, which say which way an episode or a call went at each fork.
 
+A fork is an index into `Plan.forks`, or with `Plan.best_of` the number of a turn. An episode with
+no pair for a fork takes its branch 0, so the first episode of `Plan.forks` has no pairs at all.
+"""
 
 Finish = Callable[[Completion], Call]
+"""A Finish turns the completion of one request into its call."""
+
+StartedCall = Pending | asyncio.Task | Call
+"""A started call waits for the engine, or waits for an endpoint, or is there already."""
 
 
 class Origin(NamedTuple):
-    """The call at which an episode branched off."""
+    """An Origin describes the call at which an episode branched off."""
 
     role: str
     place: Place
@@ -47,143 +54,224 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False)
 class Use:
-    """One episode's use of a tool. If it is the one that runs, others may be served from it."""
+    """A Use is one episode's wish to run a tool. If it does run, others may be served its result.
+
+    Attributes:
+        name: The tool's name.
+        arguments: Its arguments, from `describe`. An episode that is served must have the same.
+        run: Runs the tool, with its deadline and its retries.
+        secrets: The keys and passwords among the arguments.
+        state: The objects that the tool can reach, if another episode may be served its result.
+        asked_roles: Whether the episode's gateway got a request while the tool ran. The tool may
+            then be the agent itself.
+        task: Where `run` runs, if this use was the first at its place in the tree.
+    """
 
     name: str
     arguments: str
     run: Callable[[], Awaitable[Any]]
+    secrets: tuple[str, ...]
     state: ToolState | None = None
     asked_roles: bool = False
-    """Whether the episode's gateway had a request while it ran. The tool may then be the agent."""
+    task: asyncio.Task | None = None
 
 
-class _Running(NamedTuple):
-    use: Use
-    task: asyncio.Task
-
-
+@dataclass(eq=False, repr=False)
 class Replay:
-    """The calls and tool results of one tree."""
+    """A Replay holds the calls and tool results of one tree, and serves them to its episodes.
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        config: RolloutConfig,
-        renderer: Callable[[Vocabulary], Renderer],
-        plan: Plan,
-        key: tuple,
-        tree_index: int,
-        start_episode: Callable[[Branches], Any] = lambda branches: None,
-    ) -> None:
-        self.scheduler, self.plan, self.key, self.tree_index = scheduler, plan, key, tree_index
-        self.config, self.renderer = config, renderer
-        self.tag: tuple[str, ...] = ()  # Orders the calls of replays that share their keys.
-        self._start_episode = start_episode
-        self.origins: dict[Branches, Origin] = {}
-        self.places: dict[Call, Place] = {}
-        self.turn_of: dict[Call, int] = {}
-        """With `Plan.best_of`, how many calls of trained roles lie on the way to each such call."""
-        self._served: dict[tuple[Place, Branches], tuple[Any, Any]] = {}
-        self._turns: dict[Call, Counter[str]] = {}
+    Attributes:
+        scheduler: Samples the calls of all the batch's trees.
+        config: The settings of the team and its roles.
+        renderer: Returns this tree's prompt renderer for a vocabulary.
+        plan: Where the tree forks.
+        key: What the seeds of the tree's calls derive from.
+        tree_index: The tree's position in its batch.
+        start_episode: Starts another run of the team's function, on the branches that it is given.
+        tag: Orders this replay's requests among those of others that have the same key.
+        origins: The call at which each later episode branched off.
+        places: The place by which each call is known here. Behind a gateway, that is not its
+            `Call.place`.
+        turn_of: With `Plan.best_of`, the turn of each call of a trained role. That is how many
+            such calls lie on the way to it.
+    """
+
+    scheduler: Scheduler
+    config: RolloutConfig
+    renderer: Callable[[Vocabulary], Renderer]
+    plan: Plan
+    key: tuple
+    tree_index: int
+    start_episode: Callable[[Branches], Any] = lambda branches: None
+    tag: tuple[str, ...] = ()
+    origins: dict[Branches, Origin] = field(default_factory=dict, init=False)
+    places: dict[Call, Place] = field(default_factory=dict, init=False)
+    turn_of: dict[Call, int] = field(default_factory=dict, init=False)
+    _started: dict[tuple[Place, Branches], tuple] = field(default_factory=dict, init=False)
+    """This holds each call or use that has been started, after the inputs that it was given."""
+    _turns_up_to: dict[Call, Counter[str]] = field(default_factory=dict, init=False)
+    """This counts, by role, the calls on the way to each call, with that call itself."""
 
     async def call(
         self,
-        episode: Branches,
+        episode_branches: Branches,
         place: Place,
         parents: Sequence[Call],
         request: Request,
-        shown: Place = (),
+        shown_place: Place = (),
     ) -> Call:
-        """`shown` is the call's place in the tree, if that is not the one that it is known by."""
+        """Returns an episode's call at `place`. It is sampled unless the tree already has it.
+
+        `shown_place` becomes `Call.place`, if that should differ from the place it is known by.
+        """
         turns: Counter[str] = Counter()
         for parent in parents:
-            turns |= self._turns[parent]
+            turns |= self._turns_up_to[parent]
         inherited = _branches_of(parents)
-        branches = self._fork(episode, inherited, Origin(request.role, place, parents), turns)
+        origin = Origin(request.role, place, parents)
+        branches = self._fork(episode_branches, inherited, origin, turns)
         turn = None
         if self.plan.best_of and self.config.role(request.role).trained:
             turn = self._trained_among(turns)
-            branches |= {pair for pair in episode if pair[0] == turn}
+            branches |= {(fork, branch) for fork, branch in episode_branches if fork == turn}
 
-        def finish(done: Completion) -> Call:
-            wanted = branches != inherited or not self.plan.train_forks_only
+        def finish(completion: Completion) -> Call:
+            plan_trains_it = branches != inherited or not self.plan.train_forks_only
             template = self.config.template(request.role, bool(request.tools))
+            seeded = self._seeded(request, self._identity(place, branches))
+            constraint = request.choices or request.grammar
             call = Call(
                 request.role,
-                read_reply(template, self._seeded(request, place, branches)[1], done),
-                shown or place,
+                read_reply(template, seeded, completion),
+                shown_place or place,
                 tuple(parents),
                 tuple(sorted(branches)),
-                trained=wanted and self.config.role(request.role).trained,
+                trained=plan_trains_it and self.config.role(request.role).trained,
                 weights=request.weights,
                 version=self.config.version,
                 prompt=request.prompt,
                 temperature=request.temperature,
-                log_probs=tuple(done.log_probs),
-                entropies=tuple(done.entropies),
-                allowed=limits.along(done.ids)
-                if (limits := request.choices or request.grammar)
-                else (),
+                log_probs=tuple(completion.log_probs),
+                entropies=tuple(completion.entropies),
+                allowed=constraint.along(completion.ids) if constraint else (),
                 trimmed=request.trimmed,
                 inputs=request.inputs,
-                kept=tuple(done.kept) if request.top_k or request.top_p < 1 else (),
-                routes=tuple(done.routes),
+                kept=tuple(completion.kept) if request.top_k or request.top_p < 1 else (),
+                routes=tuple(completion.routes),
             )
-            self._turns[call] = turns + Counter([request.role])
+            self._turns_up_to[call] = turns + Counter([request.role])
             self.places[call] = place
             if turn is not None:
                 self.turn_of[call] = turn
             return call
 
-        ask = partial(self._ask, place, branches, request, finish)
+        start = partial(self.start_call, place, branches, request, finish)
         what = f"The call to {request.role!r}"
-        served = self._serve(place, branches, what, request.inputs, ask)
-        if isinstance(served, Pending):
-            return await self.scheduler.wait_for(served)
-        return served if isinstance(served, Call) else await self._result_of(served)
+        started = self._once(place, branches, what, request.inputs, start)
+        if isinstance(started, Pending):
+            return await self.scheduler.wait_for(started)
+        return started if isinstance(started, Call) else await self._result_of(started)
 
-    def _ask(
-        self, place: Place, branches: Branches, request: Request, finish: Finish
-    ) -> Pending | asyncio.Task | Call:
-        return self._sample(request, finish, place, branches)
-
-    def _seeded(
-        self, request: Request, place: Place, branches: Branches, salt: tuple = ()
-    ) -> tuple[tuple, Request]:
-        identity = (self.key, place, sorted(pair for pair in branches if pair[1]), *salt)
-        seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
-        return identity, replace(request, seed=seed, tree_index=self.tree_index)
-
-    def _sample(
-        self, request: Request, finish: Finish, place: Place, branches: Branches, salt: tuple = ()
-    ) -> Pending | asyncio.Task:
-        identity, request = self._seeded(request, place, branches, salt)
+    def start_call(
+        self, place: Place, branches: Branches, request: Request, finish: Finish, salt: tuple = ()
+    ) -> StartedCall:
+        """Sends a new call to the engine or to its role's endpoint. A `salt` changes its seed."""
+        identity = self._identity(place, branches) + salt
+        request = self._seeded(request, identity)
         role = self.config.role(request.role)
 
-        def checked(done: Completion) -> Call:
-            if done.error:
-                raise (RateLimited if done.rate_limited else Outage)(done.error)
-            if role.trained and not (
-                0 < len(done.ids) == len(done.log_probs) == len(done.entropies)
-            ):
-                message = (
+        def check_and_finish(completion: Completion) -> Call:
+            if completion.error:
+                raise (RateLimited if completion.rate_limited else Outage)(completion.error)
+            ids, log_probs, entropies = completion.ids, completion.log_probs, completion.entropies
+            if role.trained and not 0 < len(ids) == len(log_probs) == len(entropies):
+                raise self.scheduler.user_error(
                     f"{request.role!r} is trained, so its engine must give ids, "
                     f"and a log-prob and an entropy for each."
                 )
-                raise self.scheduler.crash(UserError(message))
-            return finish(done)
+            return finish(completion)
 
         async def ask_endpoint() -> Call:
-            return checked(await self.scheduler.remote(role, self.config.tool_timeout, request))
+            timeout = self.config.tool_timeout
+            return check_and_finish(await self.scheduler.ask_endpoint(role, timeout, request))
 
         if role.weights == ENDPOINT:
-            tries = partial(
-                self.with_retries, (role.url, role.model), ask_endpoint, _is_worth_retrying
+            server = (role.url, role.model)
+            ask = partial(self.with_retries, server, ask_endpoint, _is_worth_retrying)
+            return self.scheduler.spawn(_settled(ask))
+        return self.scheduler.queue(Pending(request, (identity, self.tag), check_and_finish))
+
+    def _identity(self, place: Place, branches: Branches) -> tuple:
+        """Returns what names a call in its run. Branch 0 is named as if there were no fork."""
+        return self.key, place, sorted((fork, branch) for fork, branch in branches if branch)
+
+    def _seeded(self, request: Request, identity: tuple) -> Request:
+        seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest())
+        return replace(request, seed=seed, tree_index=self.tree_index)
+
+    def _fork(
+        self, episode_branches: Branches, branches: Branches, origin: Origin, turns: Counter[str]
+    ) -> Branches:
+        """Returns a new call's branches, and starts the other episodes of any fork at that call.
+
+        `branches` are those of its parents, and `turns` counts the calls on the way to it by role.
+        """
+        branch_at = dict(episode_branches)
+        is_first = self.config.role(origin.role).trained and not self._trained_among(turns)
+        if not self.config.trains_a_role:
+            is_first = not origin.parents
+        for index, fork in enumerate(self.plan.forks):
+            is_named = fork.role == origin.role and fork.turn == turns[origin.role]
+            if not (is_first if fork.role is None else is_named):
+                continue
+            # An episode that branched off beside this call only borrows it, and does not fork it.
+            if index not in branch_at and episode_branches <= branches:
+                for branch in range(1, fork.width):
+                    if (sibling := episode_branches | {(index, branch)}) not in self.origins:
+                        self.origins[sibling] = origin
+                        self.start_episode(sibling)
+            branches |= {(index, branch_at.get(index, 0))}
+        return branches
+
+    def _trained_among(self, turns: Counter[str]) -> int:
+        return sum(count for role, count in turns.items() if self.config.role(role).trained)
+
+    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+        """Returns a tool's result. The tool runs unless the tree already has that result.
+
+        Each episode gets a copy of its own, which it may change.
+        """
+
+        async def run_and_copy() -> Any:
+            return copy_of(await use.run())
+
+        def start() -> Use:
+            use.task = self.scheduler.spawn(_settled(run_and_copy))
+            return use
+
+        what = f"The use of {use.name!r}"
+        first = self._once(place, _branches_of(parents), what, use.arguments, start)
+        if first is not use:
+            if not first.asked_roles:  # It may still ask one, which shows only once it has ended.
+                with suppress(Exception):
+                    await self._result_of(first.task)
+            if first.asked_roles:  # Its model calls belong to the other episode.
+                return await use.run()
+            self.refuse_missed_state(first, use)
+            use.state = first.state  # A rerun of this episode must know what the tool changed.
+        return copy_of(await self._result_of(first.task))
+
+    def refuse_missed_state(self, first: Use, served: Use) -> None:
+        """Stops the run if `first` kept state in an object of which `served` has its own copy."""
+        if not (first.state and served.state):
+            return
+        if (missed := first.state.missed_by(served.state)) is not None:
+            what = "variable" if isinstance(missed, CellType) else type(missed).__name__
+            raise self.scheduler.user_error(
+                f"The tool {first.name!r} keeps state in a {what} that the episode made. A branch "
+                "is served the tool's result, so its own copy would miss that call. Open what has "
+                "state with team.env, and make a client with none outside the team's function."
             )
-            return self.scheduler.spawn(_settled(tries))
-        pending = Pending(request, checked)
-        self.scheduler.request((identity, self.tag), pending)
-        return pending
 
     async def with_retries(
         self,
@@ -196,94 +284,42 @@ class Replay:
             return await attempt()
         return await self.scheduler.retries.call(service, attempt, may_repeat)
 
-    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
-        """Returns a tool's result. Each episode gets its own copy, which it may change."""
-
-        async def copied() -> Any:
-            return copy_of(await use.run())
-
-        def start() -> _Running:
-            return _Running(use, self.scheduler.spawn(_settled(copied)))
-
-        what = f"The use of {use.name!r}"
-        ran, task = self._serve(place, _branches_of(parents), what, use.arguments, start)
-        if ran is not use and not ran.asked_roles:
-            with suppress(Exception):
-                await self._result_of(task)
-        if ran is not use and ran.asked_roles:  # Its model calls belong to the other episode.
-            return await use.run()
-        self._refuse_missed_state(ran, use)
-        use.state = ran.state  # A rerun of this episode is served what that one changed.
-        return copy_of(await self._result_of(task))
-
-    def _refuse_missed_state(self, ran: Use, served: Use) -> None:
-        if ran is served or not (ran.state and served.state):
-            return
-        if (missed := ran.state.missed_by(served.state)) is not None:
-            what = "variable" if isinstance(missed, CellType) else type(missed).__name__
-            message = (
-                f"The tool {ran.name!r} keeps state in a {what} that the episode made. A branch is "
-                "served the tool's result, so its own copy would miss that call. Open what has "
-                "state with team.env, and make a client with none outside the team's function."
-            )
-            raise self.scheduler.crash(UserError(message))
-
-    async def _result_of(self, task: asyncio.Task) -> Any:
-        waiting = asyncio.shield(task)
-        result, error = await (waiting if task.done() else self.scheduler.outside(waiting))
-        if error:
-            raise error
-        return result
-
-    def _fork(
-        self, episode: Branches, branches: Branches, origin: Origin, turns: Counter[str]
-    ) -> Branches:
-        """The branches of a new call. Starts the episodes that its forks give rise to."""
-        mine, role = dict(episode), origin.role
-        first = self.config.role(role).trained and not self._trained_among(turns)
-        if not self.config.trains_a_role:
-            first = not origin.parents
-        for index, fork in enumerate(self.plan.forks):
-            if not (first if fork.role is None else (fork.role, fork.turn) == (role, turns[role])):
-                continue
-            # An episode that branched off beside this call only borrows it, and does not fork it.
-            if index not in mine and episode <= branches:
-                for branch in range(1, fork.width):
-                    if (sibling := episode | {(index, branch)}) not in self.origins:
-                        self.origins[sibling] = origin
-                        self._start_episode(sibling)
-            branches |= {(index, mine.get(index, 0))}
-        return branches
-
-    def _trained_among(self, turns: Counter[str]) -> int:
-        return sum(count for role, count in turns.items() if self.config.role(role).trained)
-
     def abandon(self) -> None:
         """Stops this tree's calls and tools, as no episode will read their results."""
-        for _, served in self._served.values():
-            work = served.task if isinstance(served, _Running) else served
+        for _, started in self._started.values():
+            work = started.task if isinstance(started, Use) else started
             if isinstance(work, Pending):
                 self.scheduler.abandon(work)
             elif isinstance(work, asyncio.Task):
                 work.cancel()
 
-    def _serve(
-        self, place: Place, branches: Branches, what: str, inputs: Any, make: Callable[[], Any]
+    def _once(
+        self, place: Place, branches: Branches, what: str, inputs: Any, start: Callable[[], Any]
     ) -> Any:
-        if (place, branches) not in self._served:
-            self._served[place, branches] = ((what, inputs), make())
-        seen, served = self._served[place, branches]
-        if seen != (what, inputs):
+        """Calls `start` for the first episode to arrive here, and returns its result to each one.
+
+        The run stops if a later episode comes with other inputs. `what` opens that error's text.
+        """
+        if (place, branches) not in self._started:
+            self._started[place, branches] = ((what, inputs), start())
+        first_inputs, started = self._started[place, branches]
+        if first_inputs != (what, inputs):
             where = ".".join(map(str, place))
-            raise self.scheduler.crash(
-                UserError(
-                    f"{what} at place {where} got other inputs when the team was replayed, so the "
-                    "team is not deterministic. Move randomness, clocks and shared state into a "
-                    "tool. With `after`, list every reply that decides the prompt or how many "
-                    "calls come before it."
-                )
+            raise self.scheduler.user_error(
+                f"{what} at place {where} got other inputs when the team was replayed, so the "
+                "team is not deterministic. Move randomness, clocks and shared state into a "
+                "tool. With `after`, list every reply that decides the prompt or how many "
+                "calls come before it."
             )
-        return served
+        return started
+
+    async def _result_of(self, task: asyncio.Task) -> Any:
+        """Waits for a task of `_settled`, which goes on for other episodes if this one stops."""
+        waiting = asyncio.shield(task)
+        result, error = await (waiting if task.done() else self.scheduler.outside(waiting))
+        if error:
+            raise error
+        return result
 
 
 def _is_worth_retrying(outage: Outage) -> bool:
@@ -299,6 +335,7 @@ def _branches_of(calls: Sequence[Call]) -> Branches:
 
 
 async def _settled(run: Callable[[], Awaitable[Any]]) -> tuple[Any, Exception | None]:
+    """Returns `(result, error)`, so that asyncio does not warn of an error that nobody awaits."""
     try:
         return await run(), None
     except Exception as error:
@@ -306,7 +343,8 @@ async def _settled(run: Callable[[], Awaitable[Any]]) -> tuple[Any, Exception | 
 
 
 def copy_of(value: Any) -> Any:
+    """Returns a deep copy, or the value itself if it holds a lock or a file, which cannot copy."""
     try:
         return copy.deepcopy(value)
-    except TypeError:  # It holds a lock or a file, so it can only be shared.
+    except TypeError:
         return value

@@ -1,4 +1,4 @@
-"""One episode's position in its program: scopes, places, and what each call depends on."""
+"""Tracks one episode's way through its program: where each call stands, and what it depends on."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -21,100 +21,129 @@ from jaxagents.types.tree import Call, Episode, Place, Reply, ToolUse
 if TYPE_CHECKING:
     from jaxagents.rollout.gateway.session import Session
 
-_RACE = (
-    "Two of the team's calls raced, or one outlived the team, so their order would depend on the "
-    "clock. Use team.gather for parallel work, and give a tool that needs the team a `team` "
-    "parameter."
-)
 _DEADLINE = "A deadline or a cancellation cut a call short."
 
 
 @dataclass
 class Scope:
-    """A sequence of operations: the team's function, or one child of a gather."""
+    """A Scope does one thing after another. It is the team's function, or one child of a gather.
+
+    Attributes:
+        prefix: What the place of everything in this scope begins with.
+        latest: The calls so far that no later call of this scope depends on. By default they are
+            the parents of its next call.
+        count: How many places it has handed out.
+        is_busy: Whether it is waiting for a call, a tool or a gather.
+    """
 
     prefix: Place = ()
     latest: list[Call] = field(default_factory=list)
-    """The calls so far that no later one in this scope depends on."""
     count: int = 0
     is_busy: bool = False
 
 
 CURRENT: ContextVar[Scope] = ContextVar("scope")
+"""This is the scope of the running asyncio task."""
 
 
+@dataclass(eq=False, repr=False)
 class EpisodeState:
-    def __init__(
-        self, config: RolloutConfig, replay: Replay, branches: Branches, aside: bool = False
-    ) -> None:
-        self.config, self.replay, self.branches, self.aside = config, replay, branches, aside
-        self.episode = Episode()
-        self.outages: list[str] = []
-        self.caused_outages: list[CausedOutage] = []
-        self.uses: dict[Place, Use] = {}
-        self.closers: list[Callable[[], Awaitable[Any]]] = []
-        self.session: Session | None = None
-        self.interrupt: Callable[[], Any] = lambda: None
-        """Cancels the team's function."""
-        self.was_cut_short = False
+    """Holds an episode while it runs, and makes the calls and tool uses that its `Team` asks for.
 
-    def step_aside(self, *purpose: str) -> "EpisodeState":
-        """For a judge of this episode, whose calls are no part of it. Its outages are."""
-        replay = self.replay
-        key = (*replay.key, *purpose, repr(sorted(self.branches)))
-        unforked = Replay(
-            replay.scheduler, self.config, replay.renderer, Plan(), key, replay.tree_index
-        )
-        state = EpisodeState(self.config, unforked, frozenset(), aside=True)
-        unforked.tag = replay.tag
-        state.outages, state.closers = self.outages, self.closers
-        state.caused_outages = self.caused_outages
+    Attributes:
+        config: The settings of the team and its roles.
+        replay: The episode's tree.
+        branches: Which way the episode goes at each fork.
+        is_judge: Whether this belongs to a judge of another episode. See `for_judge`.
+        episode: The record of what it has done so far.
+        outages: The message of each outage. Any one excludes the episode, even if it was caught.
+        caused_outages: The outages that a reply is to blame for. Any one fails the episode.
+        uses: The tool uses by place, which a rerun needs.
+        closers: What closes each environment when the episode ends.
+        session: The episode's gateway, once the team has opened one.
+        interrupt: Cancels the team's function.
+        was_cut_short: Whether the team cancelled a call, a tool or a gather, as by a deadline.
+    """
+
+    config: RolloutConfig
+    replay: Replay
+    branches: Branches
+    is_judge: bool = False
+    episode: Episode = field(default_factory=Episode)
+    outages: list[str] = field(default_factory=list)
+    caused_outages: list[CausedOutage] = field(default_factory=list)
+    uses: dict[Place, Use] = field(default_factory=dict)
+    closers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list)
+    session: "Session | None" = None
+    interrupt: Callable[[], Any] = lambda: None
+    was_cut_short: bool = False
+
+    def for_judge(self, *purpose: str) -> "EpisodeState":
+        """Returns the state for a judge of this episode, and puts the caller in a new scope.
+
+        The judge's calls are no part of the episode and never fork, but its outages are the
+        episode's. Judges with different `purpose`s get different seeds.
+        """
+        tree = self.replay
+        key = (*tree.key, *purpose, repr(sorted(self.branches)))
+        unforked = Replay(tree.scheduler, tree.config, tree.renderer, Plan(), key, tree.tree_index)
+        unforked.tag = tree.tag
+        judge = EpisodeState(self.config, unforked, frozenset(), is_judge=True)
+        judge.outages, judge.caused_outages = self.outages, self.caused_outages
+        judge.closers = self.closers
         CURRENT.set(Scope())
-        return state
+        return judge
 
     def request(self, role: str, prompt: Sequence[Any], options: Options) -> Request:
-        config, replay = self.config, self.replay
-        if config.role(role).trained and self.aside:
-            message = (
+        """Returns the engine's request for a prompt to a role. It has no seed yet."""
+        if self.is_judge and self.config.role(role).trained:
+            raise self.replay.scheduler.user_error(
                 f"A judge must not be trained. Set roles.{role}.weights to frozen or endpoint."
             )
-            raise replay.scheduler.crash(UserError(message))
-        return request_for(config, replay.renderer(config.vocabulary(role)), role, prompt, options)
+        renderer = self.replay.renderer(self.config.vocabulary(role))
+        return request_for(self.config, renderer, role, prompt, options)
 
     def refuse_race(self, scope: Scope | None) -> Scope:
+        """Returns the scope if it is free, and stops the run if it is busy or missing."""
         if scope is None or scope.is_busy:
-            raise self.replay.scheduler.crash(UserError(_RACE))
+            raise self.replay.scheduler.user_error(
+                "Two of the team's calls raced, or one outlived the team, so their order would "
+                "depend on the clock. Use team.gather for parallel work, and give a tool that "
+                "needs the team a `team` parameter."
+            )
         return scope
 
     @contextmanager
     def _occupying(self, scope: Scope) -> Iterator[None]:
+        """Marks a scope as busy. A cancellation meanwhile counts as an outage."""
         scope.is_busy = True
         try:
             yield
         except asyncio.CancelledError:
-            if not self.session:  # What is cut short there, the session knows.
+            if not self.session:  # A gateway's session tells for itself what was cut short.
                 self.was_cut_short = True
                 self.outages.append(_DEADLINE)
             raise
         finally:
             scope.is_busy = False
 
-    def next_place(self, shared: bool = True) -> tuple[Scope, Place]:
-        """Returns the scope and its next place. Behind a gateway, what is not `shared` may race."""
+    def next_place(self, is_tool: bool = False) -> tuple[Scope, Place]:
+        """Returns the caller's scope and its next place. Only tools behind a gateway may race."""
         scope = CURRENT.get(None)
-        if shared or not (self.session and scope):
+        if not (is_tool and self.session and scope):
             scope = self.refuse_race(scope)
-        if self.was_cut_short:  # It would go on otherwise than its other branches do.
+        if self.was_cut_short:  # From here on, it would not do what its other branches do.
             raise Outage(_DEADLINE)
-        # Counted in each scope, as a count over parallel scopes would depend on the clock.
+        # The limit is for each scope, as a count over parallel scopes would depend on the clock.
         if scope.count >= self.config.max_calls:
             raise ActionError(f"The episode went past {self.config.max_calls} calls.")
         scope.count += 1
         return scope, (*scope.prefix, scope.count - 1)
 
     async def ask(self, request: Request, after: Sequence[Reply] | None) -> Reply:
+        """Makes the next call of the caller's scope. `after` is as in `Team.ask`."""
         scope, place = self.next_place()
-        parents = scope.latest if after is None else self._calls_behind(after)
+        parents = scope.latest if after is None else self._calls_of_replies(after)
         with self._occupying(scope):
             return (await self.call(scope, place, parents, request)).reply
 
@@ -124,60 +153,56 @@ class EpisodeState:
         place: Place,
         parents: Sequence[Call],
         request: Request,
-        shown: Place = (),
+        shown_place: Place = (),
     ) -> Call:
+        """Gets a call from `Replay.call`, and adds it to the scope and to the episode."""
         try:
-            call = await self.replay.call(self.branches, place, parents, request, shown)
+            call = await self.replay.call(self.branches, place, parents, request, shown_place)
         except (CausedOutage, Outage) as error:
             raise self._noted(error) from error.__cause__
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
         return call
 
-    def _calls_behind(self, replies: Sequence[Reply]) -> list[Call]:
+    def _calls_of_replies(self, replies: Sequence[Reply]) -> list[Call]:
         call_of = {call.reply: call for call in self.episode.calls}
         if not all(isinstance(reply, Reply) and reply in call_of for reply in replies):
             raise UserError("`after` takes replies from earlier in the same episode.")
         return [call_of[reply] for reply in dict.fromkeys(replies)]
 
     async def use(
-        self,
-        scope: Scope,
-        place: Place,
-        use: Use,
-        unwrap: Callable[[Any], Any] | None = None,
-        secrets: tuple[str, ...] = (),
+        self, scope: Scope, place: Place, use: Use, unwrap_step: Callable[[Any], Any] | None = None
     ) -> Any:
-        """Runs a tool or has it served, and notes that in the episode.
+        """Returns a tool's result, whether the tool ran or was served, and records the use.
 
-        `unwrap` is for an environment's step, whose result depends on its earlier steps.
+        An environment passes `unwrap_step`, which takes its record of a step to the step's result.
         """
-        record = partial(ToolUse, use.name, arguments=use.arguments, secrets=secrets)
+        record = partial(ToolUse, use.name, arguments=use.arguments, secrets=use.secrets)
         try:
             if not self.session:
                 with self._occupying(scope):
                     result = await self.replay.use(place, scope.latest, use)
-            elif unwrap:  # An agent's branch takes its environment through the same steps.
+            elif unwrap_step:  # Behind a gateway, each branch takes every step itself.
                 with self.session.watching(use):
                     result = await use.run()
             else:
-                place = self.session.place_of(use)
+                place = self.session.conversation.place_of(use)
                 with self.session.watching(use):
                     result = await self.replay.use(place, list(self.episode.calls), use)
-            result = unwrap(result) if unwrap else result
+            result = unwrap_step(result) if unwrap_step else result
         except (ActionError, Outage) as error:
             self.episode.tools.append(record(place, error=str(error)))
             raise self._noted(error) from error.__cause__
         except UserError as error:
             raise self.replay.scheduler.crash(error) from None
         self.uses[place] = use
-        pure = not (unwrap or use.asked_roles)
+        pure = not (unwrap_step or use.asked_roles)
         self.episode.tools.append(record(place, result=copy_of(result), pure=pure))
         return result
 
     def _noted(self, error: Exception) -> Exception:
         """Returns the error to raise, and keeps any that decides the status even if caught."""
-        if isinstance(error, CausedOutage) and not (self.episode.calls or self.aside):
+        if isinstance(error, CausedOutage) and not (self.episode.calls or self.is_judge):
             error = error.outage  # There is no reply yet to blame.
         if isinstance(error, Outage):
             self.outages.append(str(error))
@@ -188,47 +213,45 @@ class EpisodeState:
     async def without_deadline(
         self, function: Callable[..., Awaitable], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Runs a tool or a reward that asks roles, and so waits for the sampler."""
+        """Runs a tool or a reward that asks roles. It waits for the sampler, so has no deadline."""
         try:
             return await function(*args, **kwargs)
         except Outage as error:
-            self.outages.append(str(error))
+            self._noted(error)
             raise
         except (ActionError, UserError):
             raise
         except (Exception, SystemExit) as error:
-            found = blamed(function, error)
-            if isinstance(found, Outage):
-                self.outages.append(str(found))
-            raise found from error
+            raise self._noted(blamed(function, error)) from error
 
     async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:
+        """Runs each child in a scope of its own, and returns their results or the first error."""
         scope, place = self.next_place()
         if not children:
             return []
-        scheduler, left = self.replay.scheduler, len(children)
-        scopes = [Scope((*place, index), scope.latest) for index in range(left)]
+        scheduler = self.replay.scheduler
+        scopes = [Scope((*place, index), scope.latest) for index in range(len(children))]
+        unfinished = len(children)
 
-        async def run_child(child: Awaitable[Any], own: Scope) -> Any:
-            nonlocal left
-            CURRENT.set(own)
+        async def run_child(child: Awaitable[Any], child_scope: Scope) -> Any:
+            nonlocal unfinished
+            CURRENT.set(child_scope)
             try:
                 result = await child
-                self.refuse_race(own)
+                self.refuse_race(child_scope)
                 return result
             finally:
-                left -= 1
-                if left:  # The last child hands its count to the parent, which runs next.
+                unfinished -= 1
+                if unfinished:  # The last child hands its count to the parent, which runs next.
                     scheduler.count_running(-1)
 
         scheduler.count_running(len(children) - 1)
         tasks = [scheduler.spawn(run_child(*pair)) for pair in zip(children, scopes, strict=True)]
         # Every child runs to its end, so that an error does not cut its siblings off by the clock.
         with self._occupying(scope):
-            results = await asyncio.gather(*tasks, return_exceptions=True)
-        consumed = {call for own in scopes for call in scope.latest if call not in own.latest}
-        joined = dict.fromkeys(call for own in scopes for call in own.latest)
-        scope.latest = [call for call in joined if call not in consumed]
-        for task in tasks:
-            task.result()
-        return list(results)
+            await asyncio.gather(*tasks, return_exceptions=True)
+        # The next call depends on each child's latest calls, but for those that a sibling built on.
+        built_on = {call for child in scopes for call in scope.latest if call not in child.latest}
+        latest = dict.fromkeys(call for child in scopes for call in child.latest)
+        scope.latest = [call for call in latest if call not in built_on]
+        return [task.result() for task in tasks]

@@ -1,4 +1,4 @@
-"""The handle through which a team's function calls models, tools and environments."""
+"""Defines `Team`, through which a team's function calls models, tools and environments."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from jaxagents.rollout import tools
 from jaxagents.rollout.asking import Options
-from jaxagents.rollout.credentials import secret_arguments
 from jaxagents.rollout.environment import Environment
+from jaxagents.rollout.function_calling import Tool
+from jaxagents.rollout.missed_state import ToolState
 from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.rollout.tool_state import ToolState
-from jaxagents.rollout.toolbox import Tool
-from jaxagents.rollout.tools import describe, name_of, run_tool
+from jaxagents.support.describe import describe, name_of
 from jaxagents.support.threads import kind_of
 from jaxagents.types.errors import ActionError, UserError
 from jaxagents.types.tree import Passage, Reply, Task
@@ -23,14 +22,32 @@ if TYPE_CHECKING:
 
 
 class Team:
-    """The first argument of a team's function. The library makes it."""
+    """A Team is the handle through which a team's function reaches its roles and its tools.
+
+    The library makes one for each episode, and calls `await function(team, task)`. The function may
+    return any value, which the reward gets as `episode.result`.
+
+    `ask` samples a role, and `gather` runs work in parallel. `search`, `use` and `call` run tools,
+    and `env` opens an object that has state. `gateway` connects an agent that uses OpenAI's client.
+
+    To fork an episode, the library runs the function again and serves it the earlier results. So
+    the function must be deterministic, given its replies and its tools' results.
+
+    Example:
+        async def research(team, task):
+            query = await team.ask("rewriter", "Write a search query for: ", task.question)
+            passages = await team.search(query.text, k=3)
+            return await team.ask("answerer", jaxagents.trimmable(passages), task.question)
+
+        jaxagents.train({"team": research, "data.train": "hotpot.jsonl"}, "runs/research")
+    """
 
     def __init__(self, state: EpisodeState, task: Task) -> None:
         self._state, self._task = state, task
 
     @property
     def tools(self) -> Mapping[str, Tool]:
-        """The config's `tools` by name, each with a `description` for a prompt."""
+        """Returns the config's `tools` by name. Each has a `description` to put in a prompt."""
         return self._state.config.tools
 
     def system_prompt(self, role: str) -> str:
@@ -67,15 +84,23 @@ class Team:
                 one user message; or chat messages, whose content may be such parts.
             stop: Strings that end the reply.
             prefix: Text that the reply goes on from. It carries no loss.
-            choices: If given, the reply is `pick` different ones of these; see `Reply.picked`.
+            choices: Strings that the reply must be chosen from. See `Reply.picked`.
+            pick: How many different ones of `choices` the reply names.
             max_tokens: A limit below the role's own.
             n: If given, that many candidates come back as a list.
             after: The replies that this call depends on. By default it depends on all that came
-                before it in its scope.
-            temperature: In place of the role's own.
-            tools: In OpenAI's form. What the model calls is in `Reply.tool_calls`.
+                before it in the team's function, or in its child of a `gather`.
+            temperature: A temperature in place of the role's own.
+            tools: Tools in OpenAI's form. What the model calls is in `Reply.tool_calls`.
             tool_choice: `auto`, `none`, `required`, or the one tool that must be called.
             schema: A JSON schema or a pydantic model, which `Reply.text` then follows.
+
+        Raises:
+            ActionError: The prompt or the choices do not fit the role's limits, or the episode has
+                gone past `rollout.max_calls`.
+
+        Example:
+            verdict = await team.ask("judge", "Is this right? ", draft, choices=["yes", "no"])
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         options = Options(
@@ -87,7 +112,7 @@ class Team:
         return await self.gather(*(self._state.ask(request, after) for _ in range(n)))
 
     async def use(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a blocking or async function under a deadline.
+        """Returns `tool(*args, **kwargs)`. The tool may block or be async, and has a deadline.
 
         Branches that share this use get its result without running it, so a tool must be pure, or
         take state and return state. What keeps state belongs in `env`.
@@ -95,10 +120,13 @@ class Team:
         In training and evaluation, a call is tried again after an outage: a network's error, a
         missed deadline or an `Outage`. Any other error is the policy's mistake, and can be caught
         by its own type or as `ActionError`.
+
+        Example:
+            value = await team.use(ast.literal_eval, reply.text)
         """
-        is_served = self._state.config.is_scored
-        reach = ToolState(tool, (args, kwargs), self._state) if is_served else None
-        return await self._use(tool, args, kwargs, kind_of(tool), reach)
+        may_be_served = self._state.config.is_scored
+        tool_state = ToolState(tool, (args, kwargs), self._state) if may_be_served else None
+        return await self._use(tool, args, kwargs, kind_of(tool), tool_state)
 
     async def _use(
         self,
@@ -106,44 +134,54 @@ class Team:
         args: tuple,
         kwargs: dict,
         service: Hashable,
-        reach: ToolState | None = None,
+        tool_state: ToolState | None = None,
     ) -> Any:
+        """Runs a tool or has it served. The outages of one `service` are judged together."""
         state = self._state
-        scope, place = state.next_place(shared=False)
-        once = partial(run_tool, tool, args, kwargs, state.config.tool_timeout)
+        scope, place = state.next_place(is_tool=True)
+        attempt = partial(tools.run_tool, tool, args, kwargs, state.config.tool_timeout)
 
         async def run() -> Any:
             result = None
             try:
-                # Made again, a tool that is the agent would add its model calls twice.
+                # If the tool is the agent, a second try would add its model calls twice.
                 result = await state.replay.with_retries(
-                    service, once, lambda _: not use.asked_roles
+                    service, attempt, may_repeat=lambda _: not use.asked_roles
                 )
                 return result
             finally:
-                if reach:
-                    reach.note_changes(result)
+                if tool_state:
+                    tool_state.note_changes(result)
 
-        use = Use(name_of(tool), describe([args, kwargs]), run, reach)
-        secrets = secret_arguments(tool, args, kwargs, self._task, state.episode)
-        return await state.use(scope, place, use, secrets=secrets)
+        arguments = describe([args, kwargs])
+        secrets = tools.secret_arguments(tool, arguments, self._task, state.episode)
+        use = Use(name_of(tool), arguments, run, secrets, tool_state)
+        return await state.use(scope, place, use)
 
     async def call(self, name: str, arguments: str | Reply) -> Any:
-        """Uses one of `tools` as a model asked: with a JSON object, or the tool's one text.
+        """Uses one of `tools` with the arguments that a model wrote, and returns its result.
 
-        An unknown name or bad arguments raise `ActionError`.
+        `arguments` is a JSON object, or plain text if the tool takes just one string. An unknown
+        name or bad arguments raise `ActionError`.
+
+        Example:
+            code = await team.ask("coder", team.tools["python"].description, task.question)
+            output = await team.call("python", code)
         """
         if name not in self.tools:
             raise ActionError(f"there is no tool {name[:40]!r}")
         tool = self.tools[name]
-        given = {key: {"team": self, "task": self._task}[key] for key in tool.given}
-        function, checked = partial(tool.function, **given), tool.parse(str(arguments))
-        if "team" not in given:
-            return await self.use(function, **checked)
-        return await self._state.without_deadline(function, **checked)
+        injected = {key: {"team": self, "task": self._task}[key] for key in tool.injected}
+        function = partial(tool.function, **injected)
+        if "team" in injected:
+            return await self._state.without_deadline(function, **tool.parse(str(arguments)))
+        return await self.use(function, **tool.parse(str(arguments)))
 
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
-        """The top `k` passages of each query from the run's corpus: best ranks first, each once."""
+        """Returns the top `k` passages of each query from the run's corpus, in one list.
+
+        Every query's best hit comes first, then every second best, and so on. No passage repeats.
+        """
         corpus = self._state.config.open_search()
         if corpus is None:
             raise UserError(
@@ -153,37 +191,52 @@ class Team:
 
         @tools.tool(outages=Exception)  # No query is to blame for a failing index.
         async def search(queries: list[str], k: int) -> list[Passage]:
-            found = await corpus(queries, k) if queries else []
-            ranked = (hits[rank] for rank in range(k) for hits in found if rank < len(hits))
+            rankings = await corpus(queries, k) if queries else []
+            ranked = (hits[rank] for rank in range(k) for hits in rankings if rank < len(hits))
             return list(dict.fromkeys(ranked))
 
-        asked = [queries] if isinstance(queries, str | Reply) else queries
-        texts = [str(query) for query in asked]
-        # A search for nothing never reaches the index, so it must not vouch for it.
+        texts = list(map(str, [queries] if isinstance(queries, str | Reply) else queries))
+        # A search for nothing never reaches the index, so it must not count as the index's answer.
         return await self._use(search, (texts, k), {}, service=("search", bool(texts)))
 
     async def gather(self, *children: Awaitable[Any]) -> list[Any]:
-        """Runs coroutines in parallel, each in a scope of its own, and returns their results."""
+        """Runs coroutines in parallel and returns their results. Use it for `asyncio.gather`.
+
+        Each child numbers its calls by itself, so their seeds do not depend on which runs first.
+
+        Example:
+            pro, con = await team.gather(team.ask("pro", claim), team.ask("con", claim))
+        """
         if not all(map(inspect.iscoroutine, children)):
             raise UserError("team.gather takes coroutines, as in team.gather(*[f(x) for x in xs]).")
         return await self._state.gather(children)
 
     def env(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Opens `factory(*args, **kwargs)` as a stateful environment. Await its method calls.
+        """Opens `factory(*args, **kwargs)` as an environment with state. Await its method calls.
 
-        It is rebuilt on a fork, and its `close` is called when the episode ends.
+        On a fork, each branch gets an object of its own, which catches up by repeating the earlier
+        calls, or by `restore(snapshot)` if it has `snapshot` and `restore`. Its `close`, if it has
+        one, is called when the episode ends.
+
+        Example:
+            game = team.env(Chess, seed=task.info["seed"])
+            board = await game.play(move.text)
         """
         return Environment(self._state, partial(factory, *args, **kwargs), self._task)
 
     async def gateway(self) -> "Gateway":
-        """An address and a key at which an OpenAI client reaches this episode's roles.
+        """Returns a `base_url` and an `api_key` at which an OpenAI client reaches the roles.
 
-        A request's `model` is the role. The key dies with the episode.
+        A request's `model` is the role. The key works only until this episode ends.
+
+        Example:
+            gateway = await team.gateway()
+            client = openai.AsyncOpenAI(base_url=gateway.base_url, api_key=gateway.api_key)
         """
         from jaxagents.rollout.gateway.session import Session
 
         state = self._state
-        if state.aside:
+        if state.is_judge:
             raise UserError("A reward asks its judges with team.ask, and has no gateway.")
         state.session = state.session or Session(state)
         return state.session.gateway

@@ -1,7 +1,6 @@
-"""Runs tools under a deadline, and describes their arguments so that a replay can be checked."""
+"""Runs a tool under its deadline, says whose fault its errors are, and finds its secrets."""
 
 import asyncio
-import dataclasses
 import errno
 import inspect
 import io
@@ -17,17 +16,19 @@ from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import httpx
-import numpy as np
 
 from jaxagents.rollout.outages import MissedDeadline, RateLimited
+from jaxagents.support.describe import describe, name_of
+from jaxagents.support.secrets import distinctive, remember_for_a_while, secrets_in
 from jaxagents.support.threads import Worker, borrowed_worker, call_reporting_queues, kind_of
 from jaxagents.support.web import is_rate_limit, status_of
 from jaxagents.types.errors import ActionError, Outage, UserError
-from jaxagents.types.tree import Reply
+from jaxagents.types.tree import Episode, Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SERVERS_REFUSALS = (401, 402, 403, 408, 429)
+_OUTAGE_STATUSES = (401, 402, 403, 408, 429)
+"""These HTTP statuses are outages, and so is every one from 500 up."""
 _IO_ERRORS = (OSError, HTTPException, httpx.TransportError, asyncio.CancelledError, Outage)
 _NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror, socket.herror, ssl.SSLError)
 _LOCAL_ERRORS = (
@@ -39,7 +40,7 @@ _OUTAGE_CODES = (
     *(errno.EADDRNOTAVAIL, errno.ENOTCONN, errno.ESTALE, errno.EIO, errno.EAGAIN),
     *(errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE),
 )
-"""The system's codes for a network that fails, or a machine that has run out of something."""
+"""These are the codes of a network that fails, or of a machine that has run out of something."""
 
 
 class ToolError(ActionError):
@@ -52,13 +53,23 @@ def tool(
     score_timeout: bool = False,
     outages: tuple[type[Exception], ...] | type[Exception] = (),
 ) -> Callable[[F], F]:
-    """Gives a tool or a reward its own deadline, and its own kinds of outage.
+    """Returns a decorator that gives a tool or a reward its own deadline and kinds of outage.
+
+    A function needs no decorator to be a tool. This one does not change how it is called.
 
     Args:
-        timeout: Seconds. By default, `rollout.tool_timeout`.
+        timeout: The deadline in seconds. By default it is `rollout.tool_timeout`.
         score_timeout: Set it where the policy decides how long the tool takes, as with code that it
             wrote. A timeout is then an `ActionError` at once, with no further try.
-        outages: Errors that count as outages, as a network's do.
+        outages: Error types that count as outages, as a network's errors do. The call is then tried
+            again. Any other error in a tool is the policy's mistake.
+
+    Example:
+        @jaxagents.tool(timeout=5, outages=sqlite3.OperationalError)
+        def look_up(name):
+            return database.execute("SELECT city FROM people WHERE name = ?", [name]).fetchall()
+
+        rows = await team.use(look_up, reply.text)
     """
 
     def mark(function: F) -> F:
@@ -69,22 +80,25 @@ def tool(
 
 
 def blamed(function: Callable, error: BaseException) -> Outage | ToolError:
-    """What an error in a tool stands for: an outage, or else the policy's mistake."""
+    """Returns what to raise for an error in a tool: an outage, or else the policy's mistake."""
     message = f"{name_of(function)} raised {type(error).__name__}: {error}"
     declared = getattr(getattr(function, "func", function), "outages", ())
     is_outage = isinstance(error, declared) or _is_io(error)
-    kind = RateLimited if is_rate_limit(error) else Outage
-    found = kind(message) if is_outage else _as_mistake(error, message)
-    found.__cause__ = error
-    return found
+    outage_type = RateLimited if is_rate_limit(error) else Outage
+    verdict = outage_type(message) if is_outage else _as_mistake(error, message)
+    verdict.__cause__ = error
+    return verdict
 
 
 def _is_io(error: BaseException) -> bool:
-    """HTTP clients have errors of their own, which wrap a transport's or carry a response."""
+    """Says whether an error, or its cause, comes from a network, a server or a failing machine.
+
+    HTTP clients have errors of their own, which wrap a transport's error or carry a response.
+    """
     if isinstance(error, ExceptionGroup):
         return all(map(_is_io, error.exceptions))
     if status := status_of(error):
-        return status >= 500 or status in _SERVERS_REFUSALS
+        return status >= 500 or status in _OUTAGE_STATUSES
     if isinstance(error, _IO_ERRORS) and not _is_local(error):
         return True
     return error.__cause__ is not None and _is_io(error.__cause__)
@@ -100,7 +114,7 @@ def _is_local(error: BaseException) -> bool:
 
 
 def _as_mistake(error: BaseException, message: str) -> ToolError:
-    """Of the error's own type too, so that a team can catch it as either."""
+    """Returns a `ToolError` that also has the error's own type, so a team can catch either."""
     if not isinstance(error, Exception):  # asyncio would take a SystemExit for its own end.
         return ToolError(message)
     try:
@@ -118,18 +132,13 @@ def _as_mistake(error: BaseException, message: str) -> ToolError:
 
 
 def checked_by(check: Callable[..., Any]) -> Callable[[F], F]:
-    """`check` gets the tool's options when a run starts, and may refuse them."""
+    """Returns a decorator that lets `check` refuse a tool's options when a run starts."""
 
     def mark(function: F) -> F:
         function.check = check  # type: ignore[attr-defined]
         return function
 
     return mark
-
-
-def name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__)
 
 
 async def run_tool(
@@ -139,14 +148,15 @@ async def run_tool(
     default_timeout: float,
     worker: Worker | None = None,
 ) -> Any:
-    """Calls a tool once, under its deadline. Any other error than ours is `blamed`.
+    """Calls a tool once, under its deadline. An error that is not the library's is `blamed`.
 
+    A blocking tool runs in `worker`, or else in a thread that is borrowed for this call.
     The deadline starts once the tool has a thread, and again after it has queued for the sandbox.
     """
-    seconds, scored = getattr(getattr(function, "func", function), "deadline", (0, False))
+    seconds, scores_timeout = getattr(getattr(function, "func", function), "deadline", (0, False))
     seconds = seconds or default_timeout
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    lent = nullcontext(worker) if worker else borrowed_worker(kind_of(function))
+    thread_lease = nullcontext(worker) if worker else borrowed_worker(kind_of(function))
     loop = asyncio.get_running_loop()
 
     def set_clock(is_queueing: bool) -> None:
@@ -160,11 +170,10 @@ async def run_tool(
         async with asyncio.timeout(seconds if is_async else None) as deadline:
             if is_async:
                 return await function(*args, **kwargs)
-            async with lent as thread:
+            async with thread_lease as thread:
                 set_clock(False)
-                result = await thread.run(
-                    call_reporting_queues, on_queue, partial(function, *args, **kwargs)
-                )
+                call = partial(function, *args, **kwargs)
+                result = await thread.run(call_reporting_queues, on_queue, call)
             return await result if inspect.isawaitable(result) else result
     except (ActionError, Outage, UserError):
         raise
@@ -174,30 +183,34 @@ async def run_tool(
             raise
         if deadline.expired():
             message = f"{name_of(function)} took over {seconds:g} s"
-            since = (deadline.when() or loop.time()) - seconds
-            raise (ActionError(message) if scored else MissedDeadline(message, since)) from None
+            if scores_timeout:
+                raise ActionError(message) from None
+            raise MissedDeadline(message, (deadline.when() or loop.time()) - seconds) from None
         raise blamed(function, error) from error
 
 
-def describe(value: Any) -> str:
-    """Text that is equal for equal arguments, whichever episode built them."""
-    return json.dumps(_plain(value), ensure_ascii=False)
+def secret_arguments(
+    function: Any, arguments: str, task: Task, episode: Episode, is_method: bool = False
+) -> tuple[str, ...]:
+    """Returns the secrets among a tool's arguments, and has the process mask them from now on.
 
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Reply):
-        return value.text
-    if isinstance(value, np.ndarray):
-        return _plain(value.tolist()) if value.dtype.kind not in "biuf" else value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(describe, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    # A repr that holds an address differs between equal objects.
-    return name_of(value) if " at 0x" in (text := repr(value)) else text
+    `arguments` is `describe([args, kwargs])`, which for a method has no `self`. Defaults and a
+    partial's keywords count too. A value that the task or a model supplied is no secret, whatever
+    its parameter is called.
+    """
+    parameters: Mapping[str, inspect.Parameter] = {}
+    with suppress(TypeError, ValueError):  # Some built-in functions have no signature.
+        parameters = inspect.signature(function).parameters
+    defaults = {name: p.default for name, p in parameters.items() if isinstance(p.default, str)}
+    by_name = json.loads(describe(defaults | getattr(function, "keywords", {})))
+    args, kwargs = json.loads(arguments)
+    by_name |= dict(zip(parameters, [None, *args] if is_method else args, strict=False)) | kwargs
+    if not (candidates := secrets_in(by_name)):
+        return ()
+    texts = [task.question, describe(task)]
+    for call in episode.calls:
+        texts += [call.reply.text, *(c["function"]["arguments"] for c in call.reply.calls)]
+    supplied = "\0".join(texts).casefold()
+    secrets = sorted(secret for secret in candidates if secret.casefold() not in supplied)
+    remember_for_a_while(distinctive(secrets))
+    return tuple(secrets)

@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, logs, their migration, and the report."""
+"""The run folder: its checkpoints, its logs, its report, and how a run resumes from it."""

@@ -1,4 +1,4 @@
-"""Keeps what a resume replaces, and a spare of the small files that it cannot do without."""
+"""Keeps what a resume replaces, and a backup of the small files that it cannot do without."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,23 +10,25 @@ from jaxagents.support.hub import read_json
 from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 
-_SPARED = ("config.json", "metrics.jsonl", "evals.jsonl", "teacher.json")
+_BACKED_UP = ("config.json", "metrics.jsonl", "evals.jsonl", "teacher.json")
 
 
-def spare_of(file: Path) -> Path:
+def backup_of(file: Path) -> Path:
+    """Returns where the backup of one of a run's files is kept."""
     return file.parent / "backup" / f"{file.name}.bak"
 
 
 def back_up(run: Path) -> None:
-    for file in (run / name for name in _SPARED):
+    """Makes each backup a copy of its file."""
+    for file in (run / name for name in _BACKED_UP):
         if file.exists():
-            write_text(spare_of(file), file.read_text(encoding="utf-8"))
+            write_text(backup_of(file), file.read_text(encoding="utf-8"))
         else:
-            spare_of(file).unlink(missing_ok=True)
+            backup_of(file).unlink(missing_ok=True)
 
 
-def sound(file: Path) -> Path:
-    """The file, or its spare if that holds more."""
+def intact(file: Path) -> Path:
+    """Returns the file, or its backup if that holds more."""
     is_log = file.suffix == ".jsonl"
 
     def size(path: Path) -> int:
@@ -34,16 +36,16 @@ def sound(file: Path) -> Path:
             return len(read_lines(path)) if is_log else bool(read_json(path))
         return -1
 
-    return spare_of(file) if size(spare_of(file)) > max(size(file), 0) else file
+    return backup_of(file) if size(backup_of(file)) > max(size(file), 0) else file
 
 
-def mend(run: Path) -> None:
-    """Puts spares in the place of damaged logs."""
-    for file in (run / name for name in _SPARED[1:]):
-        if sound(file) != file:
+def restore(run: Path) -> None:
+    """Puts backups in the place of damaged logs."""
+    for file in (run / name for name in _BACKED_UP[1:]):
+        if intact(file) != file:
             say(f"{file} was damaged, and is restored from its backup.")
             set_aside(run, {file: file.read_bytes()} if file.exists() else {})
-            write_text(file, spare_of(file).read_text(encoding="utf-8"))
+            write_text(file, backup_of(file).read_text(encoding="utf-8"))
 
 
 def set_aside(run: Path, contents: Mapping[Path, bytes]) -> None:

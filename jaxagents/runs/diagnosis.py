@@ -1,4 +1,4 @@
-"""A diagnosis in words, as a table, and in its run's folder."""
+"""Puts a diagnosis into words and into a table, and keeps it in its run's folder."""
 
 import json
 from collections.abc import Mapping
@@ -87,6 +87,7 @@ def _cell(row: Mapping[str, Any], measure: str) -> str:
 
 
 def caption(diagnosis: Mapping[str, Any]) -> str:
+    """Returns the sentence that says what was diagnosed."""
     kind = "training tasks" if diagnosis["training_questions"] else "tasks"
     lost = diagnosis.get("excluded")
     outages = f", without {lost} episodes that were lost to outages" if lost else ""
@@ -96,7 +97,8 @@ def caption(diagnosis: Mapping[str, Any]) -> str:
     )
 
 
-def keep(diagnosis: Mapping[str, Any], folder: "RunFolder") -> None:
+def keep_diagnosis(diagnosis: Mapping[str, Any], folder: "RunFolder") -> None:
+    """Writes a diagnosis into its run's folder, for the report. A failure stops nothing."""
     if in_bucket(folder.location):
         say("A run in a bucket does not keep its diagnosis.")
         return
@@ -107,7 +109,7 @@ def keep(diagnosis: Mapping[str, Any], folder: "RunFolder") -> None:
 
 
 def kept(path: Path) -> dict[str, Any] | None:
-    """A damaged one counts as none, as it can be made again."""
+    """Returns a run's kept diagnosis. A damaged one counts as none, as it can be made again."""
     try:
         diagnosis = read_json(path / FILE)
     except UserError:

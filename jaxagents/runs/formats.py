@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxagents.runs import migration
-from jaxagents.runs.backups import spare_of
+from jaxagents.runs.backups import backup_of
 from jaxagents.runs.paths import found_from
 from jaxagents.runs.trust import origin_of
 from jaxagents.support.files import read_lines
@@ -14,12 +14,12 @@ from jaxagents.types.errors import UserError
 
 
 def read_stored(file: Path, location: object) -> dict[str, Any]:
-    """A `config.json` in today's format, with absolute paths."""
+    """Returns a `config.json` in today's format, with absolute paths."""
     stored = {}
     with suppress(UserError):
         stored = read_json(file)
     if not (isinstance(stored, dict) and {"format", "config"} <= stored.keys()):
-        if spare_of(file).exists():
+        if backup_of(file).exists():
             raise UserError(
                 f"{location}/config.json is missing or damaged. "
                 "Copy backup/config.json.bak over it."

@@ -4,6 +4,7 @@ Each function leaves what is up to date as it is. So a folder reads the same bef
 after its rewriting, and one that cannot be written to is read without it.
 """
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -12,10 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten, holds_function, with_defaults
 from jaxagents.config.roles import own_models
-from jaxagents.config.unused import misspelt, names_teacher, unused, unused_by_roles
+from jaxagents.config.schema import defaults
+from jaxagents.config.source import misspelt
+from jaxagents.config.unused import refusals, unused_credit_rule
+from jaxagents.credit.assignment import RULES
+from jaxagents.credit.rules import declaration_of
 from jaxagents.support.files import read_lines, write_lines, write_text
 from jaxagents.support.hub import read_json
 from jaxagents.support.prefixes import shared_prefixes
@@ -32,13 +36,13 @@ MOVED = {
     "jaxagents.teams.reader_warm_start": "jaxagents.demo.warm_starts.reader",
     "jaxagents.teams.search_warm_start": "jaxagents.demo.warm_starts.search",
 }
-"""Where a `module` or a `module:name` that a stored config may name is today."""
+"""Says where a `module` or a `module:name` that a stored config may name is today."""
 
 _STARS = re.compile(r"\*{6}|://\S*[:=/]\*")
 
 
 def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The content of a `config.json`. A key that the run lacks gets its default.
+    """Returns a `config.json` in today's format. A key that the run lacks gets its default.
 
     Format 1 recorded neither the recipe nor an id, and of its inputs only the tasks as they were
     read. `superseded` has the values that it ignored or that are now written otherwise, as its
@@ -71,25 +75,32 @@ def updated_stored(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _ignored(config: Mapping[str, Any], folder: Path) -> list[str]:
+    """Returns the keys that a run of format 1 set to no effect, and that are refused today."""
     names: set[str] = set()
     with suppress(UserError):
         names = {name for line in read_lines(folder / "metrics.jsonl") for name in line}
 
     def roles_with(metric: str) -> set[str]:
-        return {found[1] for name in names if (found := re.fullmatch(f"roles/(.+)/{metric}", name))}
+        return {match[1] for name in names if (match := re.fullmatch(f"roles/(.+)/{metric}", name))}
 
-    called, roles = roles_with("reply_tokens"), config["roles"]
+    called, roles, loss = roles_with("reply_tokens"), config["roles"], config["loss"]
     typos = {name: roles[name] for name in roles.keys() - called if misspelt(name, called)}
-    return [
-        *(f"roles.{name}.model" for name in own_models(config)),
-        *unused(config, names_teacher(config)),
-        *unused_by_roles(config, roles_with("trained_tokens")),
-        *(key for key, _ in flatten(typos, "roles.")),
-    ]
+    # The folder may be another's, so only shipped rules are looked up. Format 1 had PPO and AdamW.
+    rules = {config["credit"]["rule"], *filter(None, (r.get("credit") for r in roles.values()))}
+    declared = [declaration_of(RULES.get(rule)) for rule in rules]
+    reads = {name for rule in declared for name in (*rule.needs, *rule.reads)}
+    reads |= {"dual_clip", "beta1", "beta2", "eps", "weight_decay"}
+    if loss["kl"] or any(role.get("kl") for role in roles.values()):
+        reads.add(loss["anchor"])
+    ignored = [f"roles.{name}.model" for name in own_models(config)]
+    ignored += [*refusals(config, reads), *dict(flatten(typos, "roles."))]
+    if unused_credit_rule(config, roles_with("trained_tokens")):
+        ignored.append("credit.rule")
+    return ignored
 
 
 def _with_kind(encoder: str) -> str:
-    """Format 1 took a local encoder for E5 by the name of its folder, or of its hub snapshot."""
+    """Returns a local encoder with its kind, which format 1 took from the name of its folder."""
     if not (encoder and (folder := Path(encoder).expanduser()).is_dir()):
         return encoder
     repository = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
@@ -119,14 +130,14 @@ def _moved(reference: str) -> str:
 
 
 def began_with(stored: Mapping[str, Any], recipe: str, config: Mapping[str, Any]) -> bool:
-    """Whether a run is of the shipped `recipe`, which gives `config` today."""
+    """Returns whether a run is of the shipped `recipe`, which gives `config` today."""
     if stored["recipe"] is not None:
         return stored["recipe"] == recipe
     return _marks(stored["config"]) == _marks(config)
 
 
 def _marks(config: Mapping[str, Any]) -> tuple:
-    """What told apart the recipes of format 1, and their sizes."""
+    """Returns what told apart the recipes of format 1, and their sizes."""
     rules = {name: role["credit"] for name, role in config["roles"].items() if role.get("credit")}
     options = config["team_options"]
     method = (config["team"], config["reward"], config["credit"]["rule"], rules)
@@ -135,7 +146,7 @@ def _marks(config: Mapping[str, Any]) -> tuple:
 
 
 def stored_secrets(folder: Path) -> set[str]:
-    """Returns those that an earlier format wrote in its config, and so perhaps in its logs."""
+    """Returns the secrets that an earlier format wrote in its config, and perhaps in its logs."""
     return distinctive(secrets_in(read_json(folder / "config.json").get("config")))
 
 
@@ -171,27 +182,29 @@ def _from_format_1(tree: dict[str, Any], secrets: Collection[str]) -> dict[str, 
 
     It held every prompt whole, tool uses in each episode, and the keys that tools were given.
     """
-    given = [use["arguments"] for one in tree["episodes"] for use in one["tools"]]
-    tree = masked(tree, {*secrets, *distinctive(secrets_in(given))})
+    arguments = [use["arguments"] for episode in tree["episodes"] for use in episode["tools"]]
+    tree = masked(tree, {*secrets, *distinctive(secrets_in(arguments))})
     calls = tree["calls"]
     prompts = [call["prompt"] for call in calls]
     for index, base, length in shared_prefixes(prompts):
         calls[index]["prompt"] = {"base": base, "keep": length, "add": prompts[index][length:]}
     uses: dict[str, int] = {}
-    episodes = [
-        one | {"tools": [uses.setdefault(json.dumps(use), len(uses)) for use in one["tools"]]}
-        for one in tree["episodes"]
-    ]
-    return tree | {"tools": list(map(json.loads, uses)), "episodes": episodes}
+    for episode in tree["episodes"]:
+        episode["tools"] = [uses.setdefault(json.dumps(use), len(uses)) for use in episode["tools"]]
+    return tree | {"tools": list(map(json.loads, uses))}
 
 
 def updated_items(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns an evaluation's items, each with its `index`. Format 2 only kept them in order."""
-    counts = Counter[Any]()
+    """Returns an evaluation's items as they are written today.
+
+    Format 1 put them in no series, and format 2 kept them in order with no `index`.
+    """
+    counts = Counter[str]()
     updated = []
     for item in items:
-        updated.append({"index": counts[item.get("way")], **item})
-        counts[item.get("way")] += 1
+        item = {"way": "", "failure_reward": 0, "failed_share": 0, "excluded": 0, **item}
+        updated.append({"index": counts[item["way"]], **item})
+        counts[item["way"]] += 1
     return updated
 
 
@@ -201,16 +214,37 @@ def updated_questions(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def updated_evaluation(line: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a line of `evals.jsonl`. Up to format 2, only the config said if it had sampled."""
-    return {"sampled": line["samples"] > 1 or config["eval"]["sample"], **line}
+    """Returns a line of `evals.jsonl` as it is written today.
+
+    Up to format 2, only the config said if it had sampled. Format 1 had no fingerprint, so its
+    lines form a series for each set's name, size and metric.
+    """
+    parts = (line["dataset"], (line["tasks"], line["samples"], line["metric"]))
+    way = "-".join(hashlib.sha256(ascii(part).encode()).hexdigest()[:12] for part in parts)
+    sampled = line["samples"] > 1 or config["eval"]["sample"]
+    unknown = {"failure_reward": 0, "failed_share": 0, "lowest_reward": None, "excluded": 0}
+    unknown |= {"left_out": 0, "seen": False, "picks_best": False}
+    return {"way": way, "sampled": sampled, **unknown, **line}
 
 
-def counts_every_episode(line: Mapping[str, Any]) -> bool:
-    """Returns whether a line of `evals.jsonl` does. Format 2 left lost ones out of its scores."""
-    return "sampled" in line or not line["excluded"]
+def may_go_on(fingerprint: str, evals: Path) -> bool:
+    """Returns whether today's scores may join a series. Format 2's left lost episodes out."""
+    series = (line for line in read_lines(evals) if line.get("way") == fingerprint)
+    return all("sampled" in line or not line["excluded"] for line in series)
+
+
+def has_same_data(before: Any, now: Any, are_same_files: Callable[[], bool]) -> bool:
+    """Compares digests of data. Format 1 had none, and its files are known by their paths."""
+    return are_same_files() if before is None else before == now
+
+
+def recipe_retention(stored: Mapping[str, Any], today: Mapping[str, int]) -> Mapping[str, int]:
+    """Returns the retention that a run's recipe last asked for. Up to format 2, it is `today`'s."""
+    return today if stored["recipe_retention"] is None else stored["recipe_retention"]
 
 
 def is_due(folder: Path) -> bool:
+    """Returns whether a run folder is still in an earlier format."""
     return read_json(folder / "config.json")["format"] < FORMAT
 
 
@@ -218,7 +252,8 @@ def rewrite(folder: Path, publish: Callable[[], None]) -> None:
     """Rewrites a run whose lock the caller holds. Until the last write, a kill leaves it to do."""
     secrets = stored_secrets(folder)
     updates: dict[str, Callable] = {"*episodes/[0-9]*.jsonl": updated_tree}
-    updates |= dict.fromkeys(("evals.jsonl", "evals/[0-9]*.jsonl") if secrets else (), masked)
+    if secrets:
+        updates |= dict.fromkeys(("evals.jsonl", "evals/[0-9]*.jsonl"), masked)
     for pattern, update in updates.items():
         for log in folder.glob(pattern):
             with suppress(UserError):  # A damaged log stays as it is, and stops no training.

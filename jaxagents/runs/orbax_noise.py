@@ -1,4 +1,4 @@
-"""Orbax prints pages of tracebacks for an error that it then raises, and that we explain.
+"""Hides the pages of tracebacks that orbax prints for an error which we then explain.
 
 Some come from its threads and abandoned coroutines, at any later time, so the filters stay.
 """
@@ -12,6 +12,7 @@ from types import TracebackType
 
 @cache
 def filter_noise() -> None:
+    """Installs the filters, once."""
     usual = sys.unraisablehook
     sys.unraisablehook = lambda what: _is_noise(what.exc_traceback) or usual(what)
     logging.getLogger("absl").addFilter(lambda record: "/orbax/" not in record.pathname)

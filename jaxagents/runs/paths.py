@@ -1,25 +1,29 @@
-"""The files that a stored config names. Those of the run's project move with it."""
+"""Finds the files that a stored config names. Those of the run's project move with it."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxagents.config.defaults import SOURCES
-from jaxagents.config.overrides import holds_function, is_open
+from jaxagents.config.overrides import holds_function
+from jaxagents.config.recipes import written_in
 from jaxagents.config.roles import own_models
+from jaxagents.config.schema import KEYS, PATH, has_trait, is_option
 from jaxagents.data.ranges import without_range
 
 
-def path_keys(config: Mapping[str, Any]) -> tuple[str, ...]:
-    models = (f"roles.{name}.model" for name in own_models(config))
-    is_code = holds_function("warm_start.source", config["warm_start"]["source"])
-    examples = ("warm_start.eval", *["warm_start.source"] * (not is_code))
-    return (*SOURCES, "model.name", "teacher.source", *models, *examples)
+def path_keys(config: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of a config that may name a file or a folder of data or weights."""
+    values = written_in(config)
+    keys = [key for key in KEYS if has_trait(key, PATH) and not holds_function(key, values[key])]
+    return keys + [f"roles.{name}.model" for name in own_models(config)]
 
 
 def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
-    """A project is the working folder, or the folder up to two levels above the run."""
+    """Returns a config whose paths inside the run's project are relative to the run.
+
+    A project is the working folder, or the folder up to two levels above the run.
+    """
     projects = [
         (start, project)
         for start in _names_of(run)
@@ -38,7 +42,10 @@ def relative_to(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
 
 
 def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dict[str, Any]:
-    """A run that has moved without its project finds the files from where it was trained."""
+    """Returns a stored config with absolute paths.
+
+    A run that has moved without its project finds the files from its `origin`, where it trained.
+    """
     starts = (*_names_of(run), *_names_of(origin or run))
 
     def absolute(name: str) -> str:
@@ -51,14 +58,14 @@ def found_from(config: Mapping[str, Any], run: Path, origin: Path | None) -> dic
 
 
 def _names_of(run: Path) -> tuple[Path, Path]:
-    """A link may lead from the project to the run, or to the project itself."""
+    """Returns a run's path with and without links, as one may lead from the project to it."""
     return Path(os.path.abspath(run)), run.resolve()
 
 
 def _with_paths(
     value: Any, change: Callable[[str], str], paths: Collection[str], key: str = ""
 ) -> Any:
-    if is_open(key):
+    if is_option(key):
         return value
     if isinstance(value, Mapping):
         return {

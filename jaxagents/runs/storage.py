@@ -21,15 +21,17 @@ _TRANSFERS = 16
 
 
 def in_bucket(location: object) -> bool:
+    """Returns whether a path is in Cloud Storage."""
     return str(location).startswith("gs://")
 
 
 def entries(folder: epath.Path) -> list[epath.Path]:
-    """epath's `glob` would take brackets in the folder's own path for a pattern."""
+    """Lists a folder. epath's `glob` would take brackets in its path for a pattern."""
     return list(folder.iterdir()) if folder.is_dir() else []
 
 
 def storage_at(location: str | epath.PathLike) -> "Disk | Bucket":
+    """Returns the storage that holds a run folder."""
     if in_bucket(location):
         if set("*?[") & set(str(location)):
             raise UserError(f"A path in a bucket cannot hold *, ? or [, but is {location}.")
@@ -40,17 +42,20 @@ def storage_at(location: str | epath.PathLike) -> "Disk | Bucket":
 
 
 class Disk:
-    """Files are written where they stay, so there is nothing to fetch or publish."""
+    """Stores a run on a file system. Files are written where they stay."""
 
     def __init__(self, path: Path) -> None:
         self.location, self.path = epath.Path(path), path
 
-    def fetch(self, *patterns: str) -> None: ...
+    def fetch(self, *patterns: str) -> None:
+        """Does nothing, as the files are already here."""
 
-    def publish(self) -> None: ...
+    def publish(self) -> None:
+        """Does nothing, as the files are already there."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Holds the folder's lock, which a killed process lets go."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / LOCK, timeout=0).acquire()
@@ -61,7 +66,10 @@ class Disk:
 
 
 class Bucket:
-    """An object cannot be appended to, so all but checkpoints goes through a copy in `path`."""
+    """Stores a run in a bucket.
+
+    An object cannot be appended to, so all but checkpoints goes through a local copy in `path`.
+    """
 
     def __init__(self, location: epath.Path) -> None:
         import fsspec.config
@@ -72,11 +80,13 @@ class Bucket:
         self.location, self.path = location, Path(self._scratch.name, location.name)
         self.path.mkdir()
         self._in_step: dict[Path, tuple[int, int]] = {}
-        """How each local file looked when it last equalled its object."""
+        """This says how each local file looked when it last equalled its object."""
         self._lease, self._holder = location / LOCK, ""
         self._at_lease = threading.Lock()  # A read during a renewal could get half of each.
 
     def fetch(self, *patterns: str) -> None:
+        """Downloads the files that match any of the patterns."""
+
         def download(source: epath.Path) -> None:
             file = self.path / source.relative_to(self.location)
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -84,9 +94,8 @@ class Bucket:
             self._in_step[file] = _look_of(file)
 
         with self._explained(), ThreadPoolExecutor(_TRANSFERS) as pool:
-            list(
-                pool.map(download, [f for pattern in patterns for f in self.location.glob(pattern)])
-            )
+            sources = [file for pattern in patterns for file in self.location.glob(pattern)]
+            list(pool.map(download, sources))
 
     def publish(self) -> None:
         """Uploads what has changed, and removes what is gone."""
@@ -105,7 +114,7 @@ class Bucket:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A bucket cannot tell that a process has died, so its lock is a lease that runs out."""
+        """Holds a lease that runs out, as a bucket cannot tell that a process has died."""
         with self._explained():
             if (left := self._lessee()[1] - time.time()) > 0:
                 raise UserError(
@@ -135,7 +144,7 @@ class Bucket:
             self._holder = ""
 
     def _lessee(self) -> tuple[str, float]:
-        """Who holds the lease, and until when."""
+        """Returns who holds the lease, and until when."""
         try:
             with self._at_lease:
                 lease = json.loads(self._lease.read_bytes())

@@ -25,36 +25,38 @@ _SHIPPED = re.compile(
 )
 _LOCAL_TOOLS = ("think", "search", "python")
 _ONLY_TO_TRAIN = re.compile(
-    r"warm_start|loss|data\.weights|teacher|branching|credit|roles\..*\.credit"
+    r"warm_start|loss|optimizer|data\.weights|teacher|branching|credit|roles\..*\.credit"
 )
 
 Risk = tuple[str, str]
-"""A key, and the code, server or environment variable that it names."""
+"""This is a key, and the code, server or environment variable that it names."""
 
 
 def risks(config: Mapping[str, Any]) -> list[Risk]:
-    """Of a config as it is stored."""
+    """Returns all that a stored config names and that needs trust."""
 
     def is_foreign(code: str) -> bool:
         return not (_SHIPPED.fullmatch(code) or code.startswith(f"{IN_MEMORY}:"))
 
     flat = dict(flatten(config))
-    found = [(k, v) for k, v in flat.items() if holds_function(k, v) and ":" in v and is_foreign(v)]
-    found += [("tools", t) for t in config["tools"] if t not in _LOCAL_TOOLS and is_foreign(t)]
+    named = [(k, v) for k, v in flat.items() if holds_function(k, v) and ":" in v and is_foreign(v)]
+    named += [("tools", t) for t in config["tools"] if t not in _LOCAL_TOOLS and is_foreign(t)]
     reach = r"tool_options\.(wikipedia|web_search|read_page)\.(url|allow_private)"
-    found += [
+    named += [
         (key, str(value)) for key, value in flat.items() if re.fullmatch(reach, key) and value
     ]
-    for name, own in {"": {}, **config["roles"]}.items():
-        if (role := config["role"] | own)["weights"] == ENDPOINT:
+    for name, settings in {"": {}, **config["roles"]}.items():
+        if (role := config["role"] | settings)["weights"] == ENDPOINT:
             for key in filter(role.get, ("url", "key_variable")):
-                found.append((f"roles.{name}.{key}" if key in own else f"role.{key}", role[key]))
-    found += [("data.corpus", flat["data.corpus"])] * ("://" in str(flat["data.corpus"]))
-    if (recipe := config["teacher"]["recipe"]) and not re.fullmatch(
-        r"\w+(:\w+)?", shipped_name(recipe)
-    ):
-        found.append(("teacher.recipe", recipe))
-    return found
+                named.append(
+                    (f"roles.{name}.{key}" if key in settings else f"role.{key}", role[key])
+                )
+    if "://" in str(flat["data.corpus"]):
+        named.append(("data.corpus", flat["data.corpus"]))
+    recipe = config["teacher"]["recipe"]
+    if recipe and not re.fullmatch(r"\w+(:\w+)?", shipped_name(recipe)):
+        named.append(("teacher.recipe", recipe))
+    return named
 
 
 def remember(run_id: str, config: Mapping[str, Any], run: Path) -> None:
@@ -67,7 +69,7 @@ def remember(run_id: str, config: Mapping[str, Any], run: Path) -> None:
 
 
 def origin_of(run_id: str | None) -> Path | None:
-    """Where this user last trained the run."""
+    """Returns where this user last trained the run."""
     location = _read(run_id).get("location")
     return Path(location) if location else None
 
@@ -75,7 +77,7 @@ def origin_of(run_id: str | None) -> Path | None:
 def refuse_untrusted(
     run_id: str | None, config: Mapping[str, Any], run: Path, given: Collection[str], training: bool
 ) -> None:
-    """`given` are the keys that the user's own command has set."""
+    """Refuses risks that this user has not trained with, unless their keys are `given` anew."""
     known = set(map(tuple, _read(run_id).get("risks", ())))
     strange = [
         f"{key} is {value!r}"
@@ -98,6 +100,5 @@ def _read(run_id: str | None) -> dict[str, Any]:
 
 def _note_of(run_id: str) -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return (
-        state / "jaxagents/runs" / f"{hashlib.sha256(str(run_id).encode()).hexdigest()[:32]}.json"
-    )
+    digest = hashlib.sha256(str(run_id).encode()).hexdigest()[:32]
+    return state / "jaxagents/runs" / f"{digest}.json"

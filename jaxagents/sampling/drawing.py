@@ -1,4 +1,4 @@
-"""Turns a row's logits into its next token."""
+"""Turns each row's logits into its next token."""
 
 from functools import partial
 
@@ -33,10 +33,10 @@ def truncated(
 
 
 def _likeliest(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Array:
-    """Marks the fewest top tokens of each row whose weights reach its `goal`, or else all.
+    """Marks, as [rows, vocabulary], the fewest top tokens whose weights reach `goal` [rows].
 
-    It finds the highest threshold that leaves so much weight, a few bits at a time from the top.
-    That is exact, and takes eight passes over the logits.
+    If no tokens reach it, all are marked. It finds the highest threshold that leaves so much
+    weight, a few bits at a time from the top. That is exact, in eight passes over the logits.
     """
     bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
     ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # In the floats' order.
@@ -53,7 +53,7 @@ def _likeliest(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Ar
 
 
 def running_sums(masses: jax.Array) -> jax.Array:
-    """Returns the cumulative sums of each row, as one reduction.
+    """Returns the cumulative sums of each row of `masses` [rows, n], as one reduction.
 
     With jax 0.12 on a GPU, `cumsum` of a sharded row becomes a loop, or fails to compile.
     """
@@ -61,10 +61,11 @@ def running_sums(masses: jax.Array) -> jax.Array:
 
 
 def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array:
-    """Inverts the distribution function, first over blocks of tokens and then within one.
+    """Returns a token [rows] from the softmax of `logits` [rows, vocabulary].
 
-    That takes one random number for each row, where Gumbel noise takes one for each token. A
-    greedy row gets the first of its likeliest tokens.
+    It inverts the distribution function at `uniforms` [rows], first over blocks of tokens and then
+    within one. That takes one random number for each row, where Gumbel noise takes one for each
+    token. A row that is `greedy` [rows] gets the first of its likeliest tokens.
     """
     rows, size = logits.shape
     block = int(size**0.5) + 1
@@ -73,15 +74,16 @@ def draw(logits: jax.Array, uniforms: jax.Array, greedy: jax.Array) -> jax.Array
     blocks = jnp.pad(weights, ((0, 0), (0, -size % block))).reshape(rows, -1, block)
 
     def invert(masses: jax.Array, share: jax.Array) -> tuple[jax.Array, jax.Array]:
-        above = jax.lax.platform_dependent(
+        """Returns the index where each row's sum passes `share` of its total, and how far in."""
+        cumulative = jax.lax.platform_dependent(
             masses, cpu=partial(jnp.cumsum, axis=1), default=running_sums
         )
-        point = share[:, None] * above[:, -1:]
+        point = share[:, None] * cumulative[:, -1:]
         # Rounding must never land on a token with no mass.
         last = masses.shape[1] - 1 - jnp.argmax(masses[:, ::-1] > 0, -1)
-        passed = (above > point) & (masses > 0)
+        passed = (cumulative > point) & (masses > 0)
         index = jnp.where(passed.any(-1), passed.argmax(-1), last)
-        mass, top = (x[jnp.arange(rows), index] for x in (masses, above))
+        mass, top = (x[jnp.arange(rows), index] for x in (masses, cumulative))
         return index, 1 - (top - point[:, 0]) / mass
 
     outer, share = invert(blocks.sum(-1), jnp.where(greedy, 0, uniforms))

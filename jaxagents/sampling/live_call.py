@@ -1,71 +1,81 @@
-"""The host's record of one request while it is being sampled."""
+"""Tracks one request on the host while it is being sampled."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxagents.sampling.prefix_cache import Held
-from jaxagents.types.engine import Completion, Request
+from jaxagents.sampling.prefix_cache import HeldPages
+from jaxagents.types.engine import Choices, Completion, Request
 
 
 class LiveCall:
-    def __init__(self, request: Request, held: Held) -> None:
+    """Holds an admitted request, its pages in the pool, and its reply so far."""
+
+    def __init__(self, request: Request, held: HeldPages) -> None:
         self.request = request
         self.held = held
         self.completion = Completion()
         self.uniforms = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
+        """The random number of each token of the reply. They depend only on the request's seed."""
         self.finished = False
         self.is_cancelled = False
         self.matcher = request.grammar.matcher() if request.grammar else None
-        self.slot = 0
-        """Of its recurrent state, if the model has one."""
+        self.state_slot = 0
+        """The slot of its recurrent state, if the model has one."""
         self._fed = len(request.prompt) - 1
 
     @property
     def position(self) -> int:
-        """The position of the last token, which is the next to be fed."""
+        """Returns the position of the last token, which is the next to be fed to the model."""
         return len(self.request.prompt) + len(self.completion.ids) - 1
 
     @property
     def last_token(self) -> int:
+        """Returns the last token of the reply or, before any, of the prompt."""
         return (self.completion.ids or self.request.prompt)[-1]
 
     @property
     def cached_tokens(self) -> Sequence[int]:
-        """The tokens whose keys and values are in its pages."""
+        """Returns the tokens whose keys and values are in its pages."""
         return (*self.request.prompt, *self.completion.ids)[: self._fed]
 
     def extend(self, more: Completion, stops: Sequence[int]) -> None:
-        request, done = self.request, self.completion
-        done.ids += more.ids
-        done.log_probs += more.log_probs
-        done.entropies += more.entropies
-        done.kept += more.kept
-        done.routes += more.routes
-        self._fed = self.position
-        for token in more.ids if self.matcher else ():
-            self.matcher.take(token)  # type: ignore[union-attr]
-        if request.choices:
-            self._finish_if_forced()
-        elif request.stop_at and (length := request.stop_at(done.ids)) is not None:
-            del done.ids[length:], done.log_probs[length:], done.entropies[length:]
-            del done.kept[length:]
-            self.finished = True
-        elif done.ids[-1] in stops and not request.ignore_eos:
-            self.finished = True
-        elif len(done.ids) == request.max_tokens:
-            self.finished = done.cut = True
+        """Adds the tokens of one dispatch, and notes whether the call has ended.
 
-    def _finish_if_forced(self) -> None:
-        """Once no decision is left, the rest of a choice needs no model."""
-        choices, done = self.request.choices, self.completion
-        assert choices is not None
+        `stops` are the model's end-of-turn ids.
+        """
+        request = self.request
+        reply = self.completion
+        reply.ids += more.ids
+        reply.log_probs += more.log_probs
+        reply.entropies += more.entropies
+        reply.kept += more.kept
+        reply.routes += more.routes
+        self._fed = self.position
+        self.finished = self.is_cancelled
+        if self.matcher:
+            for token in more.ids:
+                self.matcher.take(token)
+        if request.choices:
+            self._finish_if_forced(request.choices)
+        elif request.stop_at and (length := request.stop_at(reply.ids)) is not None:
+            del reply.ids[length:], reply.log_probs[length:], reply.entropies[length:]
+            del reply.kept[length:]
+            self.finished = True
+        elif reply.ids[-1] in stops and not request.ignore_eos:
+            self.finished = True
+        elif len(reply.ids) == request.max_tokens:
+            self.finished = reply.cut = True
+
+    def _finish_if_forced(self, choices: Choices) -> None:
+        """Completes a reply among choices once no decision is left, as that needs no model."""
+        reply = self.completion
         forced: list[int] = []
-        while len(allowed := choices.allowed(done.ids + forced)) == 1:
+        while len(allowed := choices.allowed(reply.ids + forced)) == 1:
             forced += allowed
         if not allowed:
-            done.ids += forced
-            done.log_probs += [0.0] * len(forced)
-            done.entropies += [0.0] * len(forced)
-            done.kept += [1.0] * len(forced) * bool(done.kept)
+            reply.ids += forced
+            reply.log_probs += [0.0] * len(forced)
+            reply.entropies += [0.0] * len(forced)
+            reply.kept += [1.0] * len(forced) if reply.kept else []
             self.finished = True

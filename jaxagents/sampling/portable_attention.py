@@ -1,4 +1,4 @@
-"""Attention over a pool of pages with no fused kernel, in public JAX and with no loop.
+"""Attends over a pool of pages with no fused kernel, in public JAX and with no loop.
 
 A loop whose length depends on the data makes a GPU wait for the host at every turn. So the host
 sizes each dispatch's reads by one of a few buckets, and the device does them all at once.
@@ -16,17 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents.models.buckets import fitting, length_buckets
+from jaxagents.models.buckets import ceil_div, fitting, length_buckets
 from jaxagents.models.kernels import plain
 from jaxagents.models.softmax import HIDDEN
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pages import PoolInPages, tokens_in
-from jaxagents.sampling.pool import LayerPool, Span, Tokens, in_sight
+from jaxagents.sampling.pool import LayerPool, PoolInPages, Span, Tokens, in_sight, tokens_in
 from jaxagents.sampling.prefix_cache import SCRATCH
 
 
 class PageList(NamedTuple):
-    """The pages that decoding reads, row after row. The list ends in padding that no row merges."""
+    """Lists the pages that decoding reads, row after row. It ends in padding that no row merges."""
 
     pages: Any  # [entries]
     rows: Any  # [entries]: the row that reads each
@@ -35,7 +34,7 @@ class PageList(NamedTuple):
 
 @dataclass(frozen=True)
 class PortableAttention(PoolInPages):
-    """The sampler's attention on a GPU without cuDNN's kernels, in float32, or as a fall back.
+    """Computes the sampler's attention without cuDNN's kernels, in float32, or as a fall back.
 
     A plan of no calls has the largest shapes, which is what `plan --compile` needs.
     """
@@ -44,29 +43,28 @@ class PortableAttention(PoolInPages):
         """Returns [count, pages]: the pages of each tile's prompt."""
         longest = max((span.stop for (span,) in tiles), default=self.max_length)
         paths = [span.call.held.prefix for (span,) in tiles]
-        return self._table(paths, count, fitting(longest, length_buckets(self.max_length)))
+        return self.page_table(paths, count, fitting(longest, length_buckets(self.max_length)))
 
     def plan_decoding(self, calls: Sequence[LiveCall], rows: int, steps: int) -> PageList:
-        paths = [call.held.pages[: self._pages_for(call.position + steps)] for call in calls]
-        sizes = [rows * self._pages_for(length) for length in length_buckets(self.max_length)]
+        """Returns the pages that each call will have filled after `steps`, padded to a bucket."""
+        paths = [call.held.pages[: ceil_div(call.position + steps, self.page)] for call in calls]
+        sizes = [rows * ceil_div(length, self.page) for length in length_buckets(self.max_length)]
         size = fitting(sum(map(len, paths)), sizes) if calls else max(sizes)
-        listed = PageList(
-            pages=np.full(size, SCRATCH, np.int32),
-            rows=np.zeros(size, np.int32),
-            firsts=np.zeros(rows, np.int32),
-        )
+        pages = np.full(size, SCRATCH, np.int32)
+        readers = np.zeros(size, np.int32)
+        firsts = np.zeros(rows, np.int32)
         first = 0
         for row, path in enumerate(paths):
-            entries = slice(first, first + len(path))
-            listed.pages[entries] = path
-            listed.rows[entries] = row
-            listed.firsts[row] = first
+            pages[first : first + len(path)] = path
+            readers[first : first + len(path)] = row
+            firsts[row] = first
             first += len(path)
-        return listed
+        return PageList(pages, readers, firsts)
 
-    def _attend_on_device(
+    def attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
     ) -> jax.Array:
+        """Attends to copies of each tile's pages in a prefill, and page by page in decoding."""
         if isinstance(tokens.reads, PageList):
             return self._decode(q, pool, tokens.positions, tokens.reads, window)
         keys, values = (tokens_in(x, tokens.reads) for x in pool)
@@ -82,9 +80,9 @@ class PortableAttention(PoolInPages):
         behind = (positions[listed.rows] - depths * self.page)[:, None] - jnp.arange(self.page)
         visible = in_sight(behind, window)[:, None]
         keys, values = (x.at[listed.pages].get(mode="promise_in_bounds") for x in pool)
-        depth = jnp.arange(self._pages_for(self.max_length))
-        is_own = depth * self.page <= positions[:, None]
-        entries = listed.firsts[:, None] + depth * is_own  # [rows, pages]
+        depth = jnp.arange(ceil_div(self.max_length, self.page))
+        is_filled = depth * self.page <= positions[:, None]
+        entries = listed.firsts[:, None] + depth * is_filled  # [rows, pages]
 
         # Each list has an array [entries, kv_heads, ...] for each query head of a key head.
         queries = jnp.unstack(q.reshape(rows, keys.shape[1], -1, 1, size)[listed.rows], axis=2)
@@ -96,9 +94,9 @@ class PortableAttention(PoolInPages):
 
         def share_of_row(peak: jax.Array, weights: jax.Array, out: jax.Array) -> jax.Array:
             """Returns what each page adds to its row. One behind the window adds zero."""
-            fades = jax.nn.softmax(peak[entries], axis=1, where=is_own[..., None, None])
-            total = (fades * weights.sum(-1, keepdims=True)[entries]).sum(1, keepdims=True)
-            return fades / total * out[entries]
+            rescale = jax.nn.softmax(peak[entries], axis=1, where=is_filled[..., None, None])
+            total = (rescale * weights.sum(-1, keepdims=True)[entries]).sum(1, keepdims=True)
+            return rescale / total * out[entries]
 
         out = _sums(list(map(share_of_row, peaks, weights, of_page)), axis=1)
         return jnp.stack(out, axis=2).astype(q.dtype).reshape(q.shape)

@@ -1,9 +1,11 @@
-"""Which tokens of which prefix each page of the KV pool holds."""
+"""Tracks which tokens of which prefix each page of the KV pool holds."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxagents.models.buckets import ceil_div
 
 SCRATCH = 0
 """The page that padding writes to and reads. No request holds it."""
@@ -12,14 +14,17 @@ _Edge = tuple[int | str, tuple[int, ...]]
 """A page's parent and tokens. The parent of a first page is the name of its weights."""
 
 
-class Held(NamedTuple):
-    """A request's pages.
+class HeldPages(NamedTuple):
+    """Lists the pages that one request holds.
 
     A prefix may end inside a page. Equal prefixes share that page too, and a request goes on in a
     copy of it, which is its first own page.
     """
 
+    weights: str
+    """The name of the weights that computed them."""
     prefix: np.ndarray
+    """The pages of the prefix, of which the last may be only partly filled."""
     pages: np.ndarray
     """The prefix's whole pages, and then the request's own."""
     shared: int
@@ -29,15 +34,20 @@ class Held(NamedTuple):
 
 
 def pages_needed(tokens: int, page: int) -> int:
-    """The most that one request of so many tokens holds."""
-    return -(-tokens // page) + (page > 1)
+    """Returns the most pages that one request of so many tokens holds, with that copy."""
+    return ceil_div(tokens, page) + (1 if page > 1 else 0)
 
 
 class PrefixCache:
-    """A trie of pages. Those that no request holds stay cached until they are needed."""
+    """Deals out pages, and keeps a trie of them so that equal prefixes share theirs.
+
+    Pages that no request holds stay cached until their room is needed, and then the least recently
+    used go first. The pool has `size` pages of `page` tokens. `on_evict` hears of each that goes.
+    """
 
     def __init__(self, size: int, page: int, on_evict: Callable[[int], None] | None = None) -> None:
-        self._page, self._on_evict = page, on_evict
+        self._page = page
+        self._on_evict = on_evict
         self._free = list(range(size - 1, SCRATCH, -1))
         self._page_of: dict[_Edge, int] = {}
         self._edge_of: dict[int, _Edge] = {}
@@ -47,8 +57,8 @@ class PrefixCache:
         self._last_used = np.zeros(size, np.int64)
         self._clock = 0
 
-    def acquire(self, weights: str, prefix: tuple[int, ...], extra: int) -> Held | None:
-        """Holds pages for `prefix` and for `extra` tokens after it, or None if there is no room."""
+    def acquire(self, weights: str, prefix: tuple[int, ...], extra: int) -> HeldPages | None:
+        """Holds pages for `prefix` and `extra` tokens after it. Returns None if they do not fit."""
         chunks = [prefix[start : start + self._page] for start in range(0, len(prefix), self._page)]
         path: list[int] = []
         parent: int | str = weights
@@ -58,8 +68,9 @@ class PrefixCache:
                 break
             path.append(page)
             parent = page
-        found, shared = len(path), len(prefix) // self._page
-        needed = len(chunks) - found + -(-(len(prefix) + extra) // self._page) - shared
+        hits = len(path)
+        shared = len(prefix) // self._page
+        needed = len(chunks) - hits + ceil_div(len(prefix) + extra, self._page) - shared
         self._holders[path] += 1
         if needed > len(self._free) and not self._evict(needed - len(self._free)):
             self._holders[path] -= 1
@@ -67,23 +78,21 @@ class PrefixCache:
         fresh = [self._free.pop() for _ in range(needed)]
         self._holders[fresh] += 1
         path += fresh
-        for depth in range(found, len(chunks)):
+        for depth in range(hits, len(chunks)):
             self._link((parent, chunks[depth]), path[depth], depth)
             parent = path[depth]
-        return Held(
-            np.array(path[: len(chunks)], np.int32),
-            np.array(path[:shared] + path[len(chunks) :], np.int32),
-            shared,
-            min(found * self._page, len(prefix)),
-        )
+        of_prefix = np.array(path[: len(chunks)], np.int32)
+        pages = np.array(path[:shared] + path[len(chunks) :], np.int32)
+        return HeldPages(weights, of_prefix, pages, shared, min(hits * self._page, len(prefix)))
 
-    def release(self, weights: str, tokens: Sequence[int], held: Held) -> None:
+    def release(self, tokens: Sequence[int], held: HeldPages) -> None:
         """Gives back pages, of which the first hold `tokens`. The whole ones stay cached."""
-        own, path = held.pages[held.shared :].tolist(), held.prefix.tolist()
-        self._holders[path + own] -= 1
-        parent: int | str = path[held.shared - 1] if held.shared else weights
+        path = held.prefix.tolist()
+        unshared = held.pages[held.shared :].tolist()
+        self._holders[path + unshared] -= 1
+        parent: int | str = path[held.shared - 1] if held.shared else held.weights
         whole = len(tokens) // self._page
-        for depth, page in zip(range(held.shared, whole), own, strict=False):
+        for depth, page in zip(range(held.shared, whole), unshared, strict=False):
             edge = (parent, tuple(tokens[depth * self._page : (depth + 1) * self._page]))
             if edge in self._page_of:
                 self._free.append(page)  # A sibling drew the same tokens.
@@ -93,7 +102,7 @@ class PrefixCache:
             path.append(parent)
         self._clock += 1
         self._last_used[path] = self._clock
-        self._free += own[whole - held.shared :]
+        self._free += unshared[whole - held.shared :]
 
     def _link(self, edge: _Edge, page: int, depth: int) -> None:
         self._page_of[edge] = page
@@ -101,6 +110,7 @@ class PrefixCache:
         self._depth[page] = depth
 
     def _evict(self, count: int) -> bool:
+        """Frees at least `count` pages that no request holds, or none if there are too few."""
         idle = np.fromiter(self._edge_of, np.int64)
         idle = idle[self._holders[idle] == 0]
         if len(idle) < count:

@@ -1,4 +1,4 @@
-"""The sampler's jitted programs.
+"""Defines the sampler's jitted programs, and the arrays that they take and return.
 
 Layers are unrolled, each with weights and a pool of its own. A scan would copy a slice of the
 stacked weights and of the pool for every token.
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxagents.models.architecture import Architecture
+from jaxagents.models.buckets import ceil_div
 from jaxagents.models.decoder import Params, head_name, stacks
 from jaxagents.models.delta import DeltaInputs
 from jaxagents.models.experts import GroupedExperts
@@ -20,7 +21,7 @@ from jaxagents.models.head import log_prob_and_entropy, policy_logits
 from jaxagents.models.kernels import GroupedProduct, plain
 from jaxagents.models.layer import Context, Layer, PerLayer, rms_norm
 from jaxagents.models.lora import joined
-from jaxagents.models.rope import rotation
+from jaxagents.models.rope import rotation_at
 from jaxagents.models.sharding import delta_axis, heads_axis, param_shardings
 from jaxagents.sampling.drawing import draw, truncated
 from jaxagents.sampling.picking import Picking
@@ -30,22 +31,31 @@ from jaxagents.sampling.recurrent import LayerStates, recur
 from jaxagents.sampling.state_cache import state_slots
 
 Pool = list[LayerPool | LayerStates]
+"""For each layer, its keys and values or its recurrent states."""
+
+_Batch = tuple[Tokens, Any, Any]
+"""Where the tokens of a pass are, the adapters that they use, and their recurrent states."""
 
 
 @dataclass(frozen=True)
 class SamplerSettings:
+    """Holds all that the sampler's programs are compiled for. It is their static argument."""
+
     arch: Architecture
     vocab: int
+    """The size of the tokenizer."""
     stop_ids: tuple[int, ...]
     max_length: int
     """The longest prompt plus reply."""
     dtype: Any
     mesh: AbstractMesh
-    """Of one replica."""
+    """The mesh of one replica."""
     attention: PoolAttention
     pool_tokens: int
     decode_rows: tuple[int, ...]
+    """The batch sizes of decoding, each of which is a compiled program."""
     prefill_tokens: tuple[int, ...]
+    """The sizes of a prefill, likewise."""
     steps_per_dispatch: int
     runs_ahead: bool = False
     """Whether the next dispatch starts before the host has dealt with the replies of this one."""
@@ -58,25 +68,33 @@ class SamplerSettings:
 
     @property
     def pages(self) -> int:
-        """With the scratch page. Rounding never leaves a pool too small for the longest call."""
+        """Returns the pool's pages: the scratch page, and at least those of the longest call."""
         page = self.attention.page
         return 1 + max(self.pool_tokens // page, pages_needed(self.max_length, page))
 
     @property
     def state_slots(self) -> int:
+        """Returns how many states each recurrent layer has room for."""
         return int(state_slots(self.pool_tokens, self.max_length, max(self.decode_rows)))
+
+    @property
+    def prefill_tiles(self) -> list[int]:
+        """Returns the sizes of a prefill in tiles, smallest first."""
+        return sorted(ceil_div(tokens, self.attention.tile) for tokens in self.prefill_tokens)
 
 
 class PrefillRows(NamedTuple):
+    """Holds the prompt tokens of one prefill, a row each."""
+
     tokens: Any  # [rows]
-    positions: Any
-    slots: Any
+    positions: Any  # [rows]
+    slots: Any  # [rows]: where each one's key and value go
     adapters: Any  # [rows, adapters]: true for the row's own, if it has one. None with no adapters
     tiles: Any  # `Tiles`, for a model with recurrent layers
 
 
 class DecodeRows(NamedTuple):
-    """The live calls, a row each, for one dispatch of several steps."""
+    """Holds the live calls, a row each, for one dispatch of several steps."""
 
     tokens: Any  # [rows]: the last token, whose key and value are not yet in the pool
     positions: Any  # [rows]
@@ -95,16 +113,18 @@ class DecodeRows(NamedTuple):
 
 
 class Drawn(NamedTuple):
+    """Holds what one dispatch of decoding drew."""
+
     tokens: Any  # [steps, rows]
-    log_probs: Any
-    entropies: Any
-    kept: Any  # None if no row truncates
+    log_probs: Any  # [steps, rows]: from before top-k and top-p
+    entropies: Any  # [steps, rows]
+    kept: Any  # [steps, rows]: the probability that top-k and top-p left, or None without them
     routes: Any  # [steps, rows, layers, chosen], or None with no experts
 
 
 @cache
 def pool_maker(settings: SamplerSettings, mesh: Mesh) -> Any:
-    """A program that gives an empty pool."""
+    """Returns a program that makes an empty pool on `mesh`."""
     arch = settings.arch
     shape = (settings.pages, *settings.attention.page_shape(arch.kv_heads, arch.head_size))
 
@@ -120,22 +140,24 @@ def pool_maker(settings: SamplerSettings, mesh: Mesh) -> Any:
 
 
 def pool_shardings(arch: Architecture, mesh: Mesh) -> list[NamedSharding]:
-    axes = heads_axis(arch, mesh), arch.delta and delta_axis(arch.delta, mesh)
-    return [NamedSharding(mesh, PartitionSpec(None, axes[kind.recurrent])) for kind in arch.kinds]
+    """Returns the sharding of each layer's pool, which splits its heads."""
+    of_pages = PartitionSpec(None, heads_axis(arch, mesh))
+    of_states = PartitionSpec(None, delta_axis(arch.delta, mesh) if arch.delta else None)
+    return [NamedSharding(mesh, of_states if kind.recurrent else of_pages) for kind in arch.kinds]
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
 def copy_within(kind: type, pool: Pool, sources: jax.Array, targets: jax.Array) -> Pool:
-    """Copies pages or states, in the layers of that `kind`."""
+    """Copies pages or states from `sources` [n] to `targets` [n], in the layers of that `kind`."""
     return [
-        kind(*(x.at[targets].set(x[sources]) for x in one)) if isinstance(one, kind) else one
-        for one in pool
+        kind(*(x.at[targets].set(x[sources]) for x in layer)) if isinstance(layer, kind) else layer
+        for layer in pool
     ]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def unstack(arch: Architecture, mesh: Mesh, dtype: Any, *parts: Params) -> Params:
-    """The trainer's weights in the sampler's layout, split only over the tensor axis.
+    """Returns the trainer's weights with a list of layers, split only over the tensor axis.
 
     Several `parts` are adapters, which are joined into one.
     """
@@ -143,7 +165,7 @@ def unstack(arch: Architecture, mesh: Mesh, dtype: Any, *parts: Params) -> Param
     params = joined(cast) if len(cast) > 1 else cast[0]
     parted = [jax.tree.map(jnp.unstack, stack) for stack in stacks(params["layers"])]
     layers = [
-        {name: each[period] for name, each in stack.items()}
+        {name: by_period[period] for name, by_period in stack.items()}
         for period in range(arch.layers // arch.period)
         for stack in parted
     ]
@@ -157,9 +179,11 @@ def unstack(arch: Architecture, mesh: Mesh, dtype: Any, *parts: Params) -> Param
 
 @partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once, not once for each layer.
 def _layer(
-    settings: SamplerSettings, index: int, weights: Params, pool: Any, x: jax.Array, where: tuple
+    settings: SamplerSettings, index: int, weights: Params, pool: Any, x: jax.Array, batch: tuple
 ) -> tuple[jax.Array, Any, jax.Array | None]:
-    arch, (turn, tokens, adapters, states) = settings.arch, where
+    """Runs a layer on `x` [tokens, width]. Returns the next `x`, its new pool and its routes."""
+    arch = settings.arch
+    rotation, tokens, adapters, states = batch
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None) -> jax.Array:
         nonlocal pool
@@ -174,39 +198,40 @@ def _layer(
 
     experts = GroupedExperts(settings.grouped, settings.mesh)
     layer = Layer(arch, Context(attend, recur_in_pool, experts, adapters=adapters), index)
-    x, routes = layer.apply({"params": weights}, x, turn, PerLayer(window=arch.kinds[index].window))
+    per_layer = PerLayer(window=arch.kinds[index].window)
+    x, routes = layer.apply({"params": weights}, x, rotation, per_layer)
     return x, pool, routes  # type: ignore[return-value]
 
 
 def _forward(
-    settings: SamplerSettings,
-    weights: Params,
-    pool: Pool,
-    ids: jax.Array,
-    tokens: Tokens,
-    *rest: Any,
+    settings: SamplerSettings, weights: Params, pool: Pool, ids: jax.Array, batch: _Batch
 ) -> tuple[jax.Array, Pool, jax.Array | None]:
-    """`rest` is the tokens' adapters and states. The last result is their experts in each layer."""
-    arch, written, routes = settings.arch, [], []
+    """Runs the model on `ids` [tokens].
+
+    Returns the hidden states [tokens, width], the new pool, and for a model with experts the routes
+    [tokens, layers, chosen], which are -1 in a dense layer.
+    """
+    arch = settings.arch
     x = weights["embed"][ids] * arch.embed_scale
-    turns = {rope: rotation(rope, tokens.positions) for rope in arch.ropes}
-    for kind, own, before in zip(arch.kinds, weights["layers"], pool, strict=True):
-        where = (turns[kind.rope], tokens, *rest)
-        x, after, experts = _layer(settings, arch.kinds.index(kind), own, before, x, where)
-        written.append(after)
+    rotations = {rope: rotation_at(rope, batch[0].positions) for rope in arch.ropes}
+    pool = list(pool)
+    routes = []
+    for n, kind in enumerate(arch.kinds):
+        inputs = (weights["layers"][n], pool[n], x, (rotations[kind.rope], *batch))
+        x, pool[n], experts = _layer(settings, arch.kinds.index(kind), *inputs)
         if arch.experts:
             routes.append(experts if kind.sparse else jnp.full((len(x), arch.experts.chosen), -1))
     stacked = jnp.stack(routes, 1).astype(jnp.int16) if routes else None
-    return rms_norm(arch, x, weights["norm"]), written, stacked
+    return rms_norm(arch, x, weights["norm"]), pool, stacked
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
 def prefill(
     settings: SamplerSettings, weights: Params, pool: Pool, rows: PrefillRows, reads: Any
 ) -> tuple[Pool, jax.Array | None]:
-    """Writes keys, values and states. Also gives the tokens' experts."""
-    tokens = Tokens(rows.positions, rows.slots, reads)
-    return _forward(settings, weights, pool, rows.tokens, tokens, rows.adapters, rows.tiles)[1:]
+    """Returns the pool with the prompts' keys, values and states, and the tokens' routes."""
+    batch = (Tokens(rows.positions, rows.slots, reads), rows.adapters, rows.tiles)
+    return _forward(settings, weights, pool, rows.tokens, batch)[1:]
 
 
 @cache
@@ -219,10 +244,13 @@ def decoding(joins_weights: bool) -> Any:
 def _decode(
     settings: SamplerSettings, weights: Params, pool: Pool, rows: DecodeRows, reads: Any
 ) -> tuple[Pool, Drawn, jax.Array]:
-    """Draws several tokens for each row. The last result is how many tokens each row drew."""
-    arch, greedy, picks = settings.arch, rows.temperatures == 0, rows.picking.left > 0
+    """Draws several tokens for each row. Returns the pool, the draws and their counts [rows]."""
+    arch = settings.arch
+    greedy = rows.temperatures == 0
+    picks = rows.picking.left > 0
     temperatures = jnp.where(greedy, 1.0, rows.temperatures)
-    head, stop_ids = weights[head_name(arch)], jnp.array(settings.stop_ids, jnp.int32)
+    head = weights[head_name(arch)]
+    stop_ids = jnp.array(settings.stop_ids, jnp.int32)
     truncates = rows.top_k is not None or rows.top_p is not None
 
     def one_step(state: tuple) -> tuple:
@@ -230,17 +258,15 @@ def _decode(
         # A row that has ended goes back to its start, so that it reads no page past its own.
         positions = rows.positions + counts * live
         tokens = Tokens(positions, jnp.where(live, rows.slots[step], SCRATCH), reads)
-        states = jnp.where(live, rows.states, SCRATCH)
-        hidden, pool, routes = _forward(settings, weights, pool, ids, tokens, rows.adapters, states)
-        logits = policy_logits(
-            hidden, head, temperatures, picking.allowed(), settings.vocab, rows.masks
-        )
-        cut, kept = logits, None
-        if truncates:
-            cut, kept = truncated(logits, rows.top_k, rows.top_p)
+        batch = (tokens, rows.adapters, jnp.where(live, rows.states, SCRATCH))
+        hidden, pool, routes = _forward(settings, weights, pool, ids, batch)
+        allowed = picking.allowed()
+        logits = policy_logits(hidden, head, temperatures, allowed, settings.vocab, rows.masks)
+        cut, kept = truncated(logits, rows.top_k, rows.top_p) if truncates else (logits, None)
         ids = draw(cut, rows.uniforms[step], greedy)
         new = Drawn(ids, *log_prob_and_entropy(logits, ids), kept, routes)
-        drawn, counts = jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new), counts + live
+        drawn = jax.tree.map(lambda steps, values: steps.at[step].set(values), drawn, new)
+        counts += live
         picking = picking.after(ids)
         stopped = jnp.where(picks, picking.settled(), jnp.isin(ids, stop_ids) & ~rows.ignore_eos)
         live &= ~stopped & (counts < rows.budgets)
@@ -248,8 +274,8 @@ def _decode(
 
     zeros = jnp.zeros_like(rows.uniforms)
     routes = arch.experts and jnp.zeros((*zeros.shape, arch.layers, arch.experts.chosen), jnp.int16)
-    kept = zeros if truncates else None
-    nothing = Drawn(jnp.zeros_like(rows.slots), zeros, zeros, kept, routes)
+    nothing = Drawn(jnp.zeros_like(rows.slots), zeros, zeros, zeros if truncates else None, routes)
     counts = jnp.zeros_like(rows.budgets)
     start = (0, rows.tokens, rows.budgets > 0, rows.picking, pool, nothing, counts)
+    # The loop goes on while enough rows are live, and its state ends in the three results.
     return jax.lax.while_loop(lambda state: state[2].sum() > rows.keep_above, one_step, start)[-3:]

@@ -17,7 +17,11 @@ from jaxagents.models.weights import cast
 
 
 def moved(params: Params, arch: Architecture, dtype: Any, source: Mesh, target: Mesh) -> Params:
-    """A host with none of the `source` devices gives only shapes."""
+    """Returns the weights in `dtype` on the `target` mesh. Every host must call it.
+
+    A host with none of the `source` devices gives only shapes, and one with none of the `target`
+    devices gets only shapes.
+    """
     layout = param_shardings(params, arch, target)
     if jax.process_count() == 1:
         return jax.device_put(cast(params, dtype), layout)
@@ -25,31 +29,38 @@ def moved(params: Params, arch: Architecture, dtype: Any, source: Mesh, target: 
 
 
 def _across_hosts(leaf: Any, dtype: Any, source: Mesh, to: NamedSharding) -> Any:
-    """A program runs on one mesh. So each side lays its rows into an array that spans both."""
+    """Moves one array between hosts.
+
+    A program runs on one mesh. So each side lays its rows into an array that spans both meshes.
+    """
     flatten, cross, unflatten, rows = _programs(leaf.shape, jnp.dtype(dtype), source, to)
     gives = hosts.index() in hosts.of(source)
-    own = flatten(leaf) if gives else flatten()
-    crossed = cross(_with_shards(own, rows["both"], len(rows["both"].device_set)))
+    local_rows = flatten(leaf) if gives else flatten()
+    crossed = cross(_with_shards(local_rows, rows["both"]))
     crossed.block_until_ready()  # One at a time, which bounds the memory that crossing takes.
     if gives:
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to)
-    return unflatten(_with_shards(crossed, rows["target"], len(to.device_set)))
+    return unflatten(_with_shards(crossed, rows["target"]))
 
 
-def _with_shards(array: jax.Array, sharding: NamedSharding, rows: int) -> jax.Array:
+def _with_shards(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Returns this host's rows of `array` as part of another, which has a row for each device."""
+    shape = (sharding.num_devices, array.shape[1])
     shards = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays((rows, array.shape[1]), sharding, shards)
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
 @cache
 def _programs(shape: tuple[int, ...], dtype: Any, source: Mesh, to: NamedSharding) -> tuple:
-    """Every array has a row for each device. The side that does not hold the weights has zeros."""
+    """Returns programs that flatten an array, cross and restore it, and each side's sharding.
+
+    Every flat array has a row for each device. The side that does not hold the weights has zeros.
+    """
     assert isinstance(to.mesh, Mesh)
-    givers, takers, size = source.devices.ravel(), to.mesh.devices.ravel(), math.prod(shape)
+    size = math.prod(shape)
+    givers, takers = source.devices.ravel(), to.mesh.devices.ravel()
     sides = {"source": givers, "target": takers, "both": np.concatenate([givers, takers])}
-    rows = {
-        name: NamedSharding(Mesh(own, "rows"), PartitionSpec("rows")) for name, own in sides.items()
-    }
+    rows = {side: NamedSharding(Mesh(sides[side], "rows"), PartitionSpec("rows")) for side in sides}
 
     def in_rows(values: jax.Array, count: int) -> jax.Array:
         return jnp.pad(values.ravel()[:size], (0, -size % count)).reshape(count, -1)
@@ -62,7 +73,7 @@ def _programs(shape: tuple[int, ...], dtype: Any, source: Mesh, to: NamedShardin
             lambda x: in_rows(x.astype(dtype), len(givers)), out_shardings=rows["source"]
         )
     else:
-        empty = (len(takers), -(-size // len(givers)))
+        empty = (len(takers), math.ceil(size / len(givers)))
         flatten = jax.jit(lambda: jnp.zeros(empty, dtype), out_shardings=rows["target"])
     unflatten = jax.jit(lambda x: x.ravel()[:size].reshape(shape), out_shardings=to)
     return flatten, jax.jit(cross, out_shardings=rows["both"]), unflatten, rows

@@ -6,20 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxagents.models.kernels.trial import (
-    Heads,
-    by_definition,
-    fault_of,
-    normal,
-    not_finite,
-    row_error,
-)
-from jaxagents.models.sharding import one_device_mesh
+from jaxagents.models.kernels.trial import Heads, by_definition, fault_of, normal, row_error
+from jaxagents.models.sharding import one_device_mesh, replicated
 from jaxagents.sampling.live_call import LiveCall
-from jaxagents.sampling.pages import PoolInPages
-from jaxagents.sampling.pool import LayerPool, Span, Tokens, in_sight, slots_in
+from jaxagents.sampling.pool import LayerPool, PoolInPages, Span, Tokens, in_sight, slots_in
 from jaxagents.sampling.prefix_cache import SCRATCH, PrefixCache, pages_needed
 from jaxagents.types.engine import Request
 
@@ -54,9 +45,9 @@ def sampler_fault(
     ]
 
     def error(tokens: Tokens, paths: jax.Array, is_real: jax.Array, window: int) -> jax.Array:
-        """`paths` [reads, max_length] has the slots that each tile or decoding row may see."""
-        new = [(len(is_real), n, heads.size) for n in (*heads[:2], heads.keys)]
-        q, k, v, *before = normal(dtype, *new, *[(pages, heads.keys, page, heads.size)] * 2)
+        """Returns the worst error. `paths` [reads, max_length] has each read's slots."""
+        pool_shape = (pages, heads.keys, page, heads.size)
+        q, k, v, *before = normal(dtype, *heads.qkv_shapes(len(is_real)), pool_shape, pool_shape)
         out, _ = attention.attend(q, k, v, LayerPool(*before), tokens, window)
         keys, values = (
             jax.lax.collapse(pool.swapaxes(1, 2), 0, 2).at[tokens.slots].set(written)
@@ -66,22 +57,21 @@ def sampler_fault(
         def one_read(read: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
             queries, positions, slots = read
             behind = positions[:, None] - jnp.arange(len(slots))
-            visible = in_sight(behind, window)
-            return by_definition(queries, keys[slots], values[slots], visible)
+            return by_definition(queries, keys[slots], values[slots], in_sight(behind, window))
 
         by_read = (x.reshape(len(paths), -1, *x.shape[1:]) for x in (q, tokens.positions))
         exact = jax.lax.map(one_read, (*by_read, paths)).reshape(q.shape)
         # Padding may be anything finite: it is written to the pool, where a zero weight meets it.
-        return row_error(jnp.where(is_real[:, None, None], out, exact), exact) + not_finite(out)
+        return row_error(jnp.where(is_real[:, None, None], out, exact), exact, finite=out)
 
     program = jax.jit(error, static_argnums=3)
-    device = NamedSharding(one_device_mesh(), PartitionSpec())
+    device = replicated(one_device_mesh())
     cases = [jax.device_put(_laid_out(attention, *plan), device) for plan in plans]
     return fault_of(lambda: [program(*case, window) for case in cases for window in windows])
 
 
 def _forked_calls(cache: PrefixCache, max_length: int) -> list[LiveCall]:
-    """Returns more equal calls than read together, two branches of them, and two short ones."""
+    """Returns ten equal calls, too many for one group, two branches of them and two short ones."""
     stem = tuple(range(max_length - 1))
     prompts = [stem] * 10
     prompts += [(*stem[: len(stem) * eighths // 8], -1) for eighths in (5, 1)]

@@ -1,4 +1,4 @@
-"""Plain text to ids, a word at a time, so that a word is tokenised once however often it recurs.
+"""Turns plain text into ids a word at a time, so that a word that recurs is tokenised only once.
 
 Most tokenizers never join a space to the character before it. Their ids for a text are then
 exactly those of its words, end to end. For any other tokenizer, a whole text is one word.
@@ -18,8 +18,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Regex engines disagree on what white space is, so a word ends only in what none takes for it.
 _WORD = re.compile(r".[^ ]*(?:(?<![\w!-~]) [^ ]*)*", re.S)
 _WHOLE = re.compile(".+", re.S)
-_PLAIN = re.compile(" ([A-Za-z]+)([,.]?)")
+_PLAIN_WORD = re.compile(" ([A-Za-z]+)([,.]?)")
 
+# These pre-tokenizer patterns are known to start a new piece at the space before a word.
 _LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -30,10 +31,14 @@ _BYTE_LEVEL = (["ByteLevel"], ["Digits", "ByteLevel"], ["Split", "ByteLevel"])
 
 
 class _Lexicon(dict[str, tuple[int, ...]]):
-    """The ids of each word so far. Unlike `lru_cache`, it is bounded in characters."""
+    """Maps each word to its ids, and tokenises a word when it is first looked up.
+
+    Unlike `lru_cache`, it is bounded in characters. When it is full, it forgets every word.
+    """
 
     def __init__(self, tokenizer: Tokenizer, spec: Mapping[str, Any]) -> None:
-        self._tokenizer, self._characters = tokenizer, 0
+        self._tokenizer = tokenizer
+        self._characters = 0
         self._merge = tokenizer.model.tokenize if _only_merges_plain_words(spec) else None
         # One object for each id, so that prompts are compact, and quick to copy and compare.
         self._ids: dict[int, int] = {}
@@ -43,33 +48,39 @@ class _Lexicon(dict[str, tuple[int, ...]]):
         if self._characters > _REMEMBERED_CHARACTERS:
             self.clear()
             self._characters = len(word)
-        if self._merge and (plain := _PLAIN.fullmatch(word)):  # Twice as quick as all the steps.
+        if self._merge and (plain := _PLAIN_WORD.fullmatch(word)):
+            # The model's merges alone are twice as quick as the tokenizer's whole pipeline.
             ids = [token.id for token in self._merge(f"Ġ{plain[1]}")]
-            ids += self[plain[2]] if plain[2] else ()
+            if punctuation := plain[2]:
+                ids += self[punctuation]
         else:
             ids = _tokenise(self._tokenizer, word).ids
-        self[word] = found = tuple(map(self._ids.setdefault, ids, ids))
-        return found
+        self[word] = shared_ids = tuple(map(self._ids.setdefault, ids, ids))
+        return shared_ids
 
 
 class Encoder:
+    """Encodes text exactly as `tokenizer` does. `spec` is the tokenizer's `tokenizer.json`."""
+
     def __init__(self, tokenizer: Tokenizer, spec: Mapping[str, Any]) -> None:
-        self._tokenizer, self._ids_of = tokenizer, _Lexicon(tokenizer, spec).__getitem__
+        self._tokenizer = tokenizer
+        self._ids_of = _Lexicon(tokenizer, spec).__getitem__
         self._words = (_WORD if _keeps_words_apart(spec) else _WHOLE).findall
 
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of a text, with no start or end token added."""
         return list(chain.from_iterable(map(self._ids_of, self._words(text))))
 
     def shortened(self, text: str, tokens: int) -> str:
-        """`text` up to where the token after its first `tokens` starts."""
+        """Returns as much of `text` as its first `tokens` tokens cover."""
         if _MOST_TOKENS_FOR_A_BYTE * len(text.encode(errors="surrogatepass")) <= tokens:
             return text
         words = self._words(text)
         counts = [0, *accumulate(map(len, map(self._ids_of, words)))]
         if counts[-1] <= tokens:
             return text
-        # With the word before it, as a tokenizer may place a text's first token differently.
-        last = bisect_right(counts, tokens) - 1
+        last = bisect_right(counts, tokens) - 1  # The cut falls in this word.
+        # The word before it comes along, as a tokenizer may place a text's first token differently.
         first = max(last - 1, 0)
         offsets = _tokenise(self._tokenizer, "".join(words[first : last + 1])).offsets
         return text[: sum(map(len, words[:first])) + offsets[tokens - counts[first]][0]]
@@ -77,12 +88,12 @@ class Encoder:
 
 def _tokenise(tokenizer: Tokenizer, text: str) -> Encoding:
     # JSON can hold half a surrogate pair, which the tokenizer rejects.
-    whole = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-    return tokenizer.encode(whole, add_special_tokens=False)
+    valid = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    return tokenizer.encode(valid, add_special_tokens=False)
 
 
 def _keeps_words_apart(spec: Mapping[str, Any]) -> bool:
-    """True only of the parts of a `tokenizer.json` for which that is known."""
+    """Says whether a `tokenizer.json` has only parts that are known never to join two words."""
     steps = [s for s in _steps(spec["pre_tokenizer"], "pretokenizers") if s["type"] != "Digits"]
     return (
         all(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers"))
@@ -94,7 +105,7 @@ def _keeps_words_apart(spec: Mapping[str, Any]) -> bool:
 
 
 def _only_merges_plain_words(spec: Mapping[str, Any]) -> bool:
-    """Whether letters after a space reach the model as one piece, with the space as `Ġ`."""
+    """Says whether letters after a space reach the model as one piece, with the space as `Ġ`."""
     steps = _steps(spec["pre_tokenizer"], "pretokenizers")
     return (
         _keeps_words_apart(spec)
@@ -117,4 +128,5 @@ def _splits_at_spaces(step: Mapping[str, Any]) -> bool:
 
 
 def _steps(part: Mapping[str, Any] | None, members: str) -> list[Mapping[str, Any]]:
+    """Returns the steps of a normalizer or a pre-tokenizer. A sequence has them in `members`."""
     return [] if part is None else part.get(members, [part])

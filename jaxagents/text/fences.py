@@ -1,4 +1,4 @@
-"""The code in a reply that is written in Markdown."""
+"""Finds the code in a reply that is written in Markdown."""
 
 import re
 import textwrap
@@ -14,7 +14,10 @@ _TAGS = {"python": ("python", "python3", "py", "py3"), "json": ("json", "jsonc",
 
 
 def unfenced(text: str, language: str = "python") -> str:
-    """The first block in that language; else the first with no language; else any; else all."""
+    """Returns the code in a reply's first block of that language.
+
+    Failing that, it takes the first block with no language, then any block, then the whole text.
+    """
     blocks = [block for block in _BLOCK.finditer(text) if block["fence"]]
     if not blocks:
         return text

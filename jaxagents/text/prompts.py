@@ -64,8 +64,17 @@ _BETWEEN_CELLS = " | "
 def trimmable(material: Any, max_tokens: int | None = None) -> list[Part]:
     """Marks text that may lose its end if the prompt is too long. The longest is cut first.
 
-    `material` is a string or a passage, or a list of them, which gives a line each. So does each
-    row of a table, and each entry of a dict. `max_tokens` caps each line even when the prompt fits.
+    Args:
+        material: A string or a passage, or a list of them, which gives a line for each. So does
+            each row of a table, and each entry of a dict. Each line is cut on its own.
+        max_tokens: A cap on each line, which holds even when the prompt fits.
+
+    Returns:
+        Parts to put in a prompt, or in a message's content.
+
+    Example:
+        passages = await team.search(task.question)
+        answer = await team.ask("reader", trimmable(passages), "\\n\\n", task.question)
     """
     if not _has_items(material):
         return [Trimmable(str(material), max_tokens)]

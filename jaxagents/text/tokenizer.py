@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer as transformers defines it, and keeps the result for the next launch.
+"""Loads a model's tokenizer as transformers defines it, and caches it for the next launch.
 
 `AutoTokenizer` imports torch wherever that is installed, which takes seconds and a quarter of a
 gigabyte. The plain class that is built from its result does not.
@@ -22,30 +22,30 @@ DESCRIPTION_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt"),
 )
-"""All of a model but its weights."""
+"""These are the files of a model's folder, apart from its weights."""
 
 
 def load_tokenizer(folder: Path) -> Any:
-    # Or it would warn that torch is missing, which its tokenizers do not need.
+    """Returns the tokenizer in a model's folder, as a `PreTrainedTokenizerFast`."""
+    # Otherwise transformers warns that torch is missing, though its tokenizers do not need it.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import PreTrainedTokenizerFast
 
-    kept = cache_folder("tokenizers") / _fingerprint(folder)
+    cached = cache_folder("tokenizers") / _fingerprint(folder)
     try:
-        backend, options = _read(kept)
+        options = json.loads((cached / "options.json").read_bytes())
+        backend = Tokenizer.from_file(str(cached / "tokenizer.json"))
     except Exception:  # It is missing or damaged. The tokenizers package raises nothing narrower.
-        shutil.rmtree(kept, ignore_errors=True)
-        backend, options = _resolve(folder)
-        _keep(kept, backend, options)
+        shutil.rmtree(cached, ignore_errors=True)
+        backend, options = _load_with_transformers(folder)
+        with building(cached) as draft:
+            (draft / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+            (draft / "options.json").write_text(json.dumps(options))
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
-def _read(kept: Path) -> tuple[Tokenizer, dict[str, Any]]:
-    options = json.loads((kept / "options.json").read_bytes())
-    return Tokenizer.from_file(str(kept / "tokenizer.json")), options
-
-
-def _resolve(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
+def _load_with_transformers(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    """Returns what `AutoTokenizer` builds, and its special tokens and chat template."""
     from transformers import AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -53,13 +53,8 @@ def _resolve(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
     return tokenizer.backend_tokenizer, options
 
 
-def _keep(kept: Path, backend: Tokenizer, options: dict[str, Any]) -> None:
-    with building(kept) as draft:
-        (draft / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
-        (draft / "options.json").write_text(json.dumps(options))
-
-
 def _fingerprint(folder: Path) -> str:
+    """Returns a hash of the files and the library versions that decide a folder's tokenizer."""
     digest = hashlib.sha256(f"1 {version('transformers')} {version('tokenizers')}".encode())
     others = [*folder.glob("*.model"), *folder.glob("additional_chat_templates/*")]
     for file in (*(folder / name for name in DESCRIPTION_FILES), *sorted(others)):

@@ -1,1 +1,1 @@
-"""The trainer and its loop, with annotation, evaluation, warm starts and hosts."""
+"""Training: takes steps, and keeps a run's logs and checkpoints as it goes."""

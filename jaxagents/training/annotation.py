@@ -6,29 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from jaxagents.assembly.method import BoundRule, Method
+from jaxagents.assembly.teacher import Score
 from jaxagents.credit.assignment import batch_of_each
 from jaxagents.credit.rules import Batch
-from jaxagents.training.method import BoundRule, Method
-from jaxagents.training.model import Models
-from jaxagents.training.sharing import Share, dealt_out
+from jaxagents.distributed.exchange import AllGather, dealt_out
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Annotations, Call, Reply
 
-Score = Callable[[Sequence[Call]], Mapping[Call, np.ndarray]]
-"""A number for each token of each call's reply."""
+_Wanted = dict[BoundRule, Mapping[Any, Call]]
+"""This has, for each rule, the calls to score by the keys that the rule will look them up with."""
 
 
-def with_teacher(batch: Batch, method: Method, teacher: Score, share: Share | None = None) -> Batch:
-    wanted = {
-        rule: {call: call for call in _seen_by(rule, own).calls}
-        for rule, own in batch_of_each(batch, method.rule_of).items()
-        if "teacher" in rule.needs
+def with_teacher(
+    batch: Batch, method: Method, teacher: Score, all_gather: AllGather | None = None
+) -> Batch:
+    """Returns the batch with the teacher's log-probs, for the rules that need them."""
+    wanted: _Wanted = {
+        rule: {call: call for call in view.calls}
+        for rule, view in _views(batch, method).items()
+        if "teacher" in rule.declared.needs
     }
-    return (
-        replace(batch, teacher=Annotations("teacher", _scored(wanted, teacher, share)))
-        if wanted
-        else batch
-    )
+    if not wanted:
+        return batch
+    return replace(batch, teacher=Annotations("teacher", _scored(wanted, teacher, all_gather)))
 
 
 def with_values(
@@ -37,54 +38,48 @@ def with_values(
     critic: Score,
     encode: Callable[[str], list[int]],
     limit: int,
-    share: Share | None = None,
+    all_gather: AllGather | None = None,
 ) -> Batch:
-    """`limit` is the most tokens that the critic reads at once."""
-    wanted: dict[BoundRule, Mapping[Any, Call]] = {}
-    for rule, own in batch_of_each(batch, method.rule_of).items():
-        if rule.critic_inputs:
-            inputs = rule.critic_inputs(_seen_by(rule, own), encode).items()
+    """Returns the batch with the critic's values. `limit` is the most tokens that it reads."""
+    wanted: _Wanted = {}
+    for rule, view in _views(batch, method).items():
+        if critic_inputs := rule.declared.critic_inputs:
+            inputs = critic_inputs(view, encode).items()
             wanted[rule] = {key: _as_call(shown, limit) for key, shown in inputs}
-        elif "critic" in rule.needs:
-            wanted[rule] = {call: call for call in _seen_by(rule, own).calls}
-    values = Annotations("critic", _scored(wanted, critic, share))
-    read = {key: call for some in wanted.values() for key, call in some.items()}
+        elif "critic" in rule.declared.needs:
+            wanted[rule] = {call: call for call in view.calls}
+    values = Annotations("critic", _scored(wanted, critic, all_gather))
+    read = {key: call for calls in wanted.values() for key, call in calls.items()}
     return replace(batch, values=values, critic_inputs=read)
 
 
-def refuse_unreadable(models: Models, method: Method) -> None:
-    """The critic is a copy of `model.name`, and knows only that model's ids."""
-    reads_all = any(rule.critic_inputs for rule in method.rules)
-    for key, model in models.items():
-        if model.chat.vocabulary.name and (model.trained or reads_all):
-            raise UserError(
-                f"The critic cannot read the calls of {key!r}, whose model has another tokenizer "
-                "than model.name. Use a credit rule that needs no critic."
-            )
+def _views(batch: Batch, method: Method) -> dict[BoundRule, Batch]:
+    """Returns the batch as each rule will see it on this host."""
+    views = batch_of_each(batch, method.rule_of).items()
+    return {rule: view.local_part() if _is_local(rule) else view for rule, view in views}
 
 
-def _seen_by(rule: BoundRule, batch: Batch) -> Batch:
-    return batch.own_part() if rule.reach == "tree" else batch
+def _is_local(rule: BoundRule) -> bool:
+    return rule.declared.reach == "tree"
 
 
 def _scored(
-    wanted: Mapping[BoundRule, Mapping[Any, Call]], score: Score, share: Share | None
+    wanted: _Wanted, score: Score, all_gather: AllGather | None
 ) -> dict[Hashable, np.ndarray]:
-    """What every host wants is dealt out among them, and the scores are shared."""
-    own = [c for rule, some in wanted.items() if rule.reach == "tree" for c in some.values()]
-    common = [c for rule, some in wanted.items() if rule.reach != "tree" for c in some.values()]
-    dealt = dealt_out(common, share)
-    scores = dict(score([*own, *dealt]))
-    if share and common:
-        everyone = (
-            one for some in share([scores[call].tolist() for call in dealt]) for one in some
-        )
-        scores |= zip(common, map(np.array, everyone), strict=True)
-    return {key: scores[call] for some in wanted.values() for key, call in some.items()}
+    """Returns the wanted scores. What every host wants is dealt out among them, and gathered."""
+    local = [call for rule in wanted if _is_local(rule) for call in wanted[rule].values()]
+    common = [call for rule in wanted if not _is_local(rule) for call in wanted[rule].values()]
+    dealt = dealt_out(common, all_gather)
+    scores = dict(score([*local, *dealt]))
+    if all_gather and common:
+        of_hosts = all_gather([scores[call].tolist() for call in dealt])
+        gathered = (np.array(of_call) for of_host in of_hosts for of_call in of_host)
+        scores |= zip(common, gathered, strict=True)
+    return {key: scores[call] for calls in wanted.values() for key, call in calls.items()}
 
 
 def _as_call(shown: Call | Sequence[int], limit: int) -> Call:
-    """Token ids ask for one value, after them. Too long a history loses its middle."""
+    """Returns ids as a call with one value, after them. Too long a history loses its middle."""
     if isinstance(shown, Call):
         return shown
     if isinstance(shown, str) or not len(shown):

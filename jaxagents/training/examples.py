@@ -1,4 +1,4 @@
-"""What a warm start learns from: a function's demonstrations, chats, or a run's episodes."""
+"""Reads what a warm start learns from: a function's demonstrations, chats, or a run's episodes."""
 
 import hashlib
 import json
@@ -16,9 +16,9 @@ from jaxagents.config.source import function_digest
 from jaxagents.data.conversations import Conversation, read_conversations
 from jaxagents.data.mixing import TaskStream
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.demonstrations import Demonstration, as_call
+from jaxagents.rollout.demonstrations import Demonstration, as_call, demonstrations_of_step
 from jaxagents.runs.formats import read_trees
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.logs.reader import LoggedRun
 from jaxagents.runs.references import Reference
 from jaxagents.support.progress import say
 from jaxagents.text.vocabulary import Vocabulary
@@ -30,11 +30,14 @@ _Row = Callable[[], list[Call]]
 
 
 class Examples(NamedTuple):
+    """Holds a function that gives each step's calls, and a digest of their source."""
+
     of_step: Callable[[int], list[Call]]
     digest: str
 
 
 def training_examples(section: Any, config: RolloutConfig) -> Examples:
+    """Returns the examples of `warm_start.source`. `section` is `config.warm_start`."""
     if holds_function("warm_start.source", section.source):
         return _from_function(section, config)
     rows, digest = checked_rows(section.source, config)
@@ -47,26 +50,21 @@ def training_examples(section: Any, config: RolloutConfig) -> Examples:
 def _from_function(section: Any, config: RolloutConfig) -> Examples:
     def of_step(step: int) -> list[Call]:
         try:
-            return [as_call(one, config) for one in demonstrations_of_step(section, step)]
+            return [as_call(shown, config) for shown in demonstrations_of_step(section, step)]
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
     return Examples(of_step, function_digest(resolve("warm_start.source", section.source)))
 
 
-def demonstrations_of_step(section: Any, step: int) -> list[Demonstration]:
-    """Returns what a warm start's function gives in one step. `section` is `config.warm_start`."""
-    source = resolve("warm_start.source", section.source)
-    rng = np.random.default_rng([section.seed, step])
-    return [demonstration for _ in range(section.batch) for demonstration in source(rng)]
-
-
 def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:
-    """Every row is tried once, so that none stops the training later. Also gives their digest."""
+    """Returns the rows of a chat file or of a run, and their digest.
+
+    A row is a function that gives its calls. Each is tried once, so that none stops training later.
+    """
     rows, digest, tokens = [], hashlib.sha256(), 0
-    for where, row in (_episodes if Reference(source, None, "").is_run() else _chats)(
-        source, config
-    ):
+    read = _episodes if Reference(source, None, "").is_run() else _chats
+    for where, row in read(source, config):
         try:
             calls = row()
         except (ActionError, UserError) as error:
@@ -109,10 +107,10 @@ def _taught_calls(conversation: Conversation, config: RolloutConfig) -> list[Cal
 
 
 def _episodes(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
-    """The best quarter of those that the run logged in training, with ties, and never its worst."""
+    """Yields the best quarter of a run's saved episodes, with ties, and never its worst."""
     run = LoggedRun(Path(source).expanduser())
     vocabulary = Vocabulary(run.path / "model")
-    found = [
+    finished = [
         (file, tree, episode)
         for file in run.files("episodes").values()
         for tree in read_trees(file)
@@ -120,22 +118,26 @@ def _episodes(source: str, config: RolloutConfig) -> Iterator[tuple[str, _Row]]:
         for episode in tree["episodes"]
         if episode["status"] == "done"
     ]
-    outcomes = [episode["outcome"] for *_, episode in found] or [0]
+    outcomes = [episode["outcome"] for *_, episode in finished] or [0]
     least = np.quantile(outcomes, 1 - _BEST_SHARE, method="higher")
-    for role in {call["role"] for _, tree, _ in found for call in tree["calls"]}:
+    for role in {call["role"] for _, tree, _ in finished for call in tree["calls"]}:
         if not config.vocabulary(role).agrees_with(vocabulary):
             raise UserError(
                 f"{source} has another tokenizer than {role!r}, so its episodes cannot teach it."
             )
-    if skipped := sum(_was_masked(tree, episode) for _, tree, episode in found):
+    if skipped := sum(_was_masked(tree, episode) for _, tree, episode in finished):
         say(f"{source}: {skipped:,} episodes are skipped, as a secret was masked in their text.")
-    for file, tree, episode in found:
+    for file, tree, episode in finished:
         if _was_masked(tree, episode):
             continue
         calls = [tree["calls"][n] for n in episode["calls"]]
         calls = [c for c in calls if c["ids"] and not c["cut"] and "@" not in c["weights"]]
         if calls and episode["outcome"] >= least and episode["outcome"] > min(outcomes):
-            yield str(file), lambda t=tree, own=calls: [_logged(t, c, config) for c in own]  # type: ignore[misc]
+            yield str(file), partial(_logged_calls, tree, calls, config)
+
+
+def _logged_calls(tree: dict[str, Any], calls: list[dict], config: RolloutConfig) -> list[Call]:
+    return [_logged(tree, call, config) for call in calls]
 
 
 def _was_masked(tree: dict[str, Any], episode: dict[str, Any]) -> bool:
@@ -143,9 +145,9 @@ def _was_masked(tree: dict[str, Any], episode: dict[str, Any]) -> bool:
 
 
 def _has_lookalikes(tree: dict[str, Any], vocabulary: Vocabulary) -> bool:
-    """In a logged prompt, text that spells a control token cannot be told from the token."""
-    given = [tree["task"], tree["tools"], [call["reply"] for call in tree["calls"]]]
-    return bool(re.search(vocabulary.control_pattern, json.dumps(given, ensure_ascii=False)))
+    """Returns whether text spells a control token, which a logged prompt cannot tell from one."""
+    texts = [tree["task"], tree["tools"], [call["reply"] for call in tree["calls"]]]
+    return bool(re.search(vocabulary.control_pattern, json.dumps(texts, ensure_ascii=False)))
 
 
 def _logged(tree: dict[str, Any], call: dict[str, Any], config: RolloutConfig) -> Call:

@@ -1,126 +1,112 @@
-"""The rollouts in flight. With a lag of k, step t samples from the weights of step t - 1 - k.
+"""Runs the rollouts of the next steps while the learner updates."""
 
-Each rollout in flight has a fork of the engine to itself, with that version and an empty cache. So
-its batches depend neither on the clock nor on the other steps, and a run repeats.
-"""
-
-from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxagents.assembly.models import Models
 from jaxagents.distributed import hosts
-from jaxagents.models.decoder import Params
+from jaxagents.distributed.exchange import own_share
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.idleness import Idleness
 from jaxagents.rollout.runner import Rollout, rolling_out
+from jaxagents.rollout.scheduler import Idleness
 from jaxagents.support.threads import Job
-from jaxagents.training.model import Models
-from jaxagents.training.sharing import own_share
+from jaxagents.training.state import TrainerState
 from jaxagents.types.engine import Engine
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Tree
 
-Weights = Mapping[str, Params]
-"""By name."""
-
 
 class Sampled(NamedTuple):
+    """Holds all of a step's planned rollouts, and the trees and token counts of this host's."""
+
     rollouts: Sequence[Rollout]
     trees: list[Tree]
-    """This host's share."""
     counts: Counter[str]
 
 
+def check_engine(engine: Engine | None, lag: int) -> None:
+    """Refuses a user's engine that lacks what training calls."""
+    if engine is not None and not isinstance(engine, Engine):
+        raise UserError("An engine needs counts, submit, advance, reset, publish and withdraw.")
+    if engine is not None and lag and not hasattr(engine, "fork"):
+        raise UserError("With rollout.lag, an engine needs a `fork` method.")
+
+
 class Pipeline:
-    def __init__(self, models: Models, engine: Engine, lag: int) -> None:
-        if lag and not hasattr(engine, "fork"):
-            raise UserError("With rollout.lag, an engine needs a `fork` method.")
-        self.lag, self.idleness = lag, Idleness()
-        self.step = 0
-        """The version of the latest weights."""
-        self.older: deque[Weights] = deque(maxlen=lag)
-        """The versions before that, oldest first. A checkpoint holds them too."""
-        self._models, self._engines = models, [engine]
-        self._latest: Weights = {}
-        self._versions: list[int | None] = [None] * (lag + 1)
+    """Runs each step's rollout as a job. Step t samples from the weights of step t - 1 - lag.
+
+    There are `lag + 1` lanes, each with a fork of the engine, and step t uses lane t modulo their
+    number. A rollout so has one version of the weights and an empty cache to itself. Its batches
+    depend neither on the clock nor on other steps, and a run repeats.
+
+    Attributes:
+        lag: The config's `rollout.lag`.
+        idleness: Counts the time for which the sampler has waited, by its cause.
+    """
+
+    def __init__(self, models: Models, engine: Engine) -> None:
+        self.lag, self.idleness = models.main.lag, Idleness()
+        self._models = models
+        self._lanes = [engine, *(engine.fork() for _ in range(self.lag))]  # type: ignore[attr-defined]
+        self._versions: list[int | None] = [None] * len(self._lanes)
         self._jobs: dict[int, Job[Sampled]] = {}
 
-    def begin(self, frozen: Weights, latest: Weights, older: Sequence[Weights]) -> None:
-        engine = self._engines[0]
-        if frozen:
-            engine.publish(frozen)
-        self.use(engine)
-        self._latest = latest
-        if self.lag:
-            self.older.extend(older or [self._copy()] * self.lag)
-
-    def use(self, engine: Engine) -> None:
-        """Samples with another engine from now on."""
-        self.cancel()
-        self._engines = [engine, *(engine.fork() for _ in range(self.lag))]  # type: ignore[attr-defined]
-        self._versions = [None] * len(self._engines)
-
-    def before_update(self) -> None:
-        """An update consumes the latest weights, which later steps may still sample from."""
-        if self.lag:
-            self.older.append(self._copy())
-
-    def after_update(self, latest: Weights) -> None:
-        self.cancel(self.step + 1)
-        self.step, self._latest = self.step + 1, latest
-
-    def start(self, step: int, config: RolloutConfig, rollouts: Sequence[Rollout]) -> None:
+    def start(
+        self, state: TrainerState, step: int, config: RolloutConfig, rollouts: Sequence[Rollout]
+    ) -> None:
+        """Starts this host's share of a step's rollouts, in place of any that were under way."""
         self.cancel(step)
-        engine = self._engine_of(step)
+        engine = self._engine_of(state, step)
         config = replace(config, version=self._version_of(step))
-        own = own_share(rollouts, hosts.of(self._models.main.sampler_mesh))
+        share = own_share(rollouts, hosts.of(self._models.main.sampler_mesh))
 
         async def sample() -> Sampled:
-            trees = await rolling_out(config, engine, own, self.idleness, alone=not self.lag)
+            trees = await rolling_out(config, engine, share, self.idleness, alone=not self.lag)
             return Sampled(rollouts, trees, Counter(engine.counts))
 
         self._jobs[step] = Job(sample())
 
     def has_started(self, step: int) -> bool:
+        """Returns whether a step's rollout is under way, or waits to be collected."""
         return step in self._jobs
 
     def finish(self, step: int) -> Sampled:
+        """Waits for a step's rollout, and returns it."""
         return self._jobs.pop(step).result()
 
     def cancel(self, *steps: int) -> None:
-        """By default, all."""
+        """Cancels the rollouts of these steps, or of all."""
         for step in steps or list(self._jobs):
             if step in self._jobs:
                 self._jobs.pop(step).cancel()
 
-    def latest_engine(self) -> Engine:
-        """An idle one, with the latest weights."""
-        if job := self._jobs.get(step := self.step + 1 + self.lag):
+    def latest_engine(self, state: TrainerState) -> Engine:
+        """Returns an idle engine that has the latest weights."""
+        step = state.step + 1 + self.lag
+        if job := self._jobs.get(step):
             job.result()
-        return self._engine_of(step)
+        return self._engine_of(state, step)
 
-    def withdraw(self) -> None:
-        """Frees the memory of the engine that sampled the next step."""
-        self.cancel(self.step + 1)
-        lane = (self.step + 1) % len(self._engines)
-        self._engines[lane].withdraw(list(self._latest))
+    def free_next_engine(self, state: TrainerState) -> None:
+        """Frees the engine that sampled the next step, to make room for that step's update."""
+        self.cancel(state.step + 1)
+        lane = (state.step + 1) % len(self._lanes)
+        self._lanes[lane].withdraw(list(state.latest))
         self._versions[lane] = None
+        self._models.main.backend.after_freeing()
 
-    def forget(self) -> None:
-        """For when another has published to the latest engine."""
-        self._versions[(self.step + 1 + self.lag) % len(self._engines)] = None
+    def mark_weights_stale(self, state: TrainerState) -> None:
+        """Makes the latest engine get its weights again, after an evaluation has loaded others."""
+        self._versions[(state.step + 1 + self.lag) % len(self._lanes)] = None
 
     def _version_of(self, step: int) -> int:
         return max(step - 1 - self.lag, 0)
 
-    def _engine_of(self, step: int) -> Engine:
-        lane, version = step % len(self._engines), self._version_of(step)
+    def _engine_of(self, state: TrainerState, step: int) -> Engine:
+        lane, version = step % len(self._lanes), self._version_of(step)
         if self._versions[lane] != version:
-            weights = [*self.older, self._latest][version - self.step - 1]
-            self._models.publish(self._engines[lane], weights)
+            self._models.publish(self._lanes[lane], state.weights_after(version))
             self._versions[lane] = version
-        return self._engines[lane]
-
-    def _copy(self) -> Weights:
-        return {name: self._models.of(name).frozen(params) for name, params in self._latest.items()}
+        return self._lanes[lane]

@@ -1,4 +1,4 @@
-"""Where one step's time went."""
+"""Measures where one step's time goes."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ import jax.monitoring
 
 from jaxagents.distributed import hosts
 from jaxagents.learning.learner import Learner
-from jaxagents.rollout.idleness import Idleness
+from jaxagents.rollout.scheduler import Idleness
 
 _compile_spans: list[tuple[float, float]] = []
-"""The start and the end of each time that JAX traced, lowered or compiled, since the step began."""
+"""Holds the start and the end of each time that JAX traced, lowered or compiled in this step."""
 
 
 def _note_compile_span(event: str, duration_secs: float, **details: Any) -> None:
@@ -35,6 +35,8 @@ def _compile_seconds(since: float) -> float:
 
 
 class StepClock:
+    """Times one step's phases, and counts what its sampler and its learner waited for."""
+
     def __init__(self, idleness: Idleness, learners: Sequence[Learner]) -> None:
         self._idleness, self._learners = idleness, set(learners)
         self._seconds: dict[str, float] = {}
@@ -46,17 +48,18 @@ class StepClock:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Times the block inside it, which is logged as `time/NAME`."""
         start, waited = time.perf_counter(), hosts.traffic["seconds"]
         yield
         self._seconds[name] = time.perf_counter() - start
         self._waits[name] = hosts.traffic["seconds"] - waited
 
     def metrics(self, samplers: Sequence[int]) -> dict[str, float]:
-        """The learner's are this host's, and the sampler's a mean over the hosts that sample."""
+        """Returns the times. The learner's are this host's, and the sampler's a mean over hosts."""
         received, waited = (hosts.traffic[n] - self._traffic[n] for n in ("bytes", "seconds"))
-        own = [self._idleness.take(), received, self._packed() - self._packing]
-        own.append(_compile_seconds(self._start))
-        idle, all_received, packing, compiling = zip(*hosts.all_gather(own), strict=True)
+        packed = self._packed() - self._packing
+        measured = [self._idleness.take(), received, packed, _compile_seconds(self._start)]
+        idle, all_received, packing, compiling = zip(*hosts.all_gather(measured), strict=True)
         # A host that only learns waits for its episodes by waiting for other hosts.
         for_hosts = self._waits["rollout"] if hosts.index() in samplers else 0.0
         seconds = self._seconds | {

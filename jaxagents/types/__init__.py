@@ -1,1 +1,1 @@
-"""Plain data: tasks, trees, the engine's protocol and errors."""
+"""Holds the plain data that all packages share: tasks, trees, the engine's protocol and errors."""

@@ -99,7 +99,7 @@ class CpuInFloat16(Cpu):
 def test_a_run_that_auto_began_in_float32_resumes_and_learns_in_float16(tmp_path, monkeypatch):
     config = doors_config(seed=2, **{"lora.rank": 4, "optimizer.learning_rate": 0.01})
     ja.train(config, tmp_path, {"steps": 1})
-    monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: CpuInFloat16())
+    monkeypatch.setattr("jaxagents.assembly.models.local_backend", lambda _: CpuInFloat16())
     ja.train(config, tmp_path, {"steps": 12})
     first, *_, last = steps = lines(tmp_path / "metrics.jsonl")
     assert first["reward"] < 0.3 < 0.8 < last["reward"]

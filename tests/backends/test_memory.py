@@ -80,7 +80,7 @@ def test_a_plan_needs_no_weights_and_says_what_to_change(tmp_path, capsys):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: Cpu(memory=2**20))
+    monkeypatch.setattr("jaxagents.assembly.models.local_backend", lambda _: Cpu(memory=2**20))
     with pytest.raises(UserError, match=r"activations takes .* lower learner\.pack_tokens"):
         train(tmp_path, **{"learner.pack_tokens": [16_384]})
     assert not any(tmp_path.iterdir())

@@ -12,7 +12,7 @@ import jaxagents as ja
 from jaxagents.backends.backend import Backend, Workload, paged_fault
 from jaxagents.models import windowed_attention
 from jaxagents.models.families import read_architecture
-from jaxagents.models.kernels import pallas, plain, trial
+from jaxagents.models.kernels import Kernels, pallas, plain, trial
 from jaxagents.models.kernels.plain import PLAIN
 from jaxagents.models.kernels.trial import Heads, update_fault
 from jaxagents.models.kernels.undefined import STAND_INS, marking_ungrouped
@@ -90,6 +90,26 @@ def test_a_layout_that_uses_undefined_rows_fails_even_if_the_kernel_leaves_zeros
     assert sampler_fault(PLAIN, layout=ReadsNothing) == UNDEFINED
 
 
+SHAPES = {
+    "attend_masked": [(2, 3, 4, 8), (2, 5, 2, 8), (2, 5, 2, 8), (2, 3, 5), (2,)],
+    "attend_causal": [(2, 3, 4, 8), (2, 3, 2, 8), (2, 3, 2, 8)],
+    "attend_paged": [(2, 2, 3, 8), (9, 2, 4, 8), (9, 2, 4, 8), (2, 6), (2,)],
+}
+
+
+@pytest.mark.parametrize("method", SHAPES)
+def test_no_kernel_gets_an_array_of_the_wrong_shape(method):
+    def accept(*arrays):
+        return arrays[0]
+
+    attend = getattr(Kernels("lenient", accept, accept, accept), method)
+    arrays = [jnp.zeros(shape) for shape in SHAPES[method]]
+    assert jax.make_jaxpr(attend)(*arrays).eqns == []  # The checks compile to nothing.
+    for index, array in enumerate(arrays):
+        with pytest.raises(AssertionError, match="assert_shape"):
+            attend(*arrays[:index], array[:1], *arrays[index + 1 :])
+
+
 def test_the_stand_ins_write_nan_where_a_kernel_is_undefined():
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 4, 1, 8)).astype(np.float32)
     mask = np.array([[[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0], [1, 0, 0, 1]]], bool)
@@ -128,7 +148,9 @@ def test_a_fall_back_shows_in_the_metrics(monkeypatch, broken):
 
     kernels = STAND_INS._replace(name="half broken", **{broken: fail})
     monkeypatch.setattr("jaxagents.models.kernels.cudnn.CUDNN", kernels)
-    monkeypatch.setattr("jaxagents.training.model.local_backend", lambda _: Backend("gpu", 1 << 30))
+    monkeypatch.setattr(
+        "jaxagents.assembly.models.local_backend", lambda _: Backend("gpu", 1 << 30)
+    )
     small = {"warm_start.steps": 0, "sampler.pool_tokens": 4096, "rollout.tasks": 2}
     with pytest.warns(UserWarning, match="half broken kernel failed: no such engine"):
         metrics = ja.Trainer.from_recipe("mhgpo:demo", QUICK | small).take_step().metrics

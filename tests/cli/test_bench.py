@@ -109,7 +109,7 @@ def test_whole_steps_take_a_lag():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("search-0.6b --config.steps=0", "needs 3 steps"),
+        ("search-0.6b --config.steps=2", "at least 3 steps"),
         ("update-0.6b --config.steps=0", "at least 2 steps"),
         ("rag --config.steps=0", "at least 2 steps"),
         ("rag --width=32", "takes no --width"),

@@ -93,7 +93,9 @@ def test_steps_fail_on_no_update_a_wrong_result_or_a_fall_back(changes, cause):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_right_gradient_passes_in_an_accelerators_type_at_the_real_width(dtype, monkeypatch):
     monkeypatch.setattr(Rehearsal, "usual_dtype", lambda self, arch: dtype)
-    monkeypatch.setattr("jaxagents.training.model.make_meshes", lambda **_: [one_device_mesh()] * 2)
+    monkeypatch.setattr(
+        "jaxagents.assembly.models.make_meshes", lambda **_: [one_device_mesh()] * 2
+    )
     result = kernels._gradient(QWEN3_0_6B | {"num_hidden_layers": 1, "vocab_size": 1024}, 128)
     assert (result["passed"], result["dtype"]) == (True, dtype)
     assert 0 < result["off_by"] < 0.03
@@ -113,9 +115,11 @@ def test_each_device_gets_the_largest_workload_that_fits(device, workload, monke
     device, results = DEVICES[device], []
     memory = int(device.gigabytes * 2**30 * (0.75 if device.platform == "gpu" else 1))
     backend = Backend(device.platform, memory, device.has_bfloat16, present=False)
-    for module in ("jaxagents.training.model", "jaxagents.cli.check.steps"):
+    for module in ("jaxagents.assembly.models", "jaxagents.cli.check.steps"):
         monkeypatch.setattr(f"{module}.local_backend", lambda name: backend)
-    monkeypatch.setattr("jaxagents.training.model.make_meshes", lambda **_: [one_device_mesh()] * 2)
+    monkeypatch.setattr(
+        "jaxagents.assembly.models.make_meshes", lambda **_: [one_device_mesh()] * 2
+    )
     monkeypatch.setattr(steps, "matmul_rates", lambda dtype: [0.6 * device.flops])
 
     def planned(workload, setup, models):

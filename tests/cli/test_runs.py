@@ -85,7 +85,10 @@ def test_transformers_loads_an_export(checkpoint, run, tmp_path):
         (["mhgpo:demo", "--config.stpes=3"], "Did you mean 'steps'"),
         (["mhgpo:demo", "--config.steps=many"], "steps must be a whole number"),
         (["mhgpo:demo", "--config.rollout.tasks", "0"], "rollout.tasks must be above zero"),
-        (["mhgpo:demo", "--config.roles.answerer.top_p=9"], "top_p must be at most 1"),
+        (
+            ["mhgpo:demo", "--config.roles.answerer.top_p=9"],
+            "top_p must be above zero, and at most 1",
+        ),
         (["mhgpo:demo", "--config.role.temperature=0"], "temperature must be above zero"),
         (["mhgpo:demo", "--config.team_options.hit=1"], "Did you mean 'team_options.hits'"),
         (["mhgpo:demo", "--config.branching.rule=rrr"], "Did you mean 'rr'"),

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 import jaxagents
+from jaxagents.assembly.method import Method
+from jaxagents.assembly.team import TeamSpec
 from jaxagents.cli.studies.shipped import STUDIES
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
-from jaxagents.training.method import Method
-from jaxagents.training.team_spec import TeamSpec
 
 RECIPES = [file.stem for file in (Path(__file__).parents[2] / "configs").glob("[!_]*.py")]
 

@@ -39,6 +39,7 @@ def test_an_edit_changes_the_digest_and_a_comment_or_a_move_does_not(code, rewar
 def test_a_function_is_known_by_its_own_text_in_any_file(reward_in):
     first = function_digest(reward_in("def reward(): return 1"))
     assert function_digest(reward_in("STEPS = 9\ndef reward(): return 1", "other")) == first
+    assert function_digest(reward_in('def reward(): "Pays."; return 1', "described")) == first
     assert function_digest(reward_in("def reward(): return 2", "third")) != first
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jaxagents import Fork, Reward, Task
+from jaxagents.assembly.method import Method
 from jaxagents.config.recipes import build_config
 from jaxagents.credit.assignment import RULES
 from jaxagents.credit.failures import failure_outcome, lowest_return, score_failures
 from jaxagents.credit.groups import candidates
 from jaxagents.credit.rules import Batch, episodes_with
 from jaxagents.training.annotation import with_teacher, with_values
-from jaxagents.training.method import Method
 from jaxagents.types.tree import Episode, Tree
 from tests.scripted import call, roll
 

@@ -5,16 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxagents.assembly.method import Method
 from jaxagents.config.recipes import build_config
 from jaxagents.credit.critics import central, critic, factorised, gae
 from jaxagents.credit.distillation import teacher
 from jaxagents.credit.rules import Batch
 from jaxagents.credit.table import value_table
-from jaxagents.learning.losses import Fixed, LossSettings, token_losses, value_losses
-from jaxagents.learning.packing import Rows
+from jaxagents.learning.losses import LossSettings, StopGradient, token_losses, value_losses
 from jaxagents.training.annotation import with_teacher, with_values
-from jaxagents.training.method import Method
 from jaxagents.types.tree import Episode, Reward, Task, Tree
+from tests.learning.test_losses import rows
 from tests.scripted import call
 
 
@@ -25,10 +25,6 @@ def batch_of(episodes, score, rule):
     method = Method(build_config({"credit.rule": rule}))
     batch = with_teacher(Batch([Tree(Task("q"), episodes)]), method, scores)
     return with_values(batch, method, scores, lambda text: [0], 99)
-
-
-def rows(**values):
-    return Rows(**{name: jnp.asarray(values.get(name, 0.0)) for name in Rows._fields})
 
 
 def test_the_worked_distillation():
@@ -51,7 +47,7 @@ def test_the_expected_gradient_is_the_coefficient_times_the_reverse_kls(same):
     def expected_loss(logits):
         table = rows(advantage=advantages, policy_weight=jnp.exp(student))
         log_probs = jax.nn.log_softmax(logits)
-        return token_losses(log_probs, None, Fixed(), table, LossSettings())[0].sum()
+        return token_losses(log_probs, None, StopGradient(), table, LossSettings())[0].sum()
 
     def reverse_kl(logits):
         return (jax.nn.softmax(logits) * (jax.nn.log_softmax(logits) - taught)).sum()

@@ -32,7 +32,8 @@ def test_the_average_survives_any_packing_and_mesh(checkpoint, average, expected
     targets = table(trees, {short: Credit(-4), long: Credit(-1)}, average)
     arch, params = load(checkpoint, make_mesh(*mesh))
     learner = Learner(PassSettings(arch, VOCAB), Optimizer(), make_mesh(*mesh), [bucket])
-    assert learner.update(learner.init(params), targets, 0.0)[1].loss == pytest.approx(expected)
+    _, stats = learner.update(learner.init(params), learner.minibatches(targets, params), 0.0)
+    assert stats.loss == pytest.approx(expected)
 
 
 def test_averages_by_episode_and_by_role():

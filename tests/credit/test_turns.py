@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from jaxagents import Plan, Reward, Task
+from jaxagents.config.roles import Role
 from jaxagents.credit.assignment import RULES
 from jaxagents.credit.rules import Batch
 from jaxagents.credit.turns import at_grpo, dr_mas, gigpo
@@ -93,7 +94,9 @@ def test_the_length_penalty_grows_over_the_buffer(chat):
     def script(prompt, rng):
         return "x" * next(n for n in (53, 59, 63) if str(n) in prompt)
 
-    (tree,), _ = roll(chat, team, script=script, overlong=(8, 2.0))
+    (tree,), _ = roll(
+        chat, team, script=script, overlong=(8, 2.0), default_role=Role(max_tokens=64)
+    )
     (one,) = tree.episodes
     penalties = {len(c.reply.ids): one.reward.local_to(c)["overlong"] for c in one.calls}
     assert penalties == {54: 0, 60: -1, 64: -2}

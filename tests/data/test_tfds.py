@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from jaxagents.assembly.datasets import read_datasets
 from jaxagents.config.recipes import build_config
 from jaxagents.data.corpus import read_corpus
 from jaxagents.data.reading import read_tasks
-from jaxagents.training.datasets import read_datasets
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Passage, Task
 from tests.data.prepared_tfds import prepare_tfds

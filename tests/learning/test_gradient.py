@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxagents.backends.cpu.backend import Cpu
-from jaxagents.credit.rules import decided
+from jaxagents.credit.rules import loss_positions
 from jaxagents.credit.table import Target
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
@@ -51,7 +51,7 @@ def plain_gradient(folder, targets, scratch):
 
     def log_probs(model, one):
         logits = model(torch.tensor([one.prompt + one.reply.ids])).logits[0, len(one.prompt) - 1 :]
-        for index in decided(one):
+        for index in loss_positions(one):
             allowed = list(one.allowed[index] if one.allowed else range(VOCAB))
             row = (logits[index, allowed] / one.temperature).log_softmax(-1)
             yield index, row[allowed.index(one.reply.ids[index])], -(row.exp() * row).sum()

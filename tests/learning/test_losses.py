@@ -3,17 +3,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents.learning.losses import Fixed, LossSettings, kl_estimate, token_losses
+from jaxagents.learning.losses import LossSettings, StopGradient, kl_estimate, token_losses
 from jaxagents.learning.objectives import Tokens, ppo
 from jaxagents.learning.packing import Rows
 
 
 def rows(**values):
-    return Rows(**{name: jnp.asarray(values.get(name, 0.0)) for name in Rows._fields})
+    return Rows(*jnp.broadcast_arrays(*(jnp.asarray(values.get(n, 0.0)) for n in Rows._fields)))
 
 
 def loss_of(log_prob, table, settings, old=None, anchor=None):
-    return token_losses(jnp.asarray(log_prob), None, Fixed(old, anchor), table, settings)[0].sum()
+    return token_losses(jnp.asarray(log_prob), None, StopGradient(old, anchor), table, settings)[
+        0
+    ].sum()
 
 
 def test_kl_estimates():

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxagents as ja
-from jaxagents.credit.rules import decided
+from jaxagents.credit.rules import loss_positions
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.objectives import Objective
@@ -75,7 +75,7 @@ def plain_updates(folder, rule):
 
     def log_probs(one):
         logits = model(torch.tensor([one.prompt + one.reply.ids])).logits[0, len(one.prompt) - 1 :]
-        for index in decided(one):
+        for index in loss_positions(one):
             allowed = list(one.allowed[index] if one.allowed else range(VOCAB))
             row = (logits[index, allowed] / one.temperature).log_softmax(-1)
             yield row[allowed.index(one.reply.ids[index])]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.distributed.wire import from_wire, to_wire
 from jaxagents.models.kernels import pallas, plain
 from jaxagents.models.kernels.trial import grouped_fault
-from jaxagents.training.wire import from_wire, to_wire
 from tests.checkpoints import reference_model, write_checkpoint
 from tests.models.test_families import run_config
 from tests.sampling.test_sampler import complete, make_sampler, uneven_requests
@@ -60,12 +60,12 @@ def test_the_trainer_goes_by_the_samplers_routes(folder, replay):
     assert [c.routes for c in from_wire(json.loads(json.dumps(to_wire(trees[0]))), None).calls] == [
         call.routes for call in trees[0].calls
     ]
-    params = trainer.states["policy"].params
+    params = trainer.state.trained["policy"].params
     params["layers"]["router"] *= 0
     before = np.array(params["layers"]["expert_up"])
     batch = trainer.annotate(trees)
     metrics = trainer.update(batch, dict.fromkeys(batch.calls, 1.0))
-    moved = (trainer.states["policy"].params["layers"]["expert_up"] != before).any((2, 3))[0]
+    moved = (trainer.state.trained["policy"].params["layers"]["expert_up"] != before).any((2, 3))[0]
     routes = np.frombuffer(b"".join(r for c in batch.calls for r in c.routes), np.int16)
     sampled = np.isin(range(6), routes.reshape(-1, 2, 2)[:, 0])
     assert sampled.sum() > 2

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
+from jaxagents.assembly.corpora import index_bytes
 from jaxagents.config.recipes import build_config
 from jaxagents.models import encoder as encoder_module
 from jaxagents.retrieval import exact_search
 from jaxagents.retrieval.building import build_index
 from jaxagents.retrieval.opening import load_encoder, open_retriever
-from jaxagents.training.corpora import index_bytes
 from jaxagents.types.tree import Passage
 from tests.retrieval.bert_checkpoints import write_bert
 

@@ -1,17 +1,20 @@
+import asyncio
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import httpx
 import pytest
 
-from jaxagents import Fork, Task, UserError, trimmable
+from jaxagents import Fork, Request, Task, UserError, trimmable
 from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import Role, roles_of
 from jaxagents.demo.tiny import write_word_tokenizer
 from jaxagents.rollout.endpoint import Endpoint
+from jaxagents.support.web import ServerUnreachable
 from jaxagents.teams.judge import judged_reward
 from jaxagents.text.chat import Chat
 from jaxagents.text.vocabulary import Vocabulary
@@ -128,6 +131,45 @@ def test_choices_with_the_same_ids_are_refused_unless_an_endpoint_picks(tmp_path
         ask(chat, Role(), choices=["yes", "no"])
     with answering(completion("no")) as (url, _):
         assert ask(chat, remote(url), choices=["yes", "no"]).result.picked == (1,)
+
+
+def complete_together(monkeypatch, count, post):
+    monkeypatch.setattr("jaxagents.support.web.Service.post", lambda service, body: post())
+    endpoint = Endpoint("http://127.0.0.1", "m")
+    request = Request((), 8, messages=lambda: [{"role": "user", "content": "q"}])
+
+    async def complete_all():
+        return await asyncio.gather(*(endpoint.complete(request) for _ in range(count)))
+
+    return asyncio.run(complete_all())
+
+
+def test_64_requests_are_in_flight_at_once_and_no_more(monkeypatch):
+    in_flight, sizes, full = [], [], threading.Barrier(64, timeout=20)
+
+    def post():
+        in_flight.append(1)
+        full.wait()
+        sizes.append(len(in_flight))
+        time.sleep(0.05)
+        in_flight.pop()
+        return completion("ok")
+
+    assert {done.reply.text for done in complete_together(monkeypatch, 128, post)} == {"ok"}
+    assert max(sizes) == 64
+
+
+def test_requests_that_wait_for_their_turn_give_up_on_a_server_that_is_gone(monkeypatch):
+    sent, full = [], threading.Barrier(64, timeout=20)
+
+    def post():
+        sent.append(1)
+        full.wait()
+        time.sleep(0.1)
+        raise ServerUnreachable("gone")
+
+    assert [done.error for done in complete_together(monkeypatch, 200, post)] == ["gone"] * 200
+    assert len(sent) == 64
 
 
 def test_missing_settings_are_refused():

@@ -9,10 +9,10 @@ import httpx
 import jax.numpy as jnp
 import pytest
 
+from jaxagents.assembly.episode_checks import refuse_outages
 from jaxagents.config.roles import Role
 from jaxagents.rollout.branching import Fork
 from jaxagents.rollout.tools import tool
-from jaxagents.training.health import refuse_outages
 from jaxagents.training.metrics import rollout_metrics
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Reward, Task
@@ -189,7 +189,7 @@ def test_a_cancellation_that_leaks_from_a_tool_is_an_outage(chat):
     assert statuses(roll(chat, using(leaky))[0]) == ["excluded"]
 
 
-@pytest.mark.parametrize("choices", [[], ["x" * 100, "y"]])
+@pytest.mark.parametrize("choices", [[], ["x" * 200, "y"]])
 def test_choices_that_cannot_be_offered_fail_their_episode(chat, choices):
     async def team_function(team, task):
         await team.ask("role", "x", choices=choices)

@@ -6,12 +6,12 @@ import random
 import pytest
 
 from jaxagents.config.roles import Role
+from jaxagents.distributed.wire import from_wire, to_wire
 from jaxagents.rollout.branching import Fork
-from jaxagents.runs.records import tree_record
+from jaxagents.runs.logs.records import tree_record
 from jaxagents.text.chat import Chat
 from jaxagents.text.prompts import trimmable
 from jaxagents.text.vocabulary import Vocabulary
-from jaxagents.training.wire import from_wire, to_wire
 from tests.logs import prompt_of
 from tests.scripted import roll
 

@@ -58,6 +58,19 @@ def test_each_rule_samples_and_trains_the_right_calls(chat, rule, odds, sampled,
     assert len(sampler.batches) == 3  # Branches decode together, not one after another.
 
 
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_declares_the_optional_fields_that_it_reads(name):
+    read = set()
+
+    class Watched(Branching):
+        def __getattribute__(self, field):
+            read.add(field)
+            return super().__getattribute__(field)
+
+    RULES[name](Watched(4, np.random.default_rng(0), ROLES, (0.7, 0.1, 0.2), (2, 2)))
+    assert RULES[name].reads == read & {"probabilities", "factors"}
+
+
 def test_independent_sampling_trains_groups_of_one_prompt(chat):
     for tree in roll(chat, chain, plans=plans("is"))[0]:
         assert len({(call.role, call.prompt) for call in tree.calls if call.trained}) == 1

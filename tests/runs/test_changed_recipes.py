@@ -10,6 +10,7 @@ from jaxagents.cli.studies import runner
 from jaxagents.config import recipes
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.folder import RunFolder
+from jaxagents.runs.resume.settings import settings_to_train
 from jaxagents.runs.stored_config import as_stored
 from tests.quick import QUICK, flags, lines, train, unpack_format_1
 
@@ -70,14 +71,16 @@ def test_another_recipe_and_a_users_own_are_compared_whole(run, tmp_path):
 
 
 def test_an_override_is_kept_unless_nothing_was_trained_or_it_was_not_stored(run):
-    assert RunFolder(run).config_to_train("mhgpo:demo", {}).rollout.tasks == QUICK["rollout.tasks"]
+    assert (
+        settings_to_train(RunFolder(run), "mhgpo:demo")[0].rollout.tasks == QUICK["rollout.tasks"]
+    )
     stored = json.loads((run / "config.json").read_text())
     stored["config"]["data"]["eval"] = "<in memory>"
     (run / "config.json").write_text(json.dumps(stored))
     with pytest.raises(UserError, match=r"data\.eval was a list in memory"):
         train(run)
     shutil.rmtree(run / "checkpoints")
-    assert RunFolder(run).config_to_train("mhgpo:demo", {}).rollout.tasks == 32
+    assert settings_to_train(RunFolder(run), "mhgpo:demo")[0].rollout.tasks == 32
 
 
 def test_a_comparison_does_not_pool_seeds_of_different_recipes(run, tmp_path, monkeypatch):

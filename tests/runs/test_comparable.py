@@ -9,10 +9,11 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
-from jaxagents.runs.comparison import best_arm, compare
-from jaxagents.runs.logged import LoggedRun
-from jaxagents.runs.scores import Evaluation
-from jaxagents.training import rescoring
+from jaxagents.runs.comparison.arms import compare
+from jaxagents.runs.comparison.best import best_arm
+from jaxagents.runs.logs.reader import LoggedRun
+from jaxagents.runs.logs.scores import Evaluation
+from jaxagents.runs.resume import rescoring
 from tests.digits import DIGITS, digits_config, guess, higher_is_better, numbers
 from tests.quick import lines
 from tests.runs.report.logs import score, write_run

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly.models import find_model
 from jaxagents.cli import main
-from jaxagents.training.model import find_model
 from tests.quick import command, flags, lines, weights
 from tests.training.test_training import doors_config
 

@@ -11,7 +11,7 @@ from jaxagents.cli import main
 from jaxagents.runs import migration
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.formats import read_trees
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.logs.reader import LoggedRun
 from jaxagents.support.files import read_lines, write_lines
 from tests.quick import unpack_format_2
 from tests.runs.test_migration import files

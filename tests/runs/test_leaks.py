@@ -9,11 +9,11 @@ import httpx
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly.models import Models, model_folders
+from jaxagents.assembly.setup import Setup
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
 from jaxagents.training.examples import checked_rows
-from jaxagents.training.model import Models, find_models
-from jaxagents.training.setup import Setup
 from tests.digits import DIGITS, digits_config, guess, numbers
 from tests.logs import prompt_of
 from tests.quick import command, lines
@@ -212,7 +212,7 @@ def test_a_warm_start_skips_and_counts_episodes_that_were_masked(tmp_path, capsy
     spoilt = [tree for tree in trees if "***" in prompt_of(tree, tree["calls"][0])]
     assert len(spoilt) == 2
     built = build_config(digits_config())
-    rollouts = Setup(built).training_rollouts(Models(find_models(built), built))
+    rollouts = Setup(built).training_rollouts(Models(model_folders(built), built).chats)
     rows, _ = checked_rows(str(tmp_path), rollouts)
     prompts = [rollouts.vocabulary("").decode(call.prompt) for row in rows for call in row()]
     assert prompts

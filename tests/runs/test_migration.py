@@ -10,15 +10,16 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxagents
+from jaxagents.assembly.method import Method
+from jaxagents.assembly.team import TeamSpec
 from jaxagents.cli import main
 from jaxagents.config.functions import resolve
 from jaxagents.config.recipes import build_config
 from jaxagents.runs import migration
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.stored_config import as_stored, without_superseded
+from jaxagents.runs.resume.settings import without_superseded
+from jaxagents.runs.stored_config import as_stored
 from jaxagents.support.files import read_lines
-from jaxagents.training.method import Method
-from jaxagents.training.team_spec import TeamSpec
 from tests.logs import prompt_of
 from tests.quick import unpack_format_1
 

@@ -10,7 +10,7 @@ from jaxagents.cli import main
 from jaxagents.cli.studies import runner
 from jaxagents.config.recipes import build_config
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.logs.reader import LoggedRun
 from tests.digits import digits_config, guess
 from tests.quick import lines
 from tests.runs.report.logs import score, write_run

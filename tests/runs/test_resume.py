@@ -11,7 +11,7 @@ import pytest
 
 import jaxagents
 from jaxagents import UserError
-from jaxagents.cli.bench.compilations import counting_compilations
+from jaxagents.cli.bench.timing import timed
 from jaxagents.runs.folder import RunFolder
 from tests.quick import command, flags, lines, start, train, weights, write_tasks
 
@@ -82,8 +82,8 @@ def test_brackets_in_a_path_are_no_pattern(copied_run):
 def test_raising_steps_continues_and_compiles_nothing(copied_run, tmp_path):
     train(tmp_path / "longer", steps=6)
     seen = []
-    with counting_compilations() as compiled:
-        train(copied_run, steps=6, on_step=lambda _: seen.append(compiled.count))
+    with timed("The resume") as timing:
+        train(copied_run, steps=6, on_step=lambda _: seen.append(timing.compilations))
     assert seen == [0, 0]
     assert_same_run(copied_run, tmp_path / "longer")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import jaxagents as ja
-from jaxagents.training import datasets, team_spec
-from jaxagents.training.model import find_model
+from jaxagents.assembly import datasets
+from jaxagents.assembly.models import find_model
 from tests.quick import lines, unpack_format_1, write_tasks
 from tests.training.test_safe_defaults import config, sheet, toll
 
@@ -125,7 +125,7 @@ def test_a_template_sees_the_first_days_date(tmp_path, monkeypatch):
         today = type(
             "date", (datetime.date,), {"today": lambda day=day: datetime.date(2024, 1, day)}
         )
-        monkeypatch.setattr(team_spec, "date", today)
+        monkeypatch.setattr("jaxagents.assembly.team.date", today)
         ja.train(own | {"steps": steps}, tmp_path / "run")
         (tree, *_) = lines(tmp_path / f"run/episodes/{steps:06d}.jsonl")
         assert tree["calls"][0]["prompt"]["add"].startswith("1 where")

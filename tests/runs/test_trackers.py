@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jaxagents.runs.board import Board
+from jaxagents.runs.logs.board import Board
 from tests.quick import flags, lines, start, train
 
 _BLOCK, _HEADER, _ENDS_A_RECORD = 32768, 7, (1, 4)

@@ -9,7 +9,7 @@ from jaxagents.credit.groups import outcome
 from jaxagents.credit.table import loss_table
 from jaxagents.data.reading import read_tasks
 from jaxagents.demo.worlds import errands, world_tasks
-from jaxagents.rollout.toolbox import Tool
+from jaxagents.rollout.function_calling import Tool
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.flow import flow_reward, flow_team
 from jaxagents.teams.flow.prompts import Plan, parse_plan

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from jaxagents.assembly.setup import Setup
 from jaxagents.config.recipes import build_config
 from jaxagents.rollout.runner import Rollout, roll_out
-from jaxagents.training.setup import Setup
 from tests.scripted import Scripted
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
-from jaxagents.training.wire import from_wire, to_wire
+from jaxagents.distributed.wire import from_wire, to_wire
 from tests.quick import command, lines
 from tests.rollout.gateway.test_gateway import say
 

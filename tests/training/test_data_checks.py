@@ -5,11 +5,12 @@ import json
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly import builder, data_checks
+from jaxagents.assembly.setup import Setup
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
+from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.stored_config import as_stored
-from jaxagents.training import data_checks, loop, trained
-from jaxagents.training.setup import Setup
 
 SUMS = [{"question": f"{n}+1?", "answer": f"Add.\n#### {n + 1}", "level": 1} for n in range(3)]
 CITIES = [{"question": "Capital of Chad?", "answer": "N'Djamena"}]
@@ -22,11 +23,10 @@ class ReachedTheModelError(Exception):
 
 @pytest.fixture(autouse=True)
 def no_model(monkeypatch):
-    def find_models(*_):
+    def model_folders(*_):
         raise ReachedTheModelError
 
-    for module in (loop, trained):
-        monkeypatch.setattr(module, "find_models", find_models)
+    monkeypatch.setattr(builder, "model_folders", model_folders)
 
 
 @pytest.fixture
@@ -122,15 +122,16 @@ def test_a_shipped_recipe_takes_maths_and_choices(file, train, recipe, records):
 def test_agentflow_small_scores_gsm8k_as_maths(real_data, capsys):
     sets = {"data.train": str(real_data / "gsm8k/test.jsonl.gz"), "data.eval": ""}
     only = {"data.weights": [], "tools": ["think"]}
-    Setup(build_config("agentflow:small", sets | only)).check_data()
+    builder.check_for_training(
+        Setup(build_config("agentflow:small", sets | only)), "agentflow:small", is_new=True
+    )
     assert "Scorer: math." in capsys.readouterr().err
 
 
 def test_a_stored_runs_metric_is_refused_only_if_it_is_given_again(file, tmp_path, monkeypatch):
     stored = json.loads(json.dumps(as_stored(build_config("search_r1:small"))))
-    monkeypatch.setattr(trained.RunFolder, "stored", lambda self: {"config": stored})
-    monkeypatch.setattr(trained.RunFolder, "step", lambda self, wanted: 0)
-    monkeypatch.setattr(trained.RunFolder, "checked_models", loop.find_models)
+    monkeypatch.setattr(RunFolder, "stored", lambda self: {"config": stored})
+    monkeypatch.setattr(RunFolder, "step", lambda self, wanted: 0)
     with pytest.raises(ReachedTheModelError):
         ja.load(tmp_path, trust=True).evaluate(file(SUMS))
     with pytest.raises(ja.UserError, match="applies to no task"):

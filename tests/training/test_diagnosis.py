@@ -8,7 +8,7 @@ import pytest
 import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.credit.influence import gain_of_the_best, variance_between
-from jaxagents.runs import signs
+from jaxagents.runs.logs import signs
 from tests.quick import lines
 from tests.training.test_training import doors_config
 

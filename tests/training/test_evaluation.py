@@ -1,15 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 
 from jaxagents import ActionError, Outage, trimmable
+from jaxagents.assembly.datasets import Dataset
+from jaxagents.assembly.setup import Setup
 from jaxagents.config.recipes import build_config
 from jaxagents.data.seen import SeenQuestions
-from jaxagents.runs.logged import best_steps
-from jaxagents.runs.scores import History, macro_mean, paired_gain
-from jaxagents.training import evaluation
-from jaxagents.training.corpora import Corpora
-from jaxagents.training.datasets import Dataset
-from jaxagents.training.evaluation import Evaluator
-from jaxagents.training.team_spec import TeamSpec
+from jaxagents.inference import evaluation
+from jaxagents.inference.evaluation import Evaluator
+from jaxagents.models.sharding import make_mesh
+from jaxagents.runs.logs.reader import best_steps
+from jaxagents.runs.logs.scores import History, macro_mean, paired_gain
 from jaxagents.types.tree import Task
 from tests.scripted import Scripted
 
@@ -30,7 +32,8 @@ async def direct(team, task):
 def scored(chat, tasks, replies, trained_on=(), history=None, **overrides):
     config = build_config({"team": direct, "role.max_prompt_tokens": 50}, overrides)
     replies, seen = iter(replies), SeenQuestions.of_tasks(trained_on)
-    evaluator = Evaluator(config, TeamSpec(config), {"": chat}, Corpora(config), seen)
+    models = SimpleNamespace(chats={"": chat}, main=SimpleNamespace(sampler_mesh=make_mesh(fsdp=1)))
+    evaluator = Evaluator(Setup(config), models, seen)
     engine = Scripted(chat.vocabulary, lambda prompt, rng: next(replies))
     return evaluator.evaluate(engine, evaluator.held_out(Dataset("set", tasks)), history)
 
@@ -115,7 +118,8 @@ def test_finishing_a_hard_task_is_no_loss(chat):
     before = scored(chat, questions(2), ["1", "crash"], reward=cost)
     after = scored(chat, questions(2), ["1", "100"], history=History([before.summary]), reward=cost)
     assert paired_gain(after.items, before.items)["gain"] == pytest.approx(5)
-    assert best_steps([before.summary | {"step": 0}, after.summary | {"step": 9}]) == {9}
+    logged = [before.summary | {"step": 0}, after.summary | {"step": 9}]
+    assert best_steps([line | {"picks_best": True} for line in logged]) == {9}
 
 
 def test_training_questions_are_left_out_and_counted_unless_there_are_no_others(chat):

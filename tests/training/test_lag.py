@@ -21,7 +21,7 @@ def config(lag, **overrides):
 
 
 def log_probs(trainer, params, calls):
-    learner = trainer.learners[""]
+    learner = trainer.learners["policy"]
     return learner.score(learner.scorer(params), calls)
 
 
@@ -29,7 +29,7 @@ def log_probs(trainer, params, calls):
 def test_each_step_samples_from_the_weights_that_its_number_says(lag):
     trainer, versions = ja.Trainer.from_recipe(config(lag)), []
     for step in range(1, 6):
-        versions.append(jax.tree.map(np.array, trainer.states["policy"].params))
+        versions.append(jax.tree.map(np.array, trainer.state.trained["policy"].params))
         result = trainer.take_step()
         calls, version = list(result.credits), max(step - 1 - lag, 0)
         assert {call.version for call in calls} == {version}
@@ -47,7 +47,7 @@ def test_the_loss_weighs_each_token_by_its_truncated_ratio():
     trainer = ja.Trainer.from_recipe(config(1, **{"loss.kl": 0, "optimizer.learning_rate": 0.03}))
     trainer.take_step()
     batch = trainer.annotate(trainer.roll_out())
-    now = log_probs(trainer, trainer.states["policy"].params, batch.calls)
+    now = log_probs(trainer, trainer.state.trained["policy"].params, batch.calls)
     ratios = np.exp([now[call][0] - call.log_probs[0] for call in batch.calls])
     assert ratios.max() > 2
     loss = trainer.update(batch, dict.fromkeys(batch.calls, 1.0))["loss"]
@@ -120,10 +120,10 @@ def test_devices_apart_train_the_weights_that_shared_ones_do(tmp_path, monkeypat
         for job in trainer.pipeline._jobs.values():  # Decoding does bring its tokens to the host.
             job.result()
         with monkeypatch.context() as patch:  # Every way from an array to NumPy goes through this.
-            patch.setattr(type(trainer.states["policy"].params["embed"]), "_value", None)
+            patch.setattr(type(trainer.state.trained["policy"].params["embed"]), "_value", None)
             trainer.publish()
     start, shared = (ravel_pytree(weights(tmp_path / "shared", step))[0] for step in (0, 3))
-    apart = ravel_pytree(jax.device_get(trainer.states["policy"].params))[0]
+    apart = ravel_pytree(jax.device_get(trainer.state.trained["policy"].params))[0]
     assert np.linalg.norm(apart - shared) < 0.02 * np.linalg.norm(shared - start)
 
 

@@ -8,9 +8,6 @@ import jaxagents as ja
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
 from jaxagents.models.lora import merged
-from jaxagents.runs.folder import RunFolder
-from jaxagents.training.loop import Run
-from jaxagents.training.setup import Setup
 from tests.checkpoints import reference_logits, reference_model
 from tests.quick import lines
 
@@ -48,9 +45,8 @@ def config(checkpoint, **overrides):
 @pytest.fixture(scope="module")
 def run(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora") / "run"
-    with Run(Setup(build_config(config(checkpoint))), RunFolder(folder)).opened() as run:
-        run.train()
-    return folder, run._trainer
+    ja.train(config(checkpoint), folder)
+    return folder, ja.Trainer.from_recipe(config(checkpoint))
 
 
 def test_the_worked_merge():
@@ -65,12 +61,12 @@ def test_adapters_start_at_the_reference_and_share_one_base(run):
     for role in ROLES[:2]:
         assert first[f"roles/{role}/kl"] < 1e-9 < 1e-3 < last[f"roles/{role}/kl"]
     assert last["log_prob_gap/max"] < 1e-3
-    weights = trainer.pipeline.latest_engine()._replicas[0].weights
+    weights = trainer.pipeline.latest_engine(trainer.state)._replicas[0].weights
     assert len(weights) == 3
     assert len({id(one.params["layers"][0]["q"]) for one in weights.values()}) == 1
-    assert trainer._references[""].args[0] is trainer._bases[""]
+    assert trainer._fixed._start_scorers[""].args[0] is trainer._fixed.bases[""]
     assert {
-        leaf.shape[1:].count(2) for leaf in jax.tree.leaves(trainer.states["policy"].params)
+        leaf.shape[1:].count(2) for leaf in jax.tree.leaves(trainer.state.trained["policy"].params)
     } == {1}
 
 

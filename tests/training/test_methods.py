@@ -9,7 +9,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.cli import main
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.logs.reader import LoggedRun
 from tests.quick import QUICK, flags, lines, weights
 from tests.training.test_training import doors_config
 

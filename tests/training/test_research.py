@@ -59,7 +59,7 @@ def test_an_earlier_rival_is_renewed_on_time_and_resumes_exactly(tmp_path):
     trainer, same = ja.Trainer.from_recipe("selfplay:demo", own), []
     for _ in range(4):
         metrics = trainer.take_step().metrics
-        pairs = (trainer.earlier["earlier"], trainer.states["policy"].params)
+        pairs = (trainer.state.snapshots["earlier"], trainer.state.trained["policy"].params)
         same.append(jax.tree.all(jax.tree.map(np.array_equal, *pairs)))
     assert same == [False, True, False, True]
     assert metrics["roles/player/outcome"] + metrics["roles/rival/outcome"] == 1

@@ -5,12 +5,13 @@ import shutil
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly.method import Method
+from jaxagents.assembly.models import Model, find_model
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
 from jaxagents.config.unused import check_unused
 from jaxagents.runs.folder import RunFolder
-from jaxagents.runs.logged import LoggedRun
-from jaxagents.training.model import Model, find_model
+from jaxagents.runs.logs.reader import LoggedRun
 from tests.config.test_recipes import RECIPES
 from tests.quick import lines
 from tests.scripted import Scripted
@@ -197,24 +198,28 @@ def test_runs_that_can_learn_are_not_stopped(tmp_path):
         assert trainer.take_step().metrics["step"] == 1
 
 
+def reads_of(config):
+    return Method(config).reads
+
+
 def test_overrides_may_complete_a_recipe_or_turn_its_teacher_off(capsys):
     for own, overrides in (
         ({"roles.editor.weights": "adapter"}, {"lora.rank": 2}),
         ({"credit.rule": "teacher", "teacher.source": "start"}, {"credit.rule": "outcome"}),
     ):
-        check_unused(build_config(own, overrides), own, has_teacher=False)
+        check_unused(build_config(own, overrides), own, reads_of)
     assert capsys.readouterr().err == ""
     shipped = {"warm_start.source": build_config("mhgpo:demo").warm_start.source}
     with pytest.raises(ja.UserError, match=r"warm_start\.steps is 0"):
-        check_unused(build_config("mhgpo:small", shipped), "mhgpo:small", has_teacher=False)
+        check_unused(build_config("mhgpo:small", shipped), "mhgpo:small", reads_of)
 
 
 def test_shipped_recipes_and_their_switches_raise_and_say_nothing(capsys):
     for recipe in (f"{name}:{size}" for name in RECIPES for size in ("paper", "small", "demo")):
         for switch in ({}, {"warm_start.steps": 0}, {"lora.rank": 0}):
-            check_unused(build_config(recipe, switch), recipe, has_teacher=True)
+            check_unused(build_config(recipe, switch), recipe, reads_of)
     own = config(**{"warm_start": {"source": "shown.py:some", "steps": 5}})
-    check_unused(build_config(own, {"warm_start.steps": 0}), own, has_teacher=False)
+    check_unused(build_config(own, {"warm_start.steps": 0}), own, reads_of)
     assert capsys.readouterr().err == ""
 
 

@@ -133,7 +133,9 @@ def test_adapters_and_rates_of_their_own(recipe, checkpoint):
     trainer.take_step()
     trainer.pipeline.cancel()
     # Adam's first step is as large as the rate, and B starts from zero.
-    sizes = {name: np.abs(s.params["layers"]["v_b"]).max() for name, s in trainer.states.items()}
+    sizes = {
+        name: np.abs(s.params["layers"]["v_b"]).max() for name, s in trainer.state.trained.items()
+    }
     assert sizes == pytest.approx({"policy": 1e-3, "adapter-second@second": 0.02}, rel=1e-3)
 
 

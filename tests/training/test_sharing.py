@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from jaxagents import ActionError, Fork, Reward, Task
+from jaxagents.assembly.method import Method
 from jaxagents.config.recipes import build_config
 from jaxagents.credit.assignment import RULES
 from jaxagents.credit.critics import central
-from jaxagents.credit.rules import Batch
-from jaxagents.training.method import Method
+from jaxagents.credit.rules import Batch, declaration_of
+from jaxagents.distributed.exchange import balanced
+from jaxagents.distributed.wire import from_outline, from_wire, to_outline, to_wire
 from jaxagents.training.metrics import rollout_metrics
-from jaxagents.training.sharing import balanced
-from jaxagents.training.wire import from_outline, from_wire, to_outline, to_wire
 from jaxagents.types.tree import Passage
 from tests.scripted import roll
 
@@ -46,7 +46,9 @@ def through(write, read, trees):
     return [read(json.loads(json.dumps(write(tree))), tree.task) for tree in trees]
 
 
-@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.reach == "numbers"])
+@pytest.mark.parametrize(
+    "rule", [name for name, rule in RULES.items() if declaration_of(rule).reach == "numbers"]
+)
 def test_outlines_give_the_same_table_and_metrics(trees, rule):
     def of(trees):
         method = Method(build_config({"credit.rule": rule, "roles.judge.weights": "frozen"}))
@@ -68,7 +70,9 @@ def test_an_outline_holds_no_ids_and_no_text(trees):
 
 def test_the_central_critic_reads_the_same_on_another_host(trees, chat):
     def inputs(trees):
-        return list(central.critic_inputs(Batch(trees), chat.vocabulary.encode).values())
+        return list(
+            declaration_of(central).critic_inputs(Batch(trees), chat.vocabulary.encode).values()
+        )
 
     assert inputs(through(to_wire, from_wire, trees)) == inputs(trees)
 

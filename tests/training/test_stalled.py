@@ -3,17 +3,18 @@
 import asyncio
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly.method import Method
 from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import Role
+from jaxagents.inference.serving import Service
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.gateway.protocol import read_request
 from jaxagents.rollout.gateway.server import Caller
-from jaxagents.training.method import Method
-from jaxagents.training.serving import Service
 from jaxagents.types.engine import Request
 from jaxagents.types.tree import Episode, Reward
 from tests.digits import DIGITS, digits_config, guess, numbers
@@ -90,7 +91,8 @@ def test_serve_cancels_the_work_of_callers_who_have_left(chat, checkpoint):
     role = Role(max_prompt_tokens=40, max_tokens=120, ignore_eos=True)
     config = RolloutConfig(team, None, {"": chat}, default_role=role)
     sampler = make_sampler(checkpoint)
-    service = Service(config, config, sampler, ["writer"])
+    loaded = {"config": build_config({}), "engine": sampler, "folder": None}
+    service = Service(SimpleNamespace(rollout_config=lambda **_: config, **loaded))
 
     def ask(question):
         body = {"model": "team", "messages": [{"role": "user", "content": question}]}

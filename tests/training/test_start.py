@@ -7,10 +7,10 @@ import pytest
 from filelock import FileLock
 
 import jaxagents as ja
+from jaxagents.assembly.corpora import index_bytes
+from jaxagents.assembly.models import find_model
 from jaxagents.config.recipes import build_config
 from jaxagents.retrieval import dense
-from jaxagents.training.corpora import index_bytes
-from jaxagents.training.model import find_model
 from tests.retrieval.bert_checkpoints import write_bert
 from tests.training.test_training import doors_config
 
@@ -58,7 +58,7 @@ def test_memory_is_checked_first_with_the_size_of_the_corpus_known(config, embed
     def refuse(*_):
         raise ja.UserError(f"{index_bytes(config(), 1):d} bytes")
 
-    monkeypatch.setattr("jaxagents.training.model.Models.check", refuse)
+    monkeypatch.setattr("jaxagents.assembly.models.Models.fit_to_memory", refuse)
     with pytest.raises(ja.UserError, match="bytes"):
         ja.train(config(), "run")
     assert not embedded

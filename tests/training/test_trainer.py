@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents.rollout.endpoint import Endpoint
 from tests.quick import QUICK, lines, weights
 from tests.scripted import Scripted
-from tests.servers import answering, completion
 
 
 async def pair(team, task):
@@ -42,7 +40,7 @@ def test_the_stages_by_hand_are_the_runs_steps(finished_run, tmp_path):
         trainer.publish()
         assert metrics.items() <= logged.items()
     jax.tree.map(
-        np.testing.assert_array_equal, trainer.states["policy"].params, weights(finished_run)
+        np.testing.assert_array_equal, trainer.state.trained["policy"].params, weights(finished_run)
     )
     assert trainer.evaluate()[0].items() <= lines(finished_run / "evals.jsonl")[-1].items()
     trainer.export(tmp_path / "by_hand")
@@ -58,8 +56,8 @@ def test_an_advantage_set_by_hand_moves_its_reply(checkpoint, sign):
     with pytest.raises(ja.UserError, match="not among"):
         trainer.update(batch, {replace(chosen): 1.0})
     trainer.update(batch, {chosen: sign})
-    learner = trainer.learners[""]
-    after = learner.score(learner.scorer(trainer.states["policy"].params), [chosen])[chosen]
+    learner = trainer.learners["policy"]
+    after = learner.score(learner.scorer(trainer.state.trained["policy"].params), [chosen])[chosen]
     assert sign * (after.sum() - sum(chosen.log_probs)) > 0.01
     assert trainer.roll_out()  # It publishes first.
 
@@ -73,15 +71,18 @@ def test_a_run_trains_on_what_its_engine_sampled(checkpoint, chat, tmp_path):
     assert metrics[1]["tokens"] == engine.counts.total()
 
 
-def test_an_endpoint_is_an_engine_for_roles_that_do_not_train(checkpoint):
+def test_an_engine_that_works_in_text_serves_roles_that_do_not_train(checkpoint):
+    class InText(Scripted):
+        def complete(self, request):
+            return ja.Completion(reply=ja.Reply("served"))
+
+    engine = InText(None)
     config = own_config(checkpoint) | {"role.weights": "frozen", "steps": 0}
-    with answering(completion("served")) as (url, sent):
-        trainer = ja.Trainer.from_recipe(config, engine=Endpoint(url, "m"))
-        trees = trainer.roll_out([ja.Task("q")])
-        assert [str(episode.result) for episode in trees[0].episodes] == ["served"] * 4
-        assert sent[-1].json["messages"] == [{"role": "user", "content": "served"}]
-        with pytest.raises(ja.UserError, match="must give ids"):
-            ja.Trainer.from_recipe(own_config(checkpoint), engine=Endpoint(url, "m")).roll_out()
+    trees = ja.Trainer.from_recipe(config, engine=engine).roll_out([ja.Task("q")])
+    assert [str(episode.result) for episode in trees[0].episodes] == ["served"] * 4
+    assert engine.batches[-1][-1].messages() == [{"role": "user", "content": "served"}]
+    with pytest.raises(ja.UserError, match="must give ids"):
+        ja.Trainer.from_recipe(own_config(checkpoint), engine=engine).roll_out()
     with pytest.raises(ja.UserError, match="An engine needs"):
         ja.Trainer.from_recipe(config, engine=object())
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.assembly.models import Models, model_folders
+from jaxagents.assembly.setup import Setup
 from jaxagents.config.recipes import build_config
 from jaxagents.demo.worlds.houses import MASTERS, PUPILS
 from jaxagents.training.examples import checked_rows
-from jaxagents.training.model import Models, find_models
-from jaxagents.training.setup import Setup
 from tests.quick import QUICK, flags, lines, start, weights
 
 
@@ -27,7 +27,7 @@ def write(path, rows):
 
 def rows_of(source):
     config = build_config("mhgpo:demo", QUICK)
-    rollouts = Setup(config).training_rollouts(Models(find_models(config), config))
+    rollouts = Setup(config).training_rollouts(Models(model_folders(config), config).chats)
     return [row() for row in checked_rows(str(source), rollouts)[0]], rollouts.vocabulary("")
 
 

@@ -1,1 +1,1 @@
-"""All that is only for CPUs."""
+"""Holds all the code that is only for CPUs."""

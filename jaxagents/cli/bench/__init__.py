@@ -1,11 +1,15 @@
-"""`bench`, which times the training step on a fixed workload."""
+"""Implements `bench`, which times the training step on a fixed workload.
+
+The `workloads` that suit a CPU train SmolLM2, and `real_weights` times them. Those for accelerators
+are only `shapes` with random weights, and `whole_steps` and `update_alone` time them.
+"""
 
 import argparse
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxagents.cli.bench.shapes import SHAPED, Shaped
+from jaxagents.cli.bench.shapes import SHAPED
 from jaxagents.config.overrides import parse_flags
 from jaxagents.types.errors import UserError
 
@@ -13,6 +17,7 @@ WORKLOADS = ("rag", "reason", "team", *SHAPED)
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the command to the parser."""
     summary = "Time the training step on a fixed workload."
     parser = commands.add_parser("bench", help=summary, description=summary)
     parser.add_argument(
@@ -26,26 +31,22 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    overrides = parse_flags(args.overrides)
-    if args.workload in SHAPED:
-        workload = SHAPED[args.workload].cut(args.width, args.layers)
-        print(json.dumps({"workload": args.workload, **_bench_shaped(workload, overrides)}))
-        return
-    if args.width is not None or args.layers is not None:
-        raise UserError(f"{args.workload} has real weights, so it takes no --width or --layers.")
-    from jaxagents.cli.bench.measure import bench_single_role, bench_team
-
-    is_team = args.workload == "team"
-    result = bench_team(overrides) if is_team else bench_single_role(args.workload, overrides)
-    print(json.dumps(result))
+    figures = _figures(args, parse_flags(args.overrides))
+    print(json.dumps({"workload": args.workload, **figures}))
 
 
-def _bench_shaped(workload: Shaped, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    from jaxagents.cli.bench.update_alone import time_update
-    from jaxagents.cli.bench.whole_steps import prepared, time_steps
+def _figures(args: argparse.Namespace, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    from jaxagents.cli.bench import real_weights, update_alone, whole_steps
 
+    if args.workload not in SHAPED:
+        if args.width is not None or args.layers is not None:
+            raise UserError(f"{args.workload} has real weights, and takes no --width or --layers.")
+        if args.workload == "team":
+            return real_weights.time_team(overrides)
+        return real_weights.time_single_role(args.workload, overrides)
+    workload = SHAPED[args.workload].cut(args.width, args.layers)
     if made_up := [key for key in overrides if key == "model.name" or key.startswith("data.")]:
         raise UserError(f"This workload makes up its model and data, so it takes no {made_up[0]}.")
     if workload.kind == "update":
-        return time_update(workload, overrides)
-    return time_steps(workload, *prepared(workload, overrides))
+        return update_alone.time_update(workload, overrides)
+    return whole_steps.time_steps(workload, *whole_steps.prepared(workload, overrides))

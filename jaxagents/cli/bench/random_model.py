@@ -1,4 +1,4 @@
-"""A model of a given shape with random weights and made-up words, which needs no download."""
+"""Makes a model of a given shape with random weights and made-up words, with no download."""
 
 import json
 import random
@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from jaxagents.assembly.models import Model, Models
+from jaxagents.cli.bench.shapes import Shaped
+from jaxagents.config.recipes import Recipe, build_config
 from jaxagents.demo.tiny import write_word_tokenizer
 from jaxagents.models.decoder import Params
-from jaxagents.training.model import Model, Models
 
 _NUMERALS = 100
 """A reranker names passages by number, so each must be a word."""
@@ -24,6 +26,12 @@ _OTHER_TOKENS = _NUMERALS + 64
 def random_text(rng: random.Random, shape: Mapping[str, Any], words: int) -> str:
     """Returns text of so many words, each of which is one token for a model of that `shape`."""
     return " ".join(f"w{rng.randrange(shape['vocab_size'] - _OTHER_TOKENS)}" for _ in range(words))
+
+
+def shaped_config(workload: Shaped, recipe: Recipe, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns a recipe's config on the accelerator's path, with a workload's tasks and rank."""
+    sizes = {"rollout.tasks": workload.tasks * jax.device_count(), "lora.rank": workload.lora_rank}
+    return build_config(build_config(recipe, {"backend": "accelerator", **sizes}), overrides)
 
 
 def open_models(shape: Mapping[str, Any], config: ConfigDict, needs: Collection) -> Models:

@@ -1,4 +1,4 @@
-"""The accelerator's workloads, whose models are only shapes. This imports no JAX."""
+"""Lists the accelerator's workloads, whose models are only shapes. It imports no JAX."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ LLAMA_8B = _config("llama", 32, 4096, 14_336, 32, 8, 128, 128_256, tied=False)
 
 @dataclass(frozen=True)
 class Shaped:
-    """A workload on random weights, which needs no network."""
+    """Describes a workload on random weights, which needs no network."""
 
     kind: Literal["search", "decode", "update"]
     model: Mapping[str, Any]

@@ -1,7 +1,6 @@
 """Times the update with no sampling, on sequences of 16,384 tokens, as prime-rl does."""
 
 import math
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,15 @@ import jax
 import numpy as np
 
 from jaxagents.cli.bench.figures import described, update_figures
-from jaxagents.cli.bench.random_model import open_models, random_weights
+from jaxagents.cli.bench.random_model import open_models, random_weights, shaped_config
 from jaxagents.cli.bench.shapes import Shaped
-from jaxagents.config.recipes import build_config
+from jaxagents.cli.bench.timing import require_steps, timed
 from jaxagents.credit.table import Target
-from jaxagents.runs.usage import peak_gb
-from jaxagents.support.garbage import rare_collections
-from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Reply
 
 SEQUENCE_TOKENS = 16_384
-_SETTING = {
-    "backend": "accelerator",
+_RECIPE = {
     "role": {"max_prompt_tokens": 1, "max_tokens": SEQUENCE_TOKENS - 1},
     "loss.kl": 0.0,
     "optimizer.learning_rate": 1e-6,
@@ -31,16 +26,15 @@ _SETTING = {
 
 def time_update(workload: Shaped, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the figures of the last update. A task is one sequence, and all of it is trained."""
-    sizes = {"rollout.tasks": workload.tasks * jax.device_count(), "lora.rank": workload.lora_rank}
-    config = build_config(_SETTING | sizes, overrides)
-    if config.steps < 2:
-        raise UserError("A benchmark needs at least 2 steps, as the first one compiles.")
+    config = shaped_config(workload, _RECIPE, overrides)
+    require_steps(config.steps, 2)
     if config.loss.kl:
         raise UserError("The update alone has no reference pass, so loss.kl must be 0.")
     models = open_models(workload.model, config, needs=())
-    models.check()
+    models.fit_to_memory()
     model = models.main
-    learner, start = model.learner(), random_weights(model)
+    learner = model.learner()
+    start = random_weights(model)
     base = start if model.lora else None
     seed = np.zeros(2, np.uint32)
     state = learner.init(learner.programs.start(start, seed) if model.lora else start)
@@ -48,18 +42,16 @@ def time_update(workload: Shaped, overrides: Mapping[str, Any]) -> dict[str, Any
     targets = random_targets(config.rollout.tasks, length, model.chat.vocabulary.size)
     all_seconds = []
     for number in range(1, config.steps + 1):
-        with rare_collections():
-            began = time.perf_counter()
-            state, stats = learner.update(state, targets, config.optimizer.learning_rate, base=base)
+        with timed(f"Update {number}") as timing:
+            minibatches = learner.minibatches(targets, state.params)
+            state, stats = learner.update(state, minibatches, config.optimizer.learning_rate, base)
             jax.block_until_ready(state)
-            all_seconds.append(time.perf_counter() - began)
-        say(f"Update {number}: {all_seconds[-1]:.1f} s")
+        all_seconds.append(timing.seconds)
     return {
         **described(model),
         "tasks": len(targets),
         "update_s": all_seconds[-1],
         **update_figures(model, targets, all_seconds[-1]),
-        "peak_gb": peak_gb(),
         "all_steps_s": all_seconds,
         "grad_norm": stats.grad_norm,
     }

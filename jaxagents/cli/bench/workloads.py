@@ -1,4 +1,4 @@
-"""The workloads that suit a CPU. All train every weight of SmolLM2 in float32, with a KL term."""
+"""Lists the workloads that suit a CPU. All train every weight of SmolLM2, with a KL term."""
 
 import random
 from dataclasses import dataclass
@@ -19,11 +19,12 @@ _WORDS = (
 
 
 async def continuation(team: Team, task: Task) -> Reply:
+    """Asks one role for one reply to the task's question."""
     return await team.ask("policy", task.question)
 
 
 def length_reward(episode: Episode, task: Task) -> float:
-    """It varies within a group, so that no group is flat."""
+    """Returns the result's length, which varies within a group, so that no group is flat."""
     return float(len(str(episode.result)))
 
 
@@ -43,7 +44,7 @@ _COMMON = {
 
 @dataclass(frozen=True)
 class SingleRole:
-    """GRPO on raw prompts, with replies of a fixed length. Other trainers can run it too."""
+    """Describes GRPO on raw prompts, with replies of a fixed length, as other trainers can run."""
 
     prompt_tokens: int
     new_tokens: int
@@ -51,10 +52,12 @@ class SingleRole:
     group: int = 8
 
     def prompts(self, count: int) -> list[str]:
+        """Returns so many seeded prompts, each of `prompt_tokens` tokens."""
         rng = random.Random(0)
         return [" ".join(rng.choices(_WORDS, k=self.prompt_tokens)) for _ in range(count)]
 
     def config(self) -> dict[str, Any]:
+        """Returns the workload's recipe."""
         return {
             **_COMMON,
             "team": continuation,

@@ -1,4 +1,4 @@
-"""`check`, which tests this machine with no network or model.
+"""Implements `check`, which tests this machine with no network or model.
 
 Each stage runs in a process of its own. It then has the whole device, and a kernel that crashes
 fails one stage and not the command. This process therefore never imports JAX.
@@ -17,11 +17,12 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
-from jaxagents.cli.check.summary import Result, bug_report, one_line
+from jaxagents.cli.check.summary import Result, bug_report, one_line, outcome
 from jaxagents.types.errors import UserError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
+    """Adds the command to the parser."""
     summary = "Test this machine's kernels, training steps and resume, with no network."
     parser = commands.add_parser("check", help=summary, description=summary)
     parser.add_argument("--distributed", action="store_true", help="this is one of several hosts")
@@ -53,6 +54,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _results(workdir: str, distributed: bool) -> Iterator[Result]:
+    """Runs the stages in turn, and yields each result as it comes."""
     folder = None
     for result in _stage("machine", "check_machine", distributed, workdir):
         folder = result.pop("run_folder", folder)
@@ -60,7 +62,7 @@ def _results(workdir: str, distributed: bool) -> Iterator[Result]:
     yield from _stage("kernels", "check_kernels", distributed)
     yield from _stage("steps", "check_steps", distributed)
     if not folder:
-        yield {"check": "resume", "passed": False, "error": "There is no folder to train in."}
+        yield outcome("resume", "There is no folder to train in.")
         return
     # The first process is killed on purpose, so only what it sent before that counts.
     before, *_ = _stage("resume", "train_until_killed", distributed, folder)
@@ -74,9 +76,8 @@ def _stage(module: str, function: str, distributed: bool, *arguments: Any) -> It
     """Yields what a function of this package reports from a new process, and its death too."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(
-        target=_run_stage, args=(sender, module, function, distributed, arguments)
-    )
+    stage = (sender, module, function, distributed, arguments)
+    process = context.Process(target=_run_stage, args=stage)
     process.start()
     sender.close()
     try:
@@ -88,7 +89,7 @@ def _stage(module: str, function: str, distributed: bool, *arguments: Any) -> It
     finally:
         process.kill()
     if process.exitcode:
-        yield {"check": module, "passed": False, "error": f"It ended with {process.exitcode}."}
+        yield outcome(module, f"It ended with {process.exitcode}.")
 
 
 def _run_stage(
@@ -105,6 +106,6 @@ def _run_stage(
     except Exception as error:
         if not isinstance(error, UserError):
             traceback.print_exc()
-        sender.send({"check": module, "passed": False, "error": f"{type(error).__name__}: {error}"})
+        sender.send(outcome(module, f"{type(error).__name__}: {error}"))
         if distributed:
             hosts.announce_failure(str(error))

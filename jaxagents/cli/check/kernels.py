@@ -7,13 +7,15 @@ import jax
 import numpy as np
 import optax
 
+from jaxagents.assembly.models import Model
 from jaxagents.backends.backend import Backend, Workload, paged_fault
 from jaxagents.backends.choice import keep_compiled_programs, local_backend
 from jaxagents.cli.bench.random_model import open_models, random_weights
 from jaxagents.cli.bench.shapes import QWEN3_0_6B, Shaped
 from jaxagents.cli.bench.update_alone import random_targets
-from jaxagents.cli.check.summary import Report, Result
+from jaxagents.cli.check.summary import TOLERANCE, Report, Result, outcome
 from jaxagents.config.recipes import build_config
+from jaxagents.distributed.exchange import dealt_out
 from jaxagents.models.decoder import Params
 from jaxagents.models.families import read_architecture
 from jaxagents.models.kernels.trial import grouped_fault, update_fault
@@ -21,13 +23,9 @@ from jaxagents.models.sharding import one_device_mesh, replica_shape
 from jaxagents.sampling.paged_attention import PagedAttention
 from jaxagents.sampling.portable_attention import PortableAttention
 from jaxagents.sampling.trial import sampler_fault
-from jaxagents.training.model import Model
-from jaxagents.training.sharing import dealt_out
 
 # Two layers, of which the second has a sliding window.
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1}
-_GRADIENT_TOLERANCE = {4: 1e-3, 2: 0.1}
-"""By the bytes of the compute type."""
 
 
 def check_kernels(report: Report) -> None:
@@ -38,26 +36,23 @@ def check_kernels(report: Report) -> None:
     shape = Shaped("update", QWEN3_0_6B | _WINDOWED | {"vocab_size": 1024}, 0).cut(width, 2).model
     arch = read_architecture(shape)
     work = Workload(arch, np.dtype(backend.usual_dtype(arch)), one_device_mesh(), length)
-    for result in _trials(backend, work):
-        report(result)
+    for check, kernel, fault in _trials(backend, work):
+        report(outcome(check, f"It {fault}" if fault else "", kernel=kernel))
     report(_gradient(shape, length))
 
 
-def _trials(backend: Backend, work: Workload) -> Iterator[Result]:
-    def result(name: str, kernel: str, fault: str) -> Result:
-        error = {"error": f"It {fault}"} if fault else {}
-        return {"check": name, "passed": not fault, "kernel": kernel, **error}
-
+def _trials(backend: Backend, work: Workload) -> Iterator[tuple[str, str, str]]:
+    """Yields the name of each check, the name of its kernel, and its fault or ""."""
     layout = (replica_shape(work.mesh), None, work.max_length)
     case = (work.heads, work.windows, work.dtype)
     if kernels := backend.attention_kernels(work):
         attention = PagedAttention(*layout, kernels.page, kernels=kernels)
-        yield result("sampler_kernel", kernels.name, paged_fault(attention, *case))
+        yield "sampler_kernel", kernels.name, paged_fault(attention, *case)
         fault = update_fault(kernels, work.heads, work.max_length, work.windows, work.dtype)
-        yield result("update_kernel", kernels.name, fault)
-    yield result("portable_sampler", "plain", sampler_fault(PortableAttention(*layout), *case))
+        yield "update_kernel", kernels.name, fault
+    yield "portable_sampler", "plain", sampler_fault(PortableAttention(*layout), *case)
     if backend.platform != "cpu" and (product := backend.experts_kernel()):
-        yield result("experts_kernel", backend.platform, grouped_fault(product, 768, 2048))
+        yield "experts_kernel", backend.platform, grouped_fault(product, 768, 2048)
 
 
 def _gradient(shape: Mapping[str, Any], length: int) -> Result:
@@ -70,18 +65,16 @@ def _gradient(shape: Mapping[str, Any], length: int) -> Result:
         "loss.importance_cap": 0.0,  # By default it differs between the two compute types.
     }
     portable = {"model": {"dtype": "float32", "fused_attention": False}}
-    usual, exact = (
-        open_models(shape, build_config(common, changes), needs=()).main
-        for changes in ({}, portable)
-    )
+    usual = open_models(shape, build_config(common), needs=()).main
+    exact = open_models(shape, build_config(common, portable), needs=()).main
     params = random_weights(exact)
     targets = random_targets(4, length, exact.chat.vocabulary.size, role["max_prompt_tokens"])
 
     def gradient(model: Model) -> Params:
         learner = model.learner()
-        return learner.gradient(params, learner.prepare(dealt_out(targets, learner.share)))[0]
+        return learner.gradient(params, learner.prepare(dealt_out(targets, learner.all_gather)))[0]
 
     relative = jax.jit(lambda a, b: optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(b))
     error = float(relative(gradient(usual), gradient(exact)))
-    passed = error < _GRADIENT_TOLERANCE[usual.dtype.itemsize]
-    return {"check": "gradient", "passed": passed, "dtype": str(usual.dtype), "off_by": error}
+    passed = error < TOLERANCE[usual.dtype.itemsize]
+    return outcome("gradient", passed=passed, dtype=str(usual.dtype), off_by=error)

@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxagents.backends.choice import has_idle_gpu, local_backend
-from jaxagents.cli.check.summary import Report, Result
+from jaxagents.cli.check.summary import Report, Result, outcome
 from jaxagents.distributed import hosts
-from jaxagents.models.sharding import ROWS, by_row, make_mesh, replicated
+from jaxagents.models.sharding import ROWS, by_row, make_mesh, per_device, replicated
 
 _PACKAGES = (
     *("jaxagents-rl", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu"),
@@ -27,37 +27,35 @@ def check_machine(report: Report, workdir: str) -> None:
         report(_collectives())
     if hosts.see_one_folder(workdir):
         name = hosts.all_gather(f"check-{uuid.uuid4().hex[:8]}")[0]
-        report({"check": "folder", "passed": True, "run_folder": f"{workdir}/{name}"})
+        report(outcome("folder", run_folder=f"{workdir}/{name}"))
     else:
         error = "A file that the first host writes in --workdir is not found there by every host."
-        report({"check": "folder", "passed": False, "error": error})
+        report(outcome("folder", error))
 
 
 def _devices() -> Result:
     device = jax.local_devices()[0]
-    versions = {
-        name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)
-    }
-    result = {
-        "check": "devices",
-        "passed": True,
-        "devices": f"{jax.device_count()} x {device.device_kind}",
-        "hosts": jax.process_count(),
-        "memory_gb": local_backend().memory / 2**30 or None,
-        "runtime": device.client.platform_version,
-        "versions": {"python": platform.python_version(), **versions},
-    }
+    versions = {name: d.version for name in _PACKAGES for d in metadata.distributions(name=name)}
+    error = ""
     if device.platform == "cpu" and has_idle_gpu():
         error = "There is an NVIDIA GPU, but JAX runs on the CPU. Install `cuda12` or `cuda13`."
-        return result | {"passed": False, "error": error}
-    if hosts.all_gather(versions).count(versions) < jax.process_count():
-        return result | {"passed": False, "error": "The hosts have different versions."}
-    return result
+    elif hosts.all_gather(versions).count(versions) < jax.process_count():
+        error = "The hosts have different versions."
+    return outcome(
+        "devices",
+        error,
+        devices=f"{jax.device_count()} x {device.device_kind}",
+        hosts=jax.process_count(),
+        memory_gb=local_backend().memory / 2**30 or None,
+        runtime=device.client.platform_version,
+        versions={"python": platform.python_version(), **versions},
+    )
 
 
 def _collectives() -> Result:
     """Gathers, sums and scatters whole numbers over all devices, as an update does with weights."""
-    mesh, count = make_mesh(), jax.device_count()
+    mesh = make_mesh()
+    count = mesh.size
     numbers = np.arange(count * count * 128, dtype=np.int32).reshape(count * count, 128)
 
     def exchange(share: jax.Array) -> jax.Array:
@@ -65,15 +63,9 @@ def _collectives() -> Result:
         summed = jax.lax.all_gather(scattered, ROWS, tiled=True)
         return jnp.stack([summed, jax.lax.psum(share, ROWS)])
 
-    on_each = jax.shard_map(
-        exchange,
-        mesh=mesh,
-        in_specs=PartitionSpec(ROWS),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )
+    on_each = per_device(exchange, mesh, PartitionSpec(ROWS), PartitionSpec())
     shares = jax.make_array_from_callback(numbers.shape, by_row(mesh), numbers.__getitem__)
     copies = jax.jit(on_each, out_shardings=replicated(mesh))(shares).addressable_shards
     expected = numbers.reshape(count, count, -1).sum(0)
     passed = all((np.asarray(copy.data) == expected).all() for copy in copies)
-    return {"check": "collectives", "passed": passed}
+    return outcome("collectives", passed=passed)

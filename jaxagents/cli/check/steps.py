@@ -8,20 +8,18 @@ from typing import Any
 
 import jax
 
+from jaxagents.assembly.models import Model
 from jaxagents.backends.backend import USABLE, Backend
 from jaxagents.backends.choice import local_backend
 from jaxagents.cli.bench.figures import matmul_rates
 from jaxagents.cli.bench.shapes import SHAPED, Shaped
 from jaxagents.cli.bench.whole_steps import prepared, time_steps
-from jaxagents.cli.check.summary import Report
+from jaxagents.cli.check.summary import TOLERANCE, Report, outcome
 from jaxagents.distributed import hosts
 from jaxagents.support.progress import say
-from jaxagents.training.model import Model
 
 _H100_RATE = 600e12
 """About what an H100 reaches in a large product. A slower device gets fewer tasks."""
-_GAP_TOLERANCE = {4: 1e-3, 2: 0.1}
-"""How far the sampler's log-probs may be from the trainer's, by the compute type's bytes."""
 
 
 def check_steps(report: Report) -> None:
@@ -33,11 +31,10 @@ def check_steps(report: Report) -> None:
             say(f"Taking 3 steps of {name}. The first one compiles.")
             figures = time_steps(workload, setup, models)
             should_fuse = backend.platform != "cpu" and backend.has_bfloat16
-            fault = fault_in(figures, should_fuse, _GAP_TOLERANCE[models.main.dtype.itemsize])
-            error = {"error": fault} if fault else {}
-            report({"check": "steps", "passed": not fault, "workload": name, **figures, **error})
+            fault = fault_in(figures, should_fuse, TOLERANCE[models.main.dtype.itemsize])
+            report(outcome("steps", fault, workload=name, **figures))
             return
-    report({"check": "steps", "passed": False, "error": "No workload fits the device's memory."})
+    report(outcome("steps", "No workload fits the device's memory."))
 
 
 def _candidates(backend: Backend) -> Iterator[tuple[str, Shaped, dict[str, Any]]]:
@@ -62,6 +59,7 @@ def _candidates(backend: Backend) -> Iterator[tuple[str, Shaped, dict[str, Any]]
 
 
 def _fits(model: Model) -> bool:
+    """Says whether a workload's model fits the device, with a pool that is not cramped."""
     limit = model.backend.memory
     # The pool is sized to fill the usable share, and its rounding may just pass that.
     return not limit or (model.memory().peak <= (USABLE + 0.02) * limit and not model.cramped())

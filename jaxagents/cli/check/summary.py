@@ -1,4 +1,4 @@
-"""Words the results of `check` for a reader."""
+"""Makes the results of `check`, and words them for a reader."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,21 +9,26 @@ Result = dict[str, Any]
 Report = Callable[[Result], None]
 """What a stage calls with each result, as soon as it has it."""
 
-_SHOWN = {
-    "steps": (
-        *("workload", "tasks", "dtype", "fused_attention", "step_s", "tokens_per_s"),
-        *("bandwidth_share", "mfu", "host_share", "peak_gb", "error"),
-    )
-}
+TOLERANCE = {4: 1e-3, 2: 0.1}
+"""How far two ways to compute a gradient or a log-prob may differ, by the compute type's bytes."""
+
+_SHOWN_OF_STEPS = (
+    *("workload", "tasks", "dtype", "fused_attention", "step_s", "tokens_per_s"),
+    *("bandwidth_share", "mfu", "host_share", "peak_gb", "error"),
+)
 _LONGEST_VALUE = 300
+
+
+def outcome(check: str, error: str = "", **figures: Any) -> Result:
+    """Returns the result of a check, which has passed unless there is an `error`."""
+    return {"check": check, "passed": not error, **figures, **({"error": error} if error else {})}
 
 
 def one_line(result: Result) -> str:
     """Returns a result's verdict, name and main figures."""
-    keys = _SHOWN.get(result["check"], [key for key in result if key not in ("check", "passed")])
-    figures = (
-        f"{k}={_short(result[k])}" for k in keys if k != "at_s" and result.get(k) is not None
-    )
+    keys = _SHOWN_OF_STEPS if result["check"] == "steps" else result
+    shown = [key for key in keys if key not in ("check", "passed", "at_s")]
+    figures = [f"{key}={_short(result[key])}" for key in shown if result.get(key) is not None]
     return f"{'ok' if result['passed'] else 'FAILED':6} {result['check']}: {' '.join(figures)}"
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
-from jaxagents.runs.comparison import Arms, pool_seeds
-from jaxagents.runs.logged import LoggedRun
+from jaxagents.runs.comparison.arms import Arms, pool_seeds
+from jaxagents.runs.logs.reader import LoggedRun
 from jaxagents.support.progress import say
 from jaxagents.types.errors import UserError
 

@@ -1,44 +1,85 @@
-"""The kernels that the accelerator's path calls, each on one device's share."""
+"""Declares the kernels that an accelerator runs, each on one device's shard of its arrays.
+
+`cudnn`, `pallas` and `plain` implement the attention kernels, and `hopper`, `pallas` and `plain`
+the experts' grouped product. `trial` tests a kernel before a run relies on it.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 
 Partial = tuple[jax.Array, jax.Array]
-"""Attention over some of the keys, and the log of their total weight, whose last dimension is 1."""
+"""Attention over some of the keys: its output, and its scores' log-sum-exp as [..., 1]."""
 
 GroupedProduct = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Rows [rows, in] sorted by group, weights [groups, out, in] and group sizes, to [rows, out].
+"""Multiplies each group of rows by its own matrix.
 
-Rows past the last group are undefined.
+It takes rows [rows, in] sorted by group, weights [groups, out, in] and the groups' sizes [groups],
+and returns [rows, out]. Rows past the last group are undefined.
 """
 
 
 class Kernels(NamedTuple):
-    """The three attention kernels of one kind of device."""
+    """Holds the three attention kernels of one kind of device.
+
+    Layouts call them through the `attend_` methods, which state each contract and check the shapes.
+    The checks run while JAX traces, and add nothing to a compiled program.
+    """
 
     name: str
-
-    masked: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-    """For the update, and so differentiable.
-
-    It takes queries [batch, rows, heads, size], keys and values [batch, keys, kv_heads, size], a
-    mask [batch, rows, keys], and for each of the batch a length past which the mask is empty.
-    A row that sees no key, or one past the length, is undefined. So is the gradient of the keys and
-    values past the length.
-    """
-
-    causal: Callable[[jax.Array, jax.Array, jax.Array], Partial]
-    """It takes queries [batch, rows, heads, size], and the same rows' keys and values."""
-
-    paged: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], Partial]
-    """Reads the pool in place.
-
-    It takes queries [batch, kv_heads, rows, size], keys and values [pages, kv_heads, page, size], a
-    table of pages [batch, width], and lengths [batch]. Every row sees that many of the tokens in
-    its table's pages. It is undefined for a length of 0, or of more than the table holds.
-    """
-
+    masked: Callable[..., jax.Array]
+    causal: Callable[..., Partial]
+    paged: Callable[..., Partial]
     page: int = 64
-    """The tokens of a page that suit `paged`."""
+    """The page size, in tokens, that suits `paged`."""
+
+    def attend_masked(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
+    ) -> jax.Array:
+        """Attends under any mask, and returns the shape of `q`. The update differentiates it.
+
+        A row that sees no key, or one past the length, is undefined. So is the gradient of the
+        keys and values past the length.
+
+        Args:
+            q: [batch, rows, heads, size].
+            k: [batch, keys, kv_heads, size].
+            v: The same shape as `k`.
+            mask: [batch, rows, keys], true where a row sees a key.
+            lengths: [batch], the number of keys past which the mask is empty.
+        """
+        batch, rows, heads, size = q.shape
+        chex.assert_shape([k, v], (batch, mask.shape[-1], k.shape[2], size))
+        chex.assert_is_divisible(heads, k.shape[2])
+        chex.assert_shape([mask, lengths], [(batch, rows, None), (batch,)])
+        return self.masked(q, k, v, mask, lengths)
+
+    def attend_causal(self, q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
+        """Attends from each row to itself and the rows before it, as in a tile of a prefill.
+
+        `q` and the output are [batch, rows, heads, size]. `k` and `v` have `kv_heads` for `heads`.
+        """
+        batch, rows, heads, size = q.shape
+        chex.assert_shape([k, v], (batch, rows, k.shape[2], size))
+        chex.assert_is_divisible(heads, k.shape[2])
+        return self.causal(q, k, v)
+
+    def attend_paged(
+        self, q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, lengths: jax.Array
+    ) -> Partial:
+        """Attends to pages of the KV pool, which it reads in place. The output is shaped as `q`.
+
+        Args:
+            q: [batch, kv_heads, rows, size], as `fold_heads` gives it.
+            keys: [pages, kv_heads, page, size], the whole pool.
+            values: The same shape as `keys`.
+            table: [batch, width], the pages that each of the batch reads.
+            lengths: [batch], how many tokens of those pages all its rows see. The result is
+                undefined for a length of 0, or of more than the table holds.
+        """
+        batch, kv_heads, _, size = q.shape
+        chex.assert_shape([keys, values], (len(keys), kv_heads, keys.shape[2], size))
+        chex.assert_shape([table, lengths], [(batch, None), (batch,)])
+        return self.paged(q, keys, values, table, lengths)

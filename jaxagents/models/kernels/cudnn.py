@@ -1,4 +1,4 @@
-"""The attention kernels of a GPU from Ampere on, which are cuDNN's."""
+"""Calls cuDNN's attention kernels, which a GPU has from Ampere on."""
 
 import inspect
 from typing import Any
@@ -21,13 +21,13 @@ if "score_mod" in inspect.signature(cudnn._dot_product_attention).parameters:
 def masked(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
 ) -> jax.Array:
-    """Computes `Kernels.masked`, with the mask as a bias that gets no gradient."""
+    """Computes `Kernels.attend_masked`, with the mask as a bias that gets no gradient."""
     bias = cudnn.combine_bias_and_mask(None, mask[:, None], q.dtype)
     return _attend(q, k, v, lengths, cudnn.AttentionLayout.BTNH, bias=bias)
 
 
 def causal(q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
-    """Computes `Kernels.causal`."""
+    """Computes `Kernels.attend_causal`."""
     out, log_total = cudnn.dot_product_attention(
         q, k, v, scale=q.shape[-1] ** -0.5, mask_type=cudnn.MaskType.CAUSAL, return_residual=True
     )
@@ -37,7 +37,7 @@ def causal(q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
 def paged(
     q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, lengths: jax.Array
 ) -> Partial:
-    """Computes `Kernels.paged`.
+    """Computes `Kernels.attend_paged`.
 
     `cudnn.paged_attention` checks that the pool has exactly as many pages as the table has
     entries. cuDNN asks for no such thing, and shared pages cannot meet it.

@@ -1,6 +1,6 @@
-"""The experts' grouped product on an H100 or H200, by the Mosaic kernel that comes with JAX.
+"""Computes the experts' grouped product on an H100 or H200, with the Mosaic kernel in JAX.
 
-XLA's own `ragged_dot` runs every expert on a GPU.
+XLA's own `ragged_dot` would run every expert on every row on a GPU.
 """
 
 from functools import partial
@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 from jaxagents.models.kernels import plain
 
 _TILE = 64
-"""It must divide both of a weight's dimensions."""
+"""The kernel's smallest tile, which must divide both of a weight's dimensions."""
 
 
 @partial(jax.jit, static_argnums=3)  # Its lowering takes seconds, so layers must share it.
@@ -32,14 +32,15 @@ def _kernel(x: jax.Array, weights: jax.Array, sizes: jax.Array, transposed: bool
 
 @jax.custom_vjp
 def grouped(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Computes a `GroupedProduct` in bfloat16."""
     return _kernel(x, weights, sizes, True)
 
 
-def _backward(saved: tuple, change: jax.Array) -> tuple:
+def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     x, weights, sizes = saved
-    # JAX's kernel for this one cannot be compiled without the GPU. Adapters do not need it.
-    (d_weights,) = jax.vjp(lambda own: plain.grouped(x, own, sizes), weights)[1](change)
-    return _kernel(change, weights, sizes, False), d_weights, None
+    # JAX's kernel for the weights' gradient cannot be compiled without the GPU. LoRA needs none.
+    (d_weights,) = jax.vjp(lambda weights: plain.grouped(x, weights, sizes), weights)[1](d_out)
+    return _kernel(d_out, weights, sizes, False), d_weights, None
 
 
 grouped.defvjp(lambda *inputs: (grouped(*inputs), inputs), _backward)

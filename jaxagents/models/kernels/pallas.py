@@ -1,4 +1,4 @@
-"""The kernels on a TPU: splash attention, a Pallas kernel for pages, and a ragged product."""
+"""Defines a TPU's kernels: splash attention, a Pallas kernel for pages, and a ragged product."""
 
 import math
 from functools import partial
@@ -25,12 +25,12 @@ def masked(
     lengths: jax.Array,
     interpret: bool = False,
 ) -> jax.Array:
-    """Splash skips the blocks that the mask leaves empty, so it has no use for `lengths`."""
+    """Computes `Kernels.attend_masked`. Splash skips empty blocks, so it needs no `lengths`."""
     block = math.gcd(*mask.shape[1:], 512)
     sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks: dict[str, Any] = {f"block_{name}": block for name in sizes}
 
-    def one(arrays: tuple[jax.Array, ...]) -> jax.Array:
+    def attend_window(arrays: tuple[jax.Array, ...]) -> jax.Array:
         mask, *heads_last = arrays
         kernel = splash.make_splash_mha_single_device(
             mask[None],
@@ -43,7 +43,7 @@ def masked(
         out: Any = kernel(*(jnp.swapaxes(x, 0, 1) for x in heads_last))
         return jnp.swapaxes(out, 0, 1)
 
-    return jax.lax.map(one, (mask, q * q.shape[-1] ** -0.5, k, v))
+    return jax.lax.map(attend_window, (mask, q * q.shape[-1] ** -0.5, k, v))
 
 
 def paged(
@@ -54,6 +54,7 @@ def paged(
     lengths: jax.Array,
     interpret: bool = False,
 ) -> Partial:
+    """Computes `Kernels.attend_paged`, with one step of the grid for each of the batch."""
     rows = q.shape[2]
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -rows % _SUBLANES), (0, 0)))
     results = [
@@ -61,7 +62,7 @@ def paged(
         jax.ShapeDtypeStruct((*q.shape[:-1], 1), jnp.float32),
     ]
 
-    def one_of_batch(array: Any) -> pl.BlockSpec:
+    def batch_item(array: Any) -> pl.BlockSpec:
         return pl.BlockSpec((None, *array.shape[1:]), lambda index, *_: (index, 0, 0, 0))
 
     in_place = pl.BlockSpec(memory_space=pl.ANY)
@@ -69,8 +70,8 @@ def paged(
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=2,
         grid=(len(q),),
-        in_specs=[one_of_batch(q), in_place, in_place],
-        out_specs=[one_of_batch(result) for result in results],
+        in_specs=[batch_item(q), in_place, in_place],
+        out_specs=[batch_item(result) for result in results],
         scratch_shapes=[two_pages, two_pages, pltpu.SemaphoreType.DMA((2, 2))],
     )
     kernel = partial(_read_pages, table.shape[1])
@@ -80,17 +81,20 @@ def paged(
 
 
 def _read_pages(width: int, table: Any, lengths: Any, q: Any, *refs: Any) -> None:
-    """One of the batch. Each page is fetched while the one before it is scored."""
-    keys, values, out, log_total, near_keys, near_values, signals = refs
-    index, queries, page = pl.program_id(0), q[...], keys.shape[2]
+    """Attends for one of the batch. Each page is fetched while the one before it is scored."""
+    keys, values, out, log_total, key_buffer, value_buffer, semaphores = refs
+    index = pl.program_id(0)
+    queries = q[...]
+    page = keys.shape[2]
     length = lengths[index]
     pages = pl.cdiv(length, page)
 
     def copies(n: Any) -> list[Any]:
-        source, slot = table[index * width + n], jax.lax.rem(n, 2)
+        source = table[index * width + n]
+        slot = jax.lax.rem(n, 2)
         return [
-            pltpu.make_async_copy(far.at[source], near.at[slot], signals.at[which, slot])
-            for which, (far, near) in enumerate([(keys, near_keys), (values, near_values)])
+            pltpu.make_async_copy(pool.at[source], buffer.at[slot], semaphores.at[which, slot])
+            for which, (pool, buffer) in enumerate([(keys, key_buffer), (values, value_buffer)])
         ]
 
     def fetch(n: Any) -> None:
@@ -103,14 +107,15 @@ def _read_pages(width: int, table: Any, lengths: Any, q: Any, *refs: Any) -> Non
             copy.wait()
         places = n * page + jax.lax.broadcasted_iota(jnp.int32, (*queries.shape[:2], page), 2)
         slot = jax.lax.rem(n, 2)
-        return softmax.add(queries, near_keys[slot], near_values[slot], places < length)
+        return softmax.add(queries, key_buffer[slot], value_buffer[slot], places < length)
 
     fetch(0)
-    done = jax.lax.fori_loop(0, pages, read_page, Softmax.empty(queries))
-    out[...], log_total[...] = done.result(out.dtype)
+    softmax = jax.lax.fori_loop(0, pages, read_page, Softmax.empty(queries))
+    out[...], log_total[...] = softmax.result(out.dtype)
 
 
 def grouped(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Computes a `GroupedProduct` with XLA's ragged product."""
     return jax.lax.ragged_dot(x, weights.mT, sizes)
 
 

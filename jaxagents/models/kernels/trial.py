@@ -22,11 +22,15 @@ _SAMPLED_ROWS = 128
 
 
 class Heads(NamedTuple):
-    """The attention heads of one layer that one device holds."""
+    """Holds how many query and key heads of a layer one device has, and their size."""
 
     queries: int
     keys: int
     size: int
+
+    def qkv_shapes(self, tokens: int) -> list[tuple[int, int, int]]:
+        """Returns the shapes of the queries, keys and values of so many tokens."""
+        return [(tokens, heads, self.size) for heads in (self.queries, self.keys, self.keys)]
 
 
 def update_fault(
@@ -44,11 +48,10 @@ def update_fault(
     """
     ends, depths = _forked_trie(length)
     rows = np.unique(np.linspace(0, len(ends) - 1, _SAMPLED_ROWS).astype(int))
-    mesh = one_device_mesh()
-    attention = WindowedAttention(marking_undefined(kernels), mesh, None, length)
+    attention = WindowedAttention(marking_undefined(kernels), one_device_mesh(), None, length)
 
     def error(ends: jax.Array, depths: jax.Array, window: jax.Array | None) -> jax.Array:
-        inputs = normal(dtype, *[(len(ends), n, heads.size) for n in (*heads[:2], heads.keys)])
+        inputs = normal(dtype, *heads.qkv_shapes(len(ends)))
         visible = (jnp.arange(len(ends)) <= rows[:, None]) & (rows[:, None] < ends)
         if window is not None:
             visible &= depths[rows, None] - depths < window
@@ -61,25 +64,25 @@ def update_fault(
         d_rows = inputs[0][rows[::-1]]
         gradients = pull_back(jnp.zeros_like(out).at[rows].set(d_rows))
         errors = map(_whole_error, gradients, exact_pull_back(d_rows.astype(exact.dtype)))
-        return jnp.stack([*errors, row_error(out[rows], exact), not_finite(out)])
+        return jnp.stack([*errors, row_error(out[rows], exact, finite=out)])
 
     # As in the decoder, one program serves all layers, and a layer with no window has a long one.
-    given = [np.int32(window or length) for window in windows] if any(windows) else [None]
+    cases = [np.int32(window or length) for window in windows] if any(windows) else [None]
     program = jax.jit(error)
-    return fault_of(lambda: [program(ends, depths, window) for window in given])
+    return fault_of(lambda: [program(ends, depths, window) for window in cases])
 
 
 def _forked_trie(length: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns each token's subtree end and depth, depth first. The last few are padding."""
-    ends, depths = np.full(length, length), np.arange(length)
+    ends = np.full(length, length)
+    depths = np.arange(length)
     for fork in (length * 7 // 8, length // 2, length // 16):
         count = min(length - fork, BLOCK // 2 + 37)
         ends[:fork] = len(ends) + count
         ends = np.append(ends, np.full(count, len(ends) + count))
         depths = np.append(depths, fork + np.arange(count))
     padding = len(ends) + 1 + np.arange(5)
-    ends, depths = np.append(ends, padding), np.append(depths, np.zeros_like(padding))
-    return ends.astype(np.int32), depths.astype(np.int32)
+    return np.append(ends, padding).astype(np.int32), np.pad(depths, (0, 5)).astype(np.int32)
 
 
 def grouped_fault(product: GroupedProduct, outputs: int, inputs: int) -> str:
@@ -115,19 +118,21 @@ def normal(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
 
 
 def by_definition(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
-    """Returns JAX's own attention in float32, for `visible` [rows, keys] and no batch."""
+    """Returns JAX's own attention in float32, under the mask `visible` [rows, keys].
+
+    `q` and the result are [rows, heads, size], and `k` and `v` [keys, kv_heads, size].
+    """
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     return jax.nn.dot_product_attention(q, k, v, mask=visible[None], implementation="xla")
 
 
-def row_error(result: jax.Array, exact: jax.Array) -> jax.Array:
-    """Returns each row's relative error at its worst, so that one wrong row among many shows."""
-    return jax.vmap(_whole_error)(result, exact).max() + not_finite(result)
+def row_error(result: jax.Array, exact: jax.Array, finite: jax.Array) -> jax.Array:
+    """Returns the largest relative error of any row, so that one wrong row among many shows.
 
-
-def not_finite(result: jax.Array) -> jax.Array:
-    """Returns an infinite error if any number is NaN or infinite, and else none."""
-    return jnp.where(jnp.isfinite(result).all(), 0, jnp.inf)
+    It is infinite if `finite`, the whole output that the rows come from, has a NaN or an infinity.
+    """
+    worst = jax.vmap(_whole_error)(result, exact).max()
+    return jnp.where(jnp.isfinite(finite).all(), worst, jnp.inf)
 
 
 def _whole_error(result: jax.Array, exact: jax.Array) -> jax.Array:
@@ -136,7 +141,7 @@ def _whole_error(result: jax.Array, exact: jax.Array) -> jax.Array:
 
 
 def fault_of(measure: Callable[[], Sequence[jax.Array]]) -> str:
-    """Runs a function that returns relative errors, and words any that is too large."""
+    """Runs `measure`, which returns relative errors. Returns the fault in words, or "" if none."""
     try:
         worst = np.max([np.max(np.asarray(errors)) for errors in measure()])
     except Exception as error:  # Each driver and compiler has errors of its own.

@@ -4,8 +4,7 @@ A device leaves such a result as it found the memory, which is often zero and so
 uses it. With NaN there, that layout fails every time. `Kernels` says which results are undefined.
 """
 
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,26 @@ from jaxagents.models.kernels import GroupedProduct, Kernels, Partial, plain
 @cache  # Equal kernels must stay equal, as they are static arguments of compiled programs.
 def marking_undefined(kernels: Kernels) -> Kernels:
     """Returns the same kernels, with NaN in place of each undefined result."""
-    return kernels._replace(masked=partial(_masked, kernels), paged=partial(_paged, kernels))
+
+    def masked(
+        q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
+    ) -> jax.Array:
+        is_read = jnp.arange(k.shape[1]) < lengths[:, None]
+        k, v = (_gradient_only_in(x, is_read[..., None, None]) for x in (k, v))
+        is_defined = mask.any(-1) & ~(mask & ~is_read[:, None]).any(-1)
+        # A factor spoils the row's gradient too, where a `where` would set it to zero.
+        factor = jnp.where(is_defined, 1, jnp.nan).astype(q.dtype)
+        return kernels.masked(q, k, v, mask, lengths) * factor[..., None, None]
+
+    def paged(
+        q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, lengths: jax.Array
+    ) -> Partial:
+        capacity = table.shape[1] * keys.shape[2]
+        is_defined = ((lengths >= 1) & (lengths <= capacity))[:, None, None, None]
+        out, log_total = kernels.paged(q, keys, values, table, jnp.clip(lengths, 1, capacity))
+        return jnp.where(is_defined, out, jnp.nan), jnp.where(is_defined, log_total, jnp.nan)
+
+    return kernels._replace(masked=masked, paged=paged)
 
 
 @cache
@@ -30,37 +48,13 @@ def marking_ungrouped(product: GroupedProduct) -> GroupedProduct:
     return marked
 
 
-def _masked(
-    kernels: Kernels, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array
-) -> jax.Array:
-    is_read = jnp.arange(k.shape[1]) < lengths[:, None]
-    k, v = (_gradient_only_in(x, is_read[..., None, None]) for x in (k, v))
-    is_defined = mask.any(-1) & ~(mask & ~is_read[:, None]).any(-1)
-    # A factor spoils the row's gradient too, where a `where` would set it to zero.
-    factor = jnp.where(is_defined, 1, jnp.nan).astype(q.dtype)
-    return kernels.masked(q, k, v, mask, lengths) * factor[..., None, None]
-
-
-def _paged(
-    kernels: Kernels,
-    q: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    table: jax.Array,
-    lengths: jax.Array,
-) -> Partial:
-    most = table.shape[1] * keys.shape[2]
-    is_defined = ((lengths >= 1) & (lengths <= most))[:, None, None, None]
-    out, log_total = kernels.paged(q, keys, values, table, jnp.clip(lengths, 1, most))
-    return jnp.where(is_defined, out, jnp.nan), jnp.where(is_defined, log_total, jnp.nan)
-
-
 @jax.custom_vjp
 def _gradient_only_in(x: jax.Array, is_defined: jax.Array) -> jax.Array:
+    """Returns `x`, and makes its gradient NaN wherever `is_defined` is false."""
     return x
 
 
-def _spoiled(is_defined: jax.Array, gradient: jax.Array) -> tuple[jax.Array, Any]:
+def _spoiled(is_defined: jax.Array, gradient: jax.Array) -> tuple[jax.Array, None]:
     return jnp.where(is_defined, gradient, jnp.nan), None
 
 

@@ -1,8 +1,11 @@
-"""The HTTP side. It has its own thread, and so can answer a client that blocks the teams'."""
+"""Routes the HTTP requests of chat completions to whatever their API key opens.
+
+The server runs in another thread than the teams do, so it can answer a client that blocks theirs.
+"""
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -23,41 +26,52 @@ MAX_BODY_BYTES = 8 << 20
 
 @dataclass(eq=False)
 class Caller:
-    """One HTTP request."""
+    """Holds what is known of the client behind one HTTP request.
+
+    Attributes:
+        is_retry: Whether the client marked the request as a second try of an earlier one.
+        has_left: Whether it hung up before its answer.
+    """
 
     is_retry: bool = False
     has_left: bool = False
-    """Whether it hung up before its answer."""
 
 
 class Desk(Protocol):
-    """What a key opens. These are called on the server's thread."""
+    """A Desk answers the requests that come with one API key: an episode's, or that of `serve`.
 
-    def models(self) -> Sequence[str]: ...
+    Its methods are called on the server's thread.
+    """
 
-    def answer(self, request: ChatRequest, caller: Caller) -> Coroutine[Any, Any, Answer]: ...
+    def models(self) -> Sequence[str]:
+        """Returns the names that `GET /v1/models` lists."""
+
+    async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
+        """Returns the replies to a request. It is cancelled if the caller hangs up."""
 
 
 def chat_app(desk_of: Callable[[str], Desk | None]) -> Starlette:
-    def desk(request: Request) -> Desk:
+    """Returns the web app. `desk_of` returns the desk of an API key, or None for a wrong key."""
+
+    def authorise(request: Request) -> Desk:
         key = request.headers.get("authorization", "").removeprefix("Bearer").strip()
-        # A browser sends this header, and any web page can reach a server on loopback.
-        if (found := desk_of(key)) is None or "origin" in request.headers:
+        # Any web page can reach a server on loopback, and a browser then sends `origin`.
+        if (desk := desk_of(key)) is None or "origin" in request.headers:
             raise HTTPException(401, "The API key is wrong, or its episode has ended.")
-        return found
+        return desk
 
     async def models(request: Request) -> Response:
-        return json_response(protocol.model_list(desk(request).models()))
+        return json_response(protocol.model_list(authorise(request).models()))
 
     async def complete(request: Request) -> Response:
-        own = desk(request)
+        desk = authorise(request)
         try:
             body = json.loads(await limited_body(request, MAX_BODY_BYTES))
         except (ValueError, RecursionError, ClientDisconnect) as error:
             raise BadParameter("body", "is not JSON") from error
-        asked = protocol.read_request(body)
+        chat_request = protocol.read_request(body)
         caller = Caller(request.headers.get("x-stainless-retry-count", "0") != "0")
-        answer = asyncio.ensure_future(own.answer(asked, caller))
+        answer = asyncio.ensure_future(desk.answer(chat_request, caller))
         hang_up = asyncio.ensure_future(request.receive())
         await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
         hang_up.cancel()
@@ -65,10 +79,11 @@ def chat_app(desk_of: Callable[[str], Desk | None]) -> Starlette:
             caller.has_left = True
             answer.cancel()
             return Response(status_code=499)
-        whole = protocol.completion(asked, answer.result())
-        if asked.stream:
-            return Response("".join(protocol.events(asked, whole)), media_type="text/event-stream")
-        return json_response(whole)
+        completion = protocol.completion(chat_request, answer.result())
+        if chat_request.stream:
+            events = "".join(protocol.events(chat_request, completion))
+            return Response(events, media_type="text/event-stream")
+        return json_response(completion)
 
     routes = [
         Route("/v1/chat/completions", complete, methods=["POST"]),
@@ -79,7 +94,9 @@ def chat_app(desk_of: Callable[[str], Desk | None]) -> Starlette:
 
 
 async def _refusal(request: Request, error: Any) -> Response:
-    status, message = 503 if isinstance(error, Outage) else 400, str(error)
+    """Returns the response for an error. It tells OpenAI's client not to try again."""
+    status = 503 if isinstance(error, Outage) else 400
+    message = str(error)
     code = None
     if isinstance(error, PromptOverflow):
         # Clients such as litellm know a full context by these words, and not by its code.
@@ -87,7 +104,7 @@ async def _refusal(request: Request, error: Any) -> Response:
         code = "context_length_exceeded"
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-        code = {401: "invalid_api_key"}.get(status)
+        code = "invalid_api_key" if status == 401 else None
         if message in ("Not Found", "Method Not Allowed"):
             message = "This server has POST /v1/chat/completions and GET /v1/models."
     body = protocol.error_body(status, message, getattr(error, "name", None), code)

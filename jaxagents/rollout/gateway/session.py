@@ -1,4 +1,4 @@
-"""An episode's key to the one server on loopback, and what ends the episode for its agent."""
+"""Gives an episode its key to the one server on loopback, and ends it if its agent is stuck."""
 
 import asyncio
 import contextvars
@@ -17,7 +17,6 @@ from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.tools import blamed
 from jaxagents.support.serving import http_server, listen
 from jaxagents.types.errors import ActionError, Outage, UserError
-from jaxagents.types.tree import Place
 
 _BLOCKED_SECONDS = 30
 _BLOCKED = (
@@ -25,11 +24,12 @@ _BLOCKED = (
     "answer it. Use an async client, or `await asyncio.to_thread(agent, ...)`."
 )
 _sessions: dict[str, "Session"] = {}
+"""These are the sessions that are open, by their API keys."""
 
 
 @dataclass(frozen=True)
 class Gateway:
-    """What an OpenAI client needs to reach this episode's roles."""
+    """Holds what an OpenAI client needs to reach this episode's roles."""
 
     base_url: str
     api_key: str = field(repr=False)
@@ -37,6 +37,7 @@ class Gateway:
 
 @cache
 def _base_url() -> str:
+    """Starts the process's one server at the first call, and returns its address."""
     listener, url = listen("127.0.0.1", 0)
     server = http_server(chat_app(_sessions.get))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
@@ -44,28 +45,38 @@ def _base_url() -> str:
 
 
 class Session:
+    """A Session is one episode's gateway, and is the `Desk` that the episode's key opens.
+
+    It passes each request from the server's thread to the teams' event loop. It also ends the
+    episode if the agent makes too many calls, or falls silent for `rollout.tool_timeout`.
+    """
+
     def __init__(self, state: EpisodeState) -> None:
-        self._state, self._conversation = state, Conversation(state, *state.next_place())
-        self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
-        self._in_flight, self._ending = 0, list[Exception]()
+        self._state = state
+        self.conversation = Conversation(state, *state.next_place())
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._in_flight = 0
+        self._ended_by: Exception | None = None
         self._refusal: ActionError | None = None
-        """Why the latest request was refused, if that was the episode's own doing."""
+        """This is why the latest request was refused, if that was the episode's own doing."""
         self._running_uses: list[Use] = []
         self.gateway = Gateway(_base_url(), f"sk-{secrets.token_urlsafe(24)}")
         _sessions[self.gateway.api_key] = self
         state.replay.scheduler.detach()
-        self._timer = self._watch()
+        self._timer = self._new_timer()
 
     def models(self) -> Sequence[str]:
-        return sorted({*self._state.config.roles, *self._conversation.roles()})
-
-    def place_of(self, use: Use) -> Place:
-        """Returns where a tool's use stands in the tree, however the agent's tasks have raced."""
-        return self._conversation.place_of(use)
+        """Returns the roles that the config names, and those that have answered the agent."""
+        answered = {call.role for call in self.conversation.returned}
+        return sorted({*self._state.config.roles, *answered})
 
     @contextmanager
     def watching(self, use: Use) -> Iterator[None]:
-        """Sets `use.asked_roles` if a request arrives meanwhile. A tool has its own deadline."""
+        """Marks a tool as running, and sets `use.asked_roles` if a request arrives meanwhile.
+
+        Until one does, the agent does not count as silent, since the tool has its own deadline.
+        """
         self._running_uses.append(use)
         try:
             yield
@@ -74,19 +85,20 @@ class Session:
             self._restart_timer()
 
     async def answer(self, request: ChatRequest, caller: Caller) -> Answer:
-        scheduler, begun = self._state.replay.scheduler, threading.Event()
+        """Answers a request on the teams' event loop. If that is blocked, it stops the run."""
+        scheduler = self._state.replay.scheduler
         if scheduler.is_blocked:
             raise UserError(_BLOCKED)
+        begun = threading.Event()
         work = self._answer(request, caller, begun)
-        context = self._context.copy()  # The work takes its part in the episode from this.
-        future = asyncio.wrap_future(
-            context.run(asyncio.run_coroutine_threadsafe, work, self._loop)
-        )
+        # The scheduler tells from the context which episode the work belongs to.
+        running = self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+        future = asyncio.wrap_future(running)
         try:
             await asyncio.wait([future], timeout=_BLOCKED_SECONDS)
             if not begun.is_set():
                 scheduler.is_blocked = True
-                self._loop.call_soon_threadsafe(scheduler.crash, UserError(_BLOCKED))
+                self._loop.call_soon_threadsafe(scheduler.user_error, _BLOCKED)
                 raise UserError(_BLOCKED)
             await asyncio.wait([future])
         finally:
@@ -96,6 +108,7 @@ class Session:
         return future.result()
 
     async def _answer(self, request: ChatRequest, caller: Caller, begun: threading.Event) -> Answer:
+        """Does the work of `answer`, on the teams' event loop."""
         begun.set()
         if self.gateway.api_key not in _sessions:
             raise Outage("The episode has ended.")
@@ -105,7 +118,7 @@ class Session:
             use.asked_roles = True
         refused = False
         try:
-            return await self._conversation.answer(request, caller)
+            return await self.conversation.answer(request, caller)
         except (UserError, ActionError) as error:
             refused = True
             self._refusal = error if isinstance(error, ActionError) else None
@@ -114,20 +127,21 @@ class Session:
             raise
         finally:
             self._in_flight -= 1
-            if not refused:  # Refusals alone keep no agent alive.
+            if not refused:  # An agent whose requests are all refused counts as silent.
                 self._restart_timer()
 
     def _restart_timer(self) -> None:
         if not self._timer.cancelled():
             self._timer.cancel()
-            self._timer = self._watch()
+            self._timer = self._new_timer()
 
-    def _watch(self) -> asyncio.TimerHandle:
+    def _new_timer(self) -> asyncio.TimerHandle:
+        """Returns a timer that ends the episode, unless a request or a tool is then under way."""
         seconds = self._state.config.tool_timeout
 
         def check() -> None:
             if self._in_flight or any(not use.asked_roles for use in self._running_uses):
-                self._timer = self._watch()
+                self._timer = self._new_timer()
             else:
                 silence = f"The agent made no request for {seconds:g} s, and did not end."
                 self._end(self._refusal or Outage(silence))
@@ -135,22 +149,23 @@ class Session:
         return self._loop.call_later(seconds, check)
 
     def _end(self, cause: Exception) -> None:
-        self._ending.append(cause)
+        """Revokes the key and interrupts the team's function. `close` then returns the cause."""
+        self._ended_by = self._ended_by or cause
         _sessions.pop(self.gateway.api_key, None)
         self._state.interrupt()
 
     def close(self, error: BaseException | None) -> BaseException | None:
-        """The key dies. Returns what the episode ends in, given what the team's function raised."""
+        """Revokes the key, and returns the episode's error, given what its function raised."""
         _sessions.pop(self.gateway.api_key, None)
         self._timer.cancel()
-        abandoned = self._conversation.was_abandoned()
-        self._conversation.close()
-        if self._ending:
-            return self._ending[0]
+        abandoned = self.conversation.was_abandoned()
+        self.conversation.close()
+        if self._ended_by:
+            return self._ended_by
         if abandoned and (error is None or "Timeout" in type(error).__name__):
             return Outage("The agent gave up on a model call, as after a timeout.")
         if error is None:
-            self._conversation.check_replay()
+            self.conversation.check_replay()
         is_ours = isinstance(error, UserError | ActionError | Outage)
         if isinstance(error, Exception | SystemExit) and not is_ours:
             return self._refusal or self._blamed(error)
@@ -161,7 +176,7 @@ class Session:
 
         No reply can have caused an error before the first one, so that error stops the run.
         """
-        found = blamed(self._state.config.team, error)
-        if isinstance(found, Outage) or self._state.episode.calls:
-            return found
-        return error if isinstance(error, Exception) else UserError(str(found))
+        verdict = blamed(self._state.config.team, error)
+        if isinstance(verdict, Outage) or self._state.episode.calls:
+            return verdict
+        return error if isinstance(error, Exception) else UserError(str(verdict))

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
-from jaxagents.runs.logged import known
-from jaxagents.runs.signs import Lines, is_solved
+from jaxagents.runs.logs.reader import known
+from jaxagents.runs.logs.signs import Lines, is_solved
 
 # For each of a role's metrics: when its early and late means are alarming, and what that means.
 _SIGNS: dict[str, tuple[Callable[[float, float], bool], str]] = {

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxagents.config.defaults import defaults
 from jaxagents.config.overrides import flatten
-from jaxagents.runs import comparison, diagnosis
+from jaxagents.config.schema import defaults
+from jaxagents.runs import diagnosis
+from jaxagents.runs.comparison import tables
+from jaxagents.runs.comparison.arms import Arms, compare, measure_of
 from jaxagents.runs.formats import read_trees
-from jaxagents.runs.logged import LoggedRun, known
+from jaxagents.runs.logs.reader import LoggedRun, known
+from jaxagents.runs.logs.signs import Lines, warnings_so_far
 from jaxagents.runs.report import curves
 from jaxagents.runs.report.collapse import warnings_of
-from jaxagents.runs.signs import Lines, warnings_so_far
 from jaxagents.support.files import read_lines
 
 _MOST_SAVED_STEPS = 16
@@ -62,24 +64,24 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def of_arms(arms: comparison.Arms, links: Sequence[str]) -> dict[str, Any]:
+def of_arms(arms: Arms, links: Sequence[str]) -> dict[str, Any]:
     """Returns the data of a comparison's page. `links` lead to the runs' pages, arm by arm."""
-    rows = comparison.compare(arms)
-    measures = {comparison.measure_of(row["sets"]) for row in rows if row["sets"]}
+    rows = compare(arms)
+    measures = {measure_of(row["sets"]) for row in rows if row["sets"]}
     runs = [(arm, run) for arm in arms for run in arms[arm]]
     warnings = [
         f"{arm}, seed {run.config['seed']}: {text}" for arm, run in runs for text in _warnings(run)
     ]
     return {
         "title": " vs ".join(arms),
-        "verdicts": comparison.verdicts_of(rows),
-        "table": comparison.as_table(rows),
-        "caption": comparison.caption(rows),
+        "verdicts": tables.verdicts_of(rows),
+        "table": tables.as_table(rows),
+        "caption": tables.caption(rows),
         "measure": measures.pop() if len(measures) == 1 else "",
-        "runs": comparison.runs_as_table(rows),
+        "runs": tables.runs_as_table(rows),
         "links": links,
         "settings": _differing_settings({arm: arms[arm][0].config | {"seed": 0} for arm in arms}),
-        "warnings": warnings + comparison.notes_on(rows),
+        "warnings": warnings + tables.notes_on(rows),
         "edits": sorted({step for _, run in runs for step in run.edits}),
         "arms": [
             {
@@ -118,9 +120,9 @@ def _warnings(run: LoggedRun) -> list[str]:
     if run.edits:
         steps = ", ".join(map(str, run.edits))
         texts.append(f"The team's or the reward's code was edited before step {steps}.")
-    for name in dict.fromkeys(line["dataset"] for line in run.evals if line.get("seen")):
+    for name in dict.fromkeys(line["dataset"] for line in run.evals if line["seen"]):
         texts.append(f"{name} is made wholly of training questions, so its score is not held out.")
-    unchecked = (line for line in run.evals if line.get("left_out", 0) is None)
+    unchecked = (line for line in run.evals if line["left_out"] is None)
     for name in dict.fromkeys(line["dataset"] for line in unchecked):
         texts.append(f"{name} may hold training questions, as not all of those are still known.")
     return texts
@@ -135,7 +137,7 @@ def _scores(run: LoggedRun) -> list[dict[str, Any]]:
     names = [lines[-1]["dataset"] for lines in run.scores.values()]
     for index, (name, lines) in enumerate(zip(names, run.scores.values(), strict=True)):
         last = lines[-1]
-        notes = ["training questions"] if last.get("seen") else []
+        notes = ["training questions"] if last["seen"] else []
         if names.count(name) > 1:
             notes.append(f"scoring {names[: index + 1].count(name)} of {names.count(name)}")
         has_gain = lines[0]["step"] == 0 and last.get("gain") is not None
@@ -157,7 +159,7 @@ def _first_and_latest_trees(run: LoggedRun) -> dict[str, Any]:
     last = max(files, default=0)
     scored = [{line["step"]: line for line in lines} for lines in run.latest_scores.values()]
     latest = [lines for lines in scored if last in lines]
-    ways = {lines[last].get("way") for lines in latest}
+    ways = {lines[last]["way"] for lines in latest}
     saved = _trees({step: files[step] for step in steps})
     return {
         # A step that was scored again also keeps the trees that it had.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxagents.runs.comparison import interval
-from jaxagents.runs.logged import LoggedRun, known
-from jaxagents.runs.signs import Lines
+from jaxagents.runs.comparison.arms import interval
+from jaxagents.runs.logs.reader import LoggedRun, known
+from jaxagents.runs.logs.signs import Lines
 
 _MOST_POINTS = 250
 Z_95 = 1.96
@@ -92,7 +92,7 @@ def pooled_score(runs: Sequence[LoggedRun]) -> list[Point]:
 
 def _lost_note(lines: Lines) -> str:
     """Returns how many episodes these evaluations lost to outages, as words for a chart."""
-    lost = sum(line.get("excluded", 0) for line in lines)
+    lost = sum(line["excluded"] for line in lines)
     return f"{lost} episodes lost" if lost else ""
 
 

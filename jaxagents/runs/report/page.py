@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from jaxagents.runs.comparison import Arms, pool_seeds
-from jaxagents.runs.logged import LoggedRun, find_runs
+from jaxagents.runs.comparison.arms import Arms, pool_seeds
+from jaxagents.runs.logs.reader import LoggedRun, find_runs
 from jaxagents.runs.report.content import of_arms, of_run
 from jaxagents.support.files import write_text
 from jaxagents.support.secrets import masked

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from jaxagents.rollout.function_calling import Tool
 from jaxagents.rollout.team import Team
-from jaxagents.rollout.toolbox import Tool
 from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Reply

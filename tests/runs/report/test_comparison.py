@@ -7,8 +7,9 @@ from playwright.sync_api import expect
 
 from jaxagents.cli import main
 from jaxagents.cli.studies import runner
-from jaxagents.runs.comparison import best_arm, compare, pool_seeds
-from jaxagents.runs.logged import LoggedRun, find_runs
+from jaxagents.runs.comparison.arms import compare, pool_seeds
+from jaxagents.runs.comparison.best import best_arm
+from jaxagents.runs.logs.reader import LoggedRun, find_runs
 from jaxagents.types.errors import UserError
 from tests.runs.report.logs import score, write_run
 

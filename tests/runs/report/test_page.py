@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 import jaxagents
 from jaxagents.cli import main
 from jaxagents.runs import diagnosis
-from jaxagents.runs.comparison import compare, pool_seeds
-from jaxagents.runs.logged import find_runs
+from jaxagents.runs.comparison.arms import compare, pool_seeds
+from jaxagents.runs.logs.reader import find_runs
 from jaxagents.runs.report.collapse import warnings_of
 from jaxagents.runs.report.page import render
 from jaxagents.support.files import read_lines, write_lines, write_text

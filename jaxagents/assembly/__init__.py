@@ -1,0 +1,1 @@
+"""Assembly: turns a config into the checked objects that training and inference use."""

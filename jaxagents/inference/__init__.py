@@ -1,0 +1,1 @@
+"""Inference: uses a team with fixed weights, to answer, evaluate, diagnose, serve or export."""

@@ -1,0 +1,1 @@
+"""Compares runs over seeds: their arms, whether they were scored alike, and which is best."""

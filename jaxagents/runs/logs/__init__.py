@@ -1,0 +1,1 @@
+"""Writes and reads a run's logs: its metrics, its evaluations and its saved trees."""
