@@ -58,7 +58,9 @@ class Key:
         allowed: The range of a number, or the choices for text. In a list it holds for each entry.
         traits: Any of `Trait`.
         type: Its type, if the default does not show that, such as `list[int]`.
-        needs: Another key, or something that a rule reads, without which this key has no effect.
+        needs: What this key has no effect without: another key, such as `rollout.refill`, or a
+            name in `Method.reads`, such as `critic`. If that is missing, the run warns of the key.
+            To refuse it instead, add a reason to `refusals` in `config/unused.py`.
     """
 
     default: Any

@@ -157,7 +157,9 @@ _CREDIT = {
 _LEARNING = {
     "loss.rule": Key("ppo", "The policy's loss", traits=FUNCTION),
     "loss.options": Key({}, "The loss rule's keyword arguments"),
-    "loss.average": Key("role", "What weighs the same", ("token", "call", "episode", "role")),
+    "loss.average": Key(
+        "role", "The unit that the loss is a mean over", ("token", "call", "episode", "role")
+    ),
     "loss.clip_low": Key(0.2, "Clips the probability ratio this far below 1", BELOW_ONE),
     "loss.clip_high": Key(0.2, "Clips the probability ratio this far above 1"),
     "loss.dual_clip": Key(

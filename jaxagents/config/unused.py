@@ -69,9 +69,9 @@ def refusals(config: Config, reads: Reads) -> dict[str, str]:
     if not config["lora"]["rank"]:
         reason = "but lora.rank is 0, so every weight would train."
         reasons["lora.alpha"] = reasons["lora.targets"] = reason
-    compares_by_mean = "outcomes" in reads and not {"estimator", "critic"} & set(reads)
-    if compares_by_mean and config["credit"]["advantage"] == "leave_one_out":
-        reasons["credit.advantage"] = "but this rule always takes the mean."
+    compares_its_own_way = "outcomes" in reads and not {"estimator", "critic"} & set(reads)
+    if compares_its_own_way and config["credit"]["advantage"] == "leave_one_out":
+        reasons["credit.advantage"] = "but this credit rule does not read it."
     for name in ("beta1", "beta2", "eps", "weight_decay"):
         if name not in reads:
             reasons[f"optimizer.{name}"] = "but this optimizer.rule does not take it."

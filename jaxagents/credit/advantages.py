@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxagents.types.errors import unknown
+
 
 def advantages(rewards: Sequence[float], estimator: str = "zscore") -> list[float]:
     """Returns how much better than its group each reward is.
@@ -18,9 +20,11 @@ def advantages(rewards: Sequence[float], estimator: str = "zscore") -> list[floa
     # Means of equal rewards over different counts may differ in their last bits.
     if len(values) < 2 or np.ptp(values) <= 1e-12 * np.abs(values).max():
         return [0.0] * len(values)
-    scale = {
+    scales = {
         "zscore": 1 / (values.std(ddof=1) + 1e-6),
         "mean": 1.0,
         "leave_one_out": len(values) / (len(values) - 1),
-    }[estimator]
-    return ((values - values.mean()) * scale).tolist()
+    }
+    if estimator not in scales:
+        raise unknown("estimator", estimator, scales)
+    return ((values - values.mean()) * scales[estimator]).tolist()

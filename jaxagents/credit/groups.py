@@ -26,7 +26,7 @@ _Members = Callable[[Episode, str], Iterable[Member]]
 
 @needs(reach="numbers")
 def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
-    """Compares a task's episodes by their outcome plus the role's local rewards, as GRPO does.
+    """Compares a tree's episodes by their outcome plus the role's local rewards, as GRPO does.
 
     `per="episode"` is Flow-GRPO as its paper states it (arXiv 2510.05592). `per="call"` is its
     code, where an episode counts once for each of the role's calls.
@@ -41,7 +41,7 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
 
 @needs(reach="numbers", reads=("local_rewards", "estimator"))
 def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
-    """Compares a task's episodes by the role's local rewards alone."""
+    """Compares a tree's episodes by the role's local rewards alone."""
 
     def members(episode: Episode, role: str) -> Iterator[Member]:
         for calls in filter(None, _units(episode, role, per)):
@@ -71,7 +71,7 @@ def candidates(batch: Batch) -> dict[Call, Credit]:
 
 @needs(reach="numbers", reads=("outcomes",))
 def joint(batch: Batch) -> dict[Call, Credit]:
-    """Gives every role the outcome, centred over the task's episodes (MAGRPO, arXiv 2508.04652)."""
+    """Gives every role the outcome, centred over the tree's episodes (MAGRPO, arXiv 2508.04652)."""
 
     def members(episode: Episode, role: str) -> list[Member]:
         return [Member(episode.calls_of(role), episode.reward.outcome_of(role))]
@@ -98,7 +98,7 @@ def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credi
 def judge(
     batch: Batch, *, judged: float = 1.0, team: float = 0.0, rubric: str = RUBRIC
 ) -> dict[Call, Credit]:
-    """Has a judge score each trajectory of the role, and compares all of a task's (M-GRPO).
+    """Has a judge score each trajectory of the role, and compares all of a tree's (M-GRPO).
 
     A trajectory earns `judged * the judge's score + team * the outcome + its local rewards`.
     """
@@ -125,6 +125,7 @@ def _units(episode: Episode, role: str, per: str) -> list[list[Call]]:
 
 
 def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:
+    """Makes a group for each role in each tree, from its episodes' `members`, and compares."""
     groups: dict[Hashable, list[Member]] = {
         (index, role): [
             member._replace(failed=episode.status == "failed")
@@ -140,7 +141,11 @@ def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> d
 def compared(
     batch: Batch, groups: dict[Hashable, list[Member]], estimator: str = ""
 ) -> dict[Call, Credit]:
-    """Compares the members of each group. A call that several share gets their mean advantage."""
+    """Compares the members of each group. A call that several share gets their mean advantage.
+
+    A failed member ranks last. `estimator` names one in `credit/advantages.py`, which is where a
+    new way to compare belongs. By default it is the config's `credit.advantage`.
+    """
     earned: dict[Call, list[tuple[float, float]]] = {}
     group_of = {}
     for group, members in groups.items():

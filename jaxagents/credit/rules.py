@@ -137,7 +137,7 @@ def needs(
         critic_inputs: What the critic reads, in place of each call.
         reads: Which of `outcomes`, `local_rewards` and `estimator` (the config's
             `credit.advantage`) the rule reads. By default it is taken to read all three. The run
-            refuses a setting that only feeds one which no rule reads.
+            then refuses a setting that the rule would ignore, or warns of it if it is harmless.
 
     Example:
         @jaxagents.needs("critic", reach="tree")

@@ -1,4 +1,4 @@
-"""The loss table: what each sampled token adds to the loss. It knows no method and no role."""
+"""The loss table: what each sampled token adds to the loss. It names no method and no role."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -66,7 +66,7 @@ def loss_table(
 ) -> list[Target]:
     """Returns the targets of a batch. `kl` is each role's coefficient.
 
-    `keep_all` is for a loss that need not be zero where the advantage is.
+    `keep_all` keeps the calls whose advantage is zero, as a user's own loss may still need them.
     """
     flat = flat_groups(credits) if drop_flat else set()
     tree_index = {

@@ -90,7 +90,7 @@ class Pipeline:
         return self._engine_of(state, step)
 
     def free_next_engine(self, state: TrainerState) -> None:
-        """Frees the engine that sampled the next step, to make room for that step's update."""
+        """Frees the engine that sampled the step under way, to make room for its update."""
         self.cancel(state.step + 1)
         lane = (state.step + 1) % len(self._lanes)
         self._lanes[lane].withdraw(list(state.latest))

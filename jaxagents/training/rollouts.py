@@ -41,7 +41,7 @@ def roll_out_step(
     state: TrainerState,
     tasks: Sequence[Task] | None = None,
 ) -> StepRollout:
-    """Rolls out the step after `state`'s, on `tasks` or else on that step's training tasks.
+    """Rolls out step `state.step + 1`, on `tasks` or else on that step's training tasks.
 
     With `rollout.refill`, it draws more tasks until enough trees have episodes that earned
     different rewards, and keeps only those (DAPO's dynamic sampling).
