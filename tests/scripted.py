@@ -1,5 +1,6 @@
 """An engine that follows a script, for tests of what happens around the sampler."""
 
+import json
 import random
 from collections import Counter
 
@@ -82,3 +83,8 @@ def tree_of_outcomes(outcomes, role="role"):
         for value in outcomes
     ]
     return Tree(Task("same text"), episodes)
+
+
+def tool_call(name, **arguments):
+    """A reply that calls a tool, in the form that a template with none of its own gets."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

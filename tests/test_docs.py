@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import jaxagents
+from jaxagents.config.roles import Role
 from jaxagents.demo.tiny import write_tiny_model
 from tests.quick import lines
+from tests.scripted import roll, tool_call
 from tests.training.test_training import doors_config
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,7 +32,8 @@ def examples():
     names, pages = (
         {},
         "".join(
-            (DOCS / page).read_text() for page in ("teams.md", "tools.md", "adding_a_method.md")
+            (DOCS / f"{page}.md").read_text()
+            for page in ("teams", "tools", "adding_a_method", "long_episodes")
         ),
     )
     for code in re.findall(r"```python\n(.*?)```", pages, re.S):
@@ -76,6 +79,30 @@ def test_the_examples_of_writing_a_team_train(examples, functions, calls, tmp_pa
     )
     (metrics,) = lines(tmp_path / "run/metrics.jsonl")
     assert (metrics["calls"], metrics["updates"], metrics["failed"]) == (calls, 1, 0)
+
+
+def test_the_examples_of_long_episodes_earn_their_rewards(examples, chat, bubblewrap):
+    def script(prompt, rng):
+        if "tool\n" in prompt:
+            return "Lima"
+        if "capital_of" in prompt:
+            return tool_call("capital_of", country="Peru")
+        if "shell" in prompt:
+            return tool_call("shell", command="echo 'x = 2' >> calc.py")
+        return tool_call("worker", task="Peru") * 2
+
+    tests = {"tests": "import calc; assert calc.x == 2"}
+    settings = {
+        "tasks": [jaxagents.Task("q", "Lima", info={"code": "x = 1\n"}, gold=tests)],
+        "script": script,
+        "default_role": Role(max_prompt_tokens=2000),
+    }
+    for team, reward, paid in (
+        ("coding_team", "passes_the_tests", 0),
+        ("orchestrated", "pays_each_worker", 2),
+    ):
+        (tree,), _ = roll(chat, examples[team], reward=examples[reward], **settings)
+        assert (tree.episodes[0].reward.outcome, len(tree.episodes[0].reward.local)) == (1, paid)
 
 
 def test_the_examples_of_adding_a_method_train(examples):

@@ -20,6 +20,7 @@ CLASSES = [
 NAMES = [*CLASSES, ja.Team, ja.Branching, ja.Plan, ja.Fork, ja.Demonstration, ja.tool, ja.trimmable]
 INTERNAL_FIELDS = {
     ja.Reply: {"spoken", "prefix", "tokenizer", "calls", "malformed"},
+    ja.Reward: {"scored_apart"},
     ja.Tree: {"is_local"},
     ja.Call: {"inputs", "kept", "routes"},
 }

@@ -16,6 +16,7 @@ from jaxagents.config.roles import CRITIC, learning_rates
 from jaxagents.config.unused import check_unused
 from jaxagents.distributed import hosts
 from jaxagents.runs.folder import RunFolder
+from jaxagents.tools.folders import remove_leftovers
 from jaxagents.types.errors import UserError
 
 
@@ -57,6 +58,7 @@ def build(setup: Setup, folder: RunFolder | None = None, *, trains: bool) -> Bui
         trains: If false, the models only sample, and none of the run's rules is imported.
     """
     config = setup.config
+    remove_leftovers()
     folders = hosts.with_heartbeat(partial(model_folders, config, folder))
     if not trains:
         return Built(Models(folders, config))

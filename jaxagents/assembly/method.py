@@ -52,7 +52,8 @@ class BoundRule:
         if "counterfactual" in self.declared.needs:
             if (stand_in := keywords.get("replace", "sample")) not in ("sample", "noop"):
                 raise unknown(f"{options_key}.replace", stand_in, ("sample", "noop"))
-            self.annotators.append(partial(outcome_without, replace=stand_in))
+            per = "scope" if keywords.get("per") == "scope" else "episode"
+            self.annotators.append(partial(outcome_without, replace=stand_in, per=per))
 
 
 class Method:

@@ -20,13 +20,13 @@ from jaxagents.config.source import files_digest, function_digest, strings_in
 from jaxagents.distributed import hosts
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.endpoint import Endpoint
-from jaxagents.rollout.function_calling import Tool
 from jaxagents.rollout.judging import JUDGE
 from jaxagents.runs.inputs import Inputs
 from jaxagents.support.describe import describe, name_of
 from jaxagents.support.progress import say
 from jaxagents.support.secrets import HIDDEN, refuse_hidden, remember, without_secrets
 from jaxagents.text.chat import Chat
+from jaxagents.tools.function_calling import Tool
 from jaxagents.tools.shipped import SHIPPED
 from jaxagents.types.errors import UserError, unknown
 
@@ -196,6 +196,7 @@ class TeamSpec:
             default,
             tool_timeout=rollout.tool_timeout,
             max_calls=rollout.max_calls,
+            max_episode_calls=rollout.max_episode_calls,
             overlap=rollout.overlap,
             training=training,
             overlong=(rollout.overlong_buffer if training else 0, rollout.overlong_penalty),

@@ -109,6 +109,9 @@ _ROLLOUT = {
     "rollout.max_calls": Key(
         256, "The most calls and tool uses in a scope", ABOVE_ZERO, CHANGES_SCORES
     ),
+    "rollout.max_episode_calls": Key(
+        10_000, "The most model calls in a whole episode", ABOVE_ZERO, CHANGES_SCORES
+    ),
     "rollout.failure_reward": Key(
         0.0, "The most that a failed episode scores", ANY_NUMBER, CHANGES_SCORES
     ),

@@ -29,7 +29,8 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
     """Compares a tree's episodes by their outcome plus the role's local rewards, as GRPO does.
 
     `per="episode"` is Flow-GRPO as its paper states it (arXiv 2510.05592). `per="call"` is its
-    code, where an episode counts once for each of the role's calls.
+    code, where an episode counts once for each of the role's calls. With `per="scope"`, each of
+    the role's sub-agents counts apart, as it also does if the reward has scored them apart.
     """
 
     def members(episode: Episode, role: str) -> Iterator[Member]:
@@ -80,16 +81,22 @@ def joint(batch: Batch) -> dict[Call, Credit]:
 
 
 @needs("counterfactual", reach="numbers", reads=("outcomes",))
-def counterfactual(batch: Batch, *, replace: str = "sample") -> dict[Call, Credit]:
+def counterfactual(
+    batch: Batch, *, replace: str = "sample", per: str = "episode"
+) -> dict[Call, Credit]:
     """Gives a role the difference reward `R - R(replay without it)`, centred over the episodes.
 
-    In the replay, the role's replies are fresh samples, or with `replace="noop"` empty.
+    In the replay, the role's replies are fresh samples, or with `replace="noop"` empty. With
+    `per="scope"`, each of its sub-agents is replaced alone, and gets the difference that it made.
     """
+    if per not in ("episode", "scope"):
+        raise unknown("credit option `per`", per, ("episode", "scope"))
 
     def members(episode: Episode, role: str) -> Iterator[Member]:
-        calls = episode.calls_of(role)
-        if any(call.trained for call in calls):
-            yield Member(calls, episode.reward.outcome_of(role) - episode.counterfactuals[calls[0]])
+        for calls in episode.trajectories_of(role) if per == "scope" else [episode.calls_of(role)]:
+            if any(call.trained for call in calls):
+                without = episode.counterfactuals[calls[0]]
+                yield Member(calls, episode.reward.outcome_of(role) - without)
 
     return _compare_in_trees(batch, members, "mean")
 
@@ -118,10 +125,15 @@ def _local_or_failure(episode: Episode, calls: Sequence[Call]) -> float:
 
 
 def _units(episode: Episode, role: str, per: str) -> list[list[Call]]:
-    if per not in ("episode", "call"):
-        raise unknown("credit option `per`", per, ("episode", "call"))
+    """Splits a role's calls in an episode into the parts that each get one advantage."""
+    if per not in ("episode", "scope", "call"):
+        raise unknown("credit option `per`", per, ("episode", "scope", "call"))
     calls = episode.calls_of(role)
-    return [calls] if per == "episode" else [[call] for call in calls]
+    if per == "call":
+        return [[call] for call in calls]
+    if per == "scope" or role in episode.reward.scored_apart:
+        return episode.trajectories_of(role) or [calls]
+    return [calls]
 
 
 def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:

@@ -1,6 +1,7 @@
 """Writes a small random model as a Hugging Face folder, so that it loads like any other."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,28 +20,39 @@ _ROPE_THETA = 10_000.0
 _CONTROLS = ["<|unknown|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 _MARKS = [*"0123456789", "\n", ",", ".", ":", "?"]
 _TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}CALLS"
     "{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_TOOLS = "{% if tools %}<|system|>{% for t in tools %}{{ t.function.name }} {% endfor %}{% endif %}"
+_CALLS = (
+    '{% for c in m.tool_calls or [] %}<tool_call>{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}</tool_call>{% endfor %}'
 )
 
 
 def write_word_tokenizer(folder: Path, words: Sequence[str]) -> dict[str, int]:
     """Writes a tokenizer with a token for each word, and returns the id of each token.
 
-    Any other word is the unknown token.
+    Any other word is the unknown token. A word may have marks and spaces, so that a few tokens
+    make a tool call. If `<tool_call>` is among the words, the chat template writes tools and calls.
     """
     vocabulary = list(dict.fromkeys([*_CONTROLS, *_MARKS, *words]))
     ids = {word: index for index, word in enumerate(vocabulary)}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token=_CONTROLS[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\w+|\n|\S"), "removed", invert=True)
+    phrases = [
+        re.escape(word) for word in words if len(word) > 1 and not re.fullmatch(r"\w+", word)
+    ]
+    pattern = Regex("|".join([*phrases, r"\w+|\n|\S"]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(pattern, "removed", invert=True)
     tokenizer.add_special_tokens(_CONTROLS)
     tokenizer.save(str(folder / "tokenizer.json"))
+    tools, calls = (_TOOLS, _CALLS) if "<tool_call>" in words else ("", "")
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "unk_token": _CONTROLS[0],
         "eos_token": _CONTROLS[1],
-        "chat_template": _TEMPLATE,
+        "chat_template": tools + _TEMPLATE.replace("CALLS", calls),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
     return ids

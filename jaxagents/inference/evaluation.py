@@ -187,6 +187,8 @@ def _item(task: Task, episodes: Sequence[Episode], parts: Sequence[str]) -> dict
     values = {"score": [episode.reward.outcome for episode in episodes]} | values
     measures = {name: fmean(of_runs) for name, of_runs in values.items() if of_runs}
     measures["pass"] = float(max(values["score"]) >= 1)
+    if len(episodes) > 1:
+        measures["pass_all"] = float(min(values["score"]) >= 1)
     measures["calls"] = fmean(len(episode.calls) for episode in episodes)
     measures["tokens"] = fmean(
         sum(len(call.prompt) + len(call.reply.ids) for call in e.calls) for e in episodes

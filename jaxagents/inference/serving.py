@@ -94,6 +94,7 @@ class Service:
                 say(f"The team raised {error!r}")
                 outcome = HTTPException(500, f"The team raised {type(error).__name__}.")
             finally:
+                scheduler.spawn(replay.close())
                 if not result.done():
                     result.set_result(outcome)
 

@@ -13,21 +13,26 @@ class Fork:
     """A Fork samples one call several times. The episode goes on from each sample.
 
     Parallel calls that both match a fork branch together, so they do not multiply the episodes.
+    A `sibling` picks one of them.
 
     Attributes:
         width: How many samples the call gets.
         role: The role whose call forks. None stands for every trained call that depends on no
             other trained call.
         turn: With a `role`, how many of its calls lie on the way to the one that forks.
+        sibling: With a `role`, forks only one of its parallel calls or sub-agents: the one with
+            this index. It counts round, so that any number picks one of however many there are.
 
     Example:
         Fork(4)  # Four samples of the first trained call.
         Fork(2, role="player", turn=2)  # Two samples of the player's third call.
+        Fork(4, role="worker", sibling=1)  # Four samples of the second worker's first call.
     """
 
     width: int
     role: str | None = None
     turn: int = 0
+    sibling: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Plan:
             lead to an outcome.
         best_of: In place of `forks`, how many candidates each turn of a trained role gets. Each is
             played to the end, and the next turn follows the best.
+        independent: In place of `forks`, how many episodes to run that share nothing at all.
 
     Example:
         Plan((Fork(4, "planner"), Fork(2, "writer")))  # 4 plans with 2 texts each: 8 episodes.
@@ -49,6 +55,11 @@ class Plan:
     forks: tuple[Fork, ...] = ()
     train_forks_only: bool = False
     best_of: int = 0
+    independent: int = 0
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.forks, self.best_of, self.independent))) > 1:
+            raise UserError("A Plan takes only one of forks, best_of and independent.")
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,12 @@ def turnwise(branching: Branching) -> list[Plan]:
     return [Plan(train_forks_only=True, best_of=branching.group)]
 
 
+@reads()
+def independent(branching: Branching) -> list[Plan]:
+    """Runs a group of separate episodes, for an environment that cannot be seeded or copied."""
+    return [Plan(independent=branching.group)]
+
+
 def _roles(branching: Branching) -> Sequence[str]:
     if not branching.roles:
         raise UserError("This branching rule needs branching.roles: the roles in calling order.")
@@ -148,4 +165,5 @@ RULES: dict[str, BranchingRule] = {
     "is": tree_for_each_role,
     "rr": round_robin,
     "turnwise": turnwise,
+    "independent": independent,
 }

@@ -8,12 +8,12 @@ from typing import Any
 
 from jaxagents.config.roles import ENDPOINT, Role
 from jaxagents.config.schema import default_of
-from jaxagents.rollout.function_calling import Tool
 from jaxagents.text.chat import Chat, Prompt, PromptOverflow
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.template import ChatTemplate
 from jaxagents.text.vocabulary import Vocabulary
+from jaxagents.tools.function_calling import Tool
 from jaxagents.types.tree import Passage
 
 Search = Callable[[Sequence[str], int], Awaitable[list[list[Passage]]]]
@@ -34,6 +34,7 @@ class RolloutConfig:
             each search, so that a team which never searches needs no corpus.
         tool_timeout: The default deadline of a tool, a reward or an endpoint, in seconds.
         max_calls: The most calls, tool uses and gathers that one scope may make.
+        max_episode_calls: The most model calls that an episode may make, in all of its scopes.
         overlap: Whether the engine samples while tools, rewards and endpoints are at work.
         training: Whether the calls will be trained on. A trained role then cannot be greedy.
         overlong: The length penalty, as (buffer in tokens, size). A buffer of zero turns it off.
@@ -49,6 +50,7 @@ class RolloutConfig:
     open_search: Callable[[], Search | None] = lambda: None
     tool_timeout: float = default_of("rollout.tool_timeout")
     max_calls: int = default_of("rollout.max_calls")
+    max_episode_calls: int = default_of("rollout.max_episode_calls")
     overlap: bool = False
     training: bool = False
     overlong: tuple[int, float] = (0, 0.0)

@@ -29,7 +29,7 @@ class _Rerun(Replay):
         uses: The tool uses to keep. Each pure one is served as long as its arguments stay the same.
         salt_of: Returns what to add to the seed of a call that is sampled anew. With nothing added,
             the call has the seed that it had before.
-        silent_role: A role that replies with empty text, and is never sampled.
+        is_silent: Says whether a call replies with empty text, and is never sampled.
     """
 
     def __init__(
@@ -39,12 +39,12 @@ class _Rerun(Replay):
         calls: Iterable[Call],
         uses: Iterable[ToolUse],
         salt_of: Callable[[Place, Request], tuple],
-        silent_role: str | None = None,
+        is_silent: Callable[[Place, str], bool] = lambda place, role: False,
     ) -> None:
         old = first_run.replay
         super().__init__(old.scheduler, old.config, old.renderer, old.plan, old.key, old.tree_index)
         self.tag = tag
-        self._salt_of, self._silent_role = salt_of, silent_role
+        self._salt_of, self._is_silent = salt_of, is_silent
         self._kept_calls = {old.places[call]: call for call in calls}
         self._kept_uses = {
             (use.place, use.name, use.arguments): (first_run.uses[use.place], use.result)
@@ -56,43 +56,79 @@ class _Rerun(Replay):
         self, place: Place, branches: Branches, request: Request, finish: Finish, salt: tuple = ()
     ) -> StartedCall:
         """Repeats the kept call at this place if its inputs are the same, and else samples."""
-        if request.role == self._silent_role:
+        if self._is_silent(place, request.role):
             return finish(Completion(reply=Reply("")))
         kept = self._kept_calls.get(place)
         if kept and (kept.role, kept.inputs) == (request.role, request.inputs):
             return finish(Completion(list(kept.reply.ids), reply=replace(kept.reply)))
         return super().start_call(place, branches, request, finish, self._salt_of(place, request))
 
-    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+    def forks_before(self, episode_branches: Branches, parents: Sequence[Call]) -> Branches:
+        """Returns no branches, as no other episode shares a rerun's environments."""
+        return frozenset()
+
+    async def play(self, branches: Branches, task: Task) -> EpisodeState:
+        """Runs the episode again, and returns it once it has been scored."""
+        state = EpisodeState(self.config, self, branches)
+        try:
+            await run_episode(state, task)
+        finally:
+            await self.close()
+        return state
+
+    async def use(
+        self, episode_branches: Branches, place: Place, parents: Sequence[Call], use: Use
+    ) -> Any:
         """Returns a copy of the kept result of this use if there is one, and else runs the tool."""
         if (place, use.name, use.arguments) not in self._kept_uses:
-            return await super().use(place, parents, use)
+            return await super().use(episode_branches, place, parents, use)
         first_use, result = self._kept_uses[place, use.name, use.arguments]
         self.refuse_missed_state(first_use, use)
         return copy_of(result)
 
 
-async def outcome_without(state: EpisodeState, task: Task, role: str, *, replace: str) -> None:
+async def outcome_without(
+    state: EpisodeState, task: Task, role: str, *, replace: str, per: str = "episode"
+) -> None:
     """Reruns an episode with a role's replies replaced, and fills `Episode.counterfactuals`.
 
     With `replace="noop"` the role says nothing, and with "sample" it is sampled with other seeds.
-    The other roles keep their seeds, and their replies too while their prompts stay the same. An
-    outage in the rerun excludes the episode.
+    The other roles keep their seeds, and their replies too while their prompts stay the same. With
+    `per="scope"` each of the role's sub-agents is replaced alone, in a rerun of its own. An outage
+    in a rerun excludes the episode.
     """
+    if per == "episode":
+        await _rerun_without(state, task, role, None, replace)
+        return
+    for calls in state.episode.trajectories_of(role):
+        state.replay.scheduler.start(_rerun_without(state, task, role, calls[0].scope, replace))
+
+
+async def _rerun_without(
+    state: EpisodeState, task: Task, role: str, scope: Place | None, stand_in: str
+) -> None:
+    """Replaces a role's calls in one scope, or in all, and gives those calls the new outcome."""
     episode = state.episode
-    tag = (role, repr(sorted(state.branches)))
+    tag = (role, repr(sorted(state.branches)), *([] if scope is None else [repr(scope)]))
+
+    def is_replaced(place: Place, its_role: str) -> bool:
+        return its_role == role and scope in (None, place[:-1])
 
     def salt_of(place: Place, request: Request) -> tuple:
-        return tag if request.role == role else ()
+        return tag if is_replaced(place, request.role) else ()
 
-    others = [call for call in episode.calls if call.role != role]
-    rerun = _Rerun(state, tag, others, episode.tools, salt_of, role if replace == "noop" else None)
-    changed = await run_episode(EpisodeState(state.config, rerun, state.branches), task)
+    def is_silent(place: Place, its_role: str) -> bool:
+        return stand_in == "noop" and is_replaced(place, its_role)
+
+    replaced = [call for call in episode.calls if is_replaced(call.place, call.role)]
+    others = [call for call in episode.calls if not is_replaced(call.place, call.role)]
+    rerun = _Rerun(state, tag, others, episode.tools, salt_of, is_silent)
+    changed = (await rerun.play(state.branches, task)).episode
     if changed.status == "excluded":
         episode.status, episode.error = changed.status, changed.error
     # What a failure is worth is known only once the whole batch has been scored.
     outcome = None if changed.status == "failed" else changed.reward.outcome_of(role)
-    episode.counterfactuals.update(dict.fromkeys(episode.calls_of(role), outcome))
+    episode.counterfactuals.update(dict.fromkeys(replaced, outcome))
 
 
 @dataclass(frozen=True)
@@ -143,8 +179,8 @@ async def _play(
     calls = [call for call in state.episode.calls if call not in resampled]
     uses = [use for use in state.episode.tools if probed and use.place < probed.place]
     rerun = _Rerun(state, (repr((place, reply, continuation)),), calls, uses, salt_of)
-    new_state = EpisodeState(state.config, rerun, state.branches)
-    probe.episodes[reply][continuation] = await run_episode(new_state, task)
+    new_state = await rerun.play(state.branches, task)
+    probe.episodes[reply][continuation] = new_state.episode
     if continuation == 0:
         if sampled := _call_at(new_state, place):
             probe.replies[reply] = sampled.reply.ids or sampled.reply.text

@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -18,7 +17,7 @@ from jaxagents.types.tree import Call, Episode, Reward, Task
 
 # An evaluation prints each part of a reward beside these keys, so no part may have their names.
 _RESERVED = (
-    *("score", "pass", "calls", "tokens", "gain", "failed", "excluded"),
+    *("score", "pass", "pass_all", "calls", "tokens", "gain", "failed", "excluded"),
     *("step", "dataset", "metric", "corpus", "n", "tasks", "samples"),
     *("way", "left_out", "seen", "picks_best", "lowest_reward", "failure_reward", "failed_share"),
     *("sampled", "trimmed", "results"),
@@ -34,15 +33,20 @@ async def run_episode(state: EpisodeState, task: Task) -> Episode:
     episode = state.episode
     try:
         await _run_team(state, task)
+        state.refuse_too_many_calls()
         if state.config.is_scored and not state.outages:
             _raise_caused_outage(state)
-            reward = await _reward(state, task)
+            reward = _paid_to_scopes(await _reward(state, task), episode)
             _raise_caused_outage(state)
             episode.reward = _with_overlong_penalties(state, reward)
     except ActionError as error:
         episode.status, episode.error = "failed", f"{type(error).__name__}: {error}"
     except Outage as error:
         state.outages.append(str(error))
+    finally:
+        await _close(state.closers)  # A reward may have opened environments of its own.
+        await _close(state.workspace_closers)
+        episode.workspaces = []
     if state.outages:  # These include any that the team caught.
         episode.status, episode.error = "excluded", min(state.outages)
     episode.error = masked(episode.error)
@@ -56,7 +60,7 @@ def _raise_caused_outage(state: EpisodeState) -> None:
 
 
 async def _run_team(state: EpisodeState, task: Task) -> None:
-    """Runs the team's function, and then closes its gateway and its environments."""
+    """Runs the team's function, and then closes its gateway and all but its workspaces."""
     visible_task = task.without_gold()
     scope = Scope()
     CURRENT.set(scope)
@@ -76,15 +80,15 @@ async def _run_team(state: EpisodeState, task: Task) -> None:
         if error and not (state.was_cut_short and isinstance(error, TimeoutError)):
             raise error
     finally:
-        await _close_environments(state)
+        state.has_ended = True
+        await _close(state.closers)
         state.episode.calls.sort(key=lambda call: call.place)
         state.episode.tools.sort(key=lambda use: use.place)
 
 
-async def _close_environments(state: EpisodeState) -> None:
-    while state.closers:
-        with suppress(ActionError, Outage):
-            await state.closers.pop(0)()
+async def _close(closers: list[Callable[[], Awaitable[Any]]]) -> None:
+    while closers:
+        await closers.pop(0)()
 
 
 async def _reward(state: EpisodeState, task: Task) -> Reward:
@@ -110,11 +114,8 @@ async def _call_reward(state: EpisodeState, task: Task) -> object:
     if not state.config.reward_takes_team:
         attempt = partial(run_tool, reward, (state.episode, task), {}, state.config.tool_timeout)
         return await state.replay.scheduler.outside(state.replay.with_retries("reward", attempt))
-    try:
-        team = Team(state.for_judge("reward"), task)
-        return await state.without_deadline(reward, state.episode, task, team=team)
-    finally:
-        await _close_environments(state)
+    team = Team(state.for_judge("reward"), task)
+    return await state.without_deadline(reward, state.episode, task, team=team)
 
 
 def _is_number(value: Any) -> bool:
@@ -131,8 +132,10 @@ def _checked(reward: Any) -> Reward:
     if not isinstance(reward, Reward):
         raise UserError(f"A reward must be a number or a Reward, not {reward!r}.")
     local = reward.local.items()
-    if not all(isinstance(key, Call | str) and isinstance(named, Mapping) for key, named in local):
-        raise UserError('Reward.local maps a Call or a role to named values: {"judge": {"x": 1}}.')
+    if not all(isinstance(k, Call | str | tuple) and isinstance(v, Mapping) for k, v in local):
+        raise UserError(
+            'Reward.local maps a Call, a role or a scope to named values: {"judge": {"x": 1}}.'
+        )
     if taken := [name for name in reward.parts if name in _RESERVED or name.endswith("_se")]:
         raise UserError(f"Evaluations use the name {taken[0]!r}. Give that reward part another.")
     outcomes = reward.outcomes
@@ -149,6 +152,21 @@ def _checked(reward: Any) -> Reward:
     outcomes = {role: float(value) for role, value in outcomes.items()}
     outcome = float(reward.outcome)
     return replace(reward, outcome=outcome, parts=parts, local=floats, outcomes=outcomes)
+
+
+def _paid_to_scopes(reward: Reward, episode: Episode) -> Reward:
+    """Pays the local rewards of each scope to its last call, so that more turns earn no more."""
+    local = {key: named for key, named in reward.local.items() if not isinstance(key, tuple)}
+    last_calls, roles = {call.scope: call for call in episode.calls}, set()
+    for scope, named in reward.local.items():
+        if not isinstance(scope, tuple):
+            continue
+        if scope not in last_calls:
+            raise UserError(f"Reward.local names {scope}, which is the `scope` of no call.")
+        call = last_calls[scope]
+        local[call] = {**named, **local.get(call, {})}
+        roles.add(call.role)
+    return replace(reward, local=local, scored_apart=sorted(roles)) if roles else reward  # type: ignore[arg-type]
 
 
 def _with_overlong_penalties(state: EpisodeState, reward: Reward) -> Reward:

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.missed_state import ToolState
 from jaxagents.rollout.outages import RateLimited
 from jaxagents.rollout.scheduler import Pending, Scheduler
+from jaxagents.rollout.state.missed_state import ToolState
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.replies import read_reply
 from jaxagents.text.vocabulary import Vocabulary
@@ -37,6 +37,11 @@ A fork is an index into `Plan.forks`, or with `Plan.best_of` the number of a tur
 no pair for a fork takes its branch 0, so the first episode of `Plan.forks` has no pairs at all.
 """
 
+Sibling = tuple[int, int]
+"""A Sibling is a scope's index among those that run beside it, and how many they are in all."""
+
+ONLY_CHILD: Sibling = (0, 1)
+
 Finish = Callable[[Completion], Call]
 """A Finish turns the completion of one request into its call."""
 
@@ -50,6 +55,7 @@ class Origin(NamedTuple):
     role: str
     place: Place
     parents: Sequence[Call]
+    sibling: Sibling = ONLY_CHILD
 
 
 @dataclass(eq=False)
@@ -64,6 +70,7 @@ class Use:
         state: The objects that the tool can reach, if another episode may be served its result.
         asked_roles: Whether the episode's gateway got a request while the tool ran. The tool may
             then be the agent itself.
+        lineage: For a step of an environment, a digest of the steps before it.
         task: Where `run` runs, if this use was the first at its place in the tree.
     """
 
@@ -73,6 +80,7 @@ class Use:
     secrets: tuple[str, ...]
     state: ToolState | None = None
     asked_roles: bool = False
+    lineage: str = ""
     task: asyncio.Task | None = None
 
 
@@ -94,6 +102,7 @@ class Replay:
             `Call.place`.
         turn_of: With `Plan.best_of`, the turn of each call of a trained role. That is how many
             such calls lie on the way to it.
+        closers: What frees each snapshot and closes each environment once the tree has ended.
     """
 
     scheduler: Scheduler
@@ -107,6 +116,7 @@ class Replay:
     origins: dict[Branches, Origin] = field(default_factory=dict, init=False)
     places: dict[Call, Place] = field(default_factory=dict, init=False)
     turn_of: dict[Call, int] = field(default_factory=dict, init=False)
+    closers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list, init=False)
     _started: dict[tuple[Place, Branches], tuple] = field(default_factory=dict, init=False)
     """This holds each call or use that has been started, after the inputs that it was given."""
     _turns_up_to: dict[Call, Counter[str]] = field(default_factory=dict, init=False)
@@ -119,16 +129,15 @@ class Replay:
         parents: Sequence[Call],
         request: Request,
         shown_place: Place = (),
+        sibling: Sibling = ONLY_CHILD,
     ) -> Call:
         """Returns an episode's call at `place`. It is sampled unless the tree already has it.
 
         `shown_place` becomes `Call.place`, if that should differ from the place it is known by.
         """
-        turns: Counter[str] = Counter()
-        for parent in parents:
-            turns |= self._turns_up_to[parent]
-        inherited = _branches_of(parents)
-        origin = Origin(request.role, place, parents)
+        turns = self._turns_before(parents)
+        inherited = self._inherited(episode_branches, parents)
+        origin = Origin(request.role, place, parents, sibling)
         branches = self._fork(episode_branches, inherited, origin, turns)
         turn = None
         if self.plan.best_of and self.config.role(request.role).trained:
@@ -222,21 +231,52 @@ class Replay:
             is_first = not origin.parents
         for index, fork in enumerate(self.plan.forks):
             is_named = fork.role == origin.role and fork.turn == turns[origin.role]
+            if fork.sibling is not None:
+                number, count = origin.sibling
+                is_named &= fork.sibling % count == number
             if not (is_first if fork.role is None else is_named):
                 continue
             # An episode that branched off beside this call only borrows it, and does not fork it.
             if index not in branch_at and episode_branches <= branches:
                 for branch in range(1, fork.width):
-                    if (sibling := episode_branches | {(index, branch)}) not in self.origins:
-                        self.origins[sibling] = origin
-                        self.start_episode(sibling)
+                    if (branched := episode_branches | {(index, branch)}) not in self.origins:
+                        self.origins[branched] = origin
+                        self.start_episode(branched)
             branches |= {(index, branch_at.get(index, 0))}
         return branches
+
+    def _inherited(self, episode_branches: Branches, parents: Sequence[Call]) -> Branches:
+        """Returns the branches of what follows these calls. Independent episodes share nothing."""
+        if self.plan.independent:
+            return episode_branches
+        return frozenset(pair for call in parents for pair in call.branch)
+
+    def forks_before(self, episode_branches: Branches, parents: Sequence[Call]) -> Branches:
+        """Returns the branches of what follows these calls, at the forks that other episodes take.
+
+        If this differs between two steps of an environment, others start from the state between.
+        """
+        branches = self._inherited(episode_branches, parents)
+        if self.plan.forks:
+            return frozenset(pair for pair in branches if self.plan.forks[pair[0]].width > 1)
+        if self.plan.best_of > 1:  # The next turn will fork too, if this candidate proves the best.
+            turn = max(fork for fork, _ in episode_branches)
+            if self._trained_among(self._turns_before(parents)) > turn + 1:
+                branches |= {(turn + 1, 0)}
+        return branches
+
+    def _turns_before(self, parents: Sequence[Call]) -> Counter[str]:
+        turns: Counter[str] = Counter()
+        for parent in parents:
+            turns |= self._turns_up_to[parent]
+        return turns
 
     def _trained_among(self, turns: Counter[str]) -> int:
         return sum(count for role, count in turns.items() if self.config.role(role).trained)
 
-    async def use(self, place: Place, parents: Sequence[Call], use: Use) -> Any:
+    async def use(
+        self, episode_branches: Branches, place: Place, parents: Sequence[Call], use: Use
+    ) -> Any:
         """Returns a tool's result. The tool runs unless the tree already has that result.
 
         Each episode gets a copy of its own, which it may change.
@@ -250,7 +290,8 @@ class Replay:
             return use
 
         what = f"The use of {use.name!r}"
-        first = self._once(place, _branches_of(parents), what, use.arguments, start)
+        branches = self._inherited(episode_branches, parents)
+        first = self._once(place, branches, what, use.arguments, start)
         if first is not use:
             if not first.asked_roles:  # It may still ask one, which shows only once it has ended.
                 with suppress(Exception):
@@ -284,6 +325,11 @@ class Replay:
             return await attempt()
         return await self.scheduler.retries.call(service, attempt, may_repeat)
 
+    async def close(self) -> None:
+        """Frees the tree's snapshots, and closes the environments that no episode has closed."""
+        while self.closers:
+            await self.closers.pop()()
+
     def abandon(self) -> None:
         """Stops this tree's calls and tools, as no episode will read their results."""
         for _, started in self._started.values():
@@ -309,7 +355,8 @@ class Replay:
                 f"{what} at place {where} got other inputs when the team was replayed, so the "
                 "team is not deterministic. Move randomness, clocks and shared state into a "
                 "tool. With `after`, list every reply that decides the prompt or how many "
-                "calls come before it."
+                "calls come before it. A team that cannot be replayed needs "
+                "branching.rule=independent."
             )
         return started
 
@@ -328,10 +375,6 @@ def _is_worth_retrying(outage: Outage) -> bool:
     An endpoint has already waited for its rate limit, for as long as it may.
     """
     return not isinstance(outage, RateLimited)
-
-
-def _branches_of(calls: Sequence[Call]) -> Branches:
-    return frozenset(pair for call in calls for pair in call.branch)
 
 
 async def _settled(run: Callable[[], Awaitable[Any]]) -> tuple[Any, Exception | None]:

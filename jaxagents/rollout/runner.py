@@ -1,5 +1,6 @@
 """Rolls out a scored tree of episodes for each task. This is the way into the package."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -71,7 +72,10 @@ async def rolling_out(
             _GrowingTree(config, scheduler, rollout, index, on_episode)
             for index, rollout in enumerate(rollouts)
         ]
-        await scheduler.run()
+        try:
+            await scheduler.run()
+        finally:  # After an error, some trees have not ended.
+            await asyncio.gather(*(tree.close() for tree in trees))
     return [tree.finished() for tree in trees]
 
 
@@ -79,7 +83,8 @@ class _GrowingTree:
     """Starts the episodes of one tree on the scheduler, and collects them as they end.
 
     With `Plan.forks` it starts one episode, and the replay asks for the others at each fork. With
-    `Plan.best_of` it starts the candidates of one turn after another, as in AT-GRPO.
+    `Plan.best_of` it starts the candidates of one turn after another, as in AT-GRPO. With
+    `Plan.independent` it starts all at once.
     """
 
     def __init__(
@@ -95,10 +100,14 @@ class _GrowingTree:
             scheduler, config, cache(Renderer), rollout.plan, rollout.key, index, self._start
         )
         self._episodes: dict[Branches, Episode] = {}
+        self._running = 0
         self._turn = 0
         self._candidates: list[Branches] = []
         if rollout.plan.best_of:
             self._start_turn(0, after=frozenset())
+        elif rollout.plan.independent:
+            for number in range(rollout.plan.independent):
+                self._start(frozenset({(0, number)}))
         else:
             self._start(frozenset())
 
@@ -107,7 +116,12 @@ class _GrowingTree:
         in_order = sorted(self._episodes, key=sorted)
         return Tree(self._rollout.task, [self._episodes[branches] for branches in in_order])
 
+    async def close(self) -> None:
+        """Frees what the tree still holds outside Python's memory."""
+        await self._replay.close()
+
     def _start(self, branches: Branches) -> None:
+        self._running += 1
         self._replay.scheduler.start(self._run(branches))
 
     async def _run(self, branches: Branches) -> None:
@@ -124,6 +138,9 @@ class _GrowingTree:
             for role in dict.fromkeys(call.role for call in episode.calls if call.trained):
                 for annotator in rollout.annotators_of(role):
                     self._replay.scheduler.start(annotator(state, rollout.task, role))
+        self._running -= 1
+        if not self._running:
+            await self._replay.scheduler.outside(self.close())
 
     def _start_turn(self, turn: int, after: Branches) -> None:
         """Starts an episode for each candidate of a turn. All take the branches `after` first."""

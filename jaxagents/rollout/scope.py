@@ -1,7 +1,7 @@
 """Tracks one episode's way through its program: where each call stands, and what it depends on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from jaxagents.rollout.asking import Options, request_for
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.outages import CausedOutage
-from jaxagents.rollout.replay import Branches, Replay, Use, copy_of
+from jaxagents.rollout.replay import ONLY_CHILD, Branches, Replay, Sibling, Use, copy_of
 from jaxagents.rollout.tools import blamed
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, Outage, UserError
@@ -24,9 +24,13 @@ if TYPE_CHECKING:
 _DEADLINE = "A deadline or a cancellation cut a call short."
 
 
+class TooManyCalls(ActionError):
+    """An episode went past a limit on its calls. It fails, whatever the team does next."""
+
+
 @dataclass
 class Scope:
-    """A Scope does one thing after another. It is the team's function, or one child of a gather.
+    """A Scope does one thing after another. It is the team's function, or a gather's child.
 
     Attributes:
         prefix: What the place of everything in this scope begins with.
@@ -34,12 +38,14 @@ class Scope:
             the parents of its next call.
         count: How many places it has handed out.
         is_busy: Whether it is waiting for a call, a tool or a gather.
+        sibling: Which of several parallel scopes it is, by which a fork may pick it.
     """
 
     prefix: Place = ()
     latest: list[Call] = field(default_factory=list)
     count: int = 0
     is_busy: bool = False
+    sibling: Sibling = ONLY_CHILD
 
 
 CURRENT: ContextVar[Scope] = ContextVar("scope")
@@ -59,10 +65,13 @@ class EpisodeState:
         outages: The message of each outage. Any one excludes the episode, even if it was caught.
         caused_outages: The outages that a reply is to blame for. Any one fails the episode.
         uses: The tool uses by place, which a rerun needs.
-        closers: What closes each environment when the episode ends.
+        closers: What closes each environment when the team's function ends.
+        workspace_closers: What closes each workspace, once the reward has seen it.
         session: The episode's gateway, once the team has opened one.
         interrupt: Cancels the team's function.
         was_cut_short: Whether the team cancelled a call, a tool or a gather, as by a deadline.
+        calls_asked: How many model calls it has asked for, in all of its scopes.
+        has_ended: Whether the team's function has returned or raised.
     """
 
     config: RolloutConfig
@@ -74,9 +83,12 @@ class EpisodeState:
     caused_outages: list[CausedOutage] = field(default_factory=list)
     uses: dict[Place, Use] = field(default_factory=dict)
     closers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list)
+    workspace_closers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list)
     session: "Session | None" = None
     interrupt: Callable[[], Any] = lambda: None
     was_cut_short: bool = False
+    calls_asked: int = 0
+    has_ended: bool = False
 
     def for_judge(self, *purpose: str) -> "EpisodeState":
         """Returns the state for a judge of this episode, and puts the caller in a new scope.
@@ -87,10 +99,10 @@ class EpisodeState:
         tree = self.replay
         key = (*tree.key, *purpose, repr(sorted(self.branches)))
         unforked = Replay(tree.scheduler, tree.config, tree.renderer, Plan(), key, tree.tree_index)
-        unforked.tag = tree.tag
+        unforked.tag, unforked.closers = tree.tag, self.closers
         judge = EpisodeState(self.config, unforked, frozenset(), is_judge=True)
         judge.outages, judge.caused_outages = self.outages, self.caused_outages
-        judge.closers = self.closers
+        judge.closers = judge.workspace_closers = self.closers
         CURRENT.set(Scope())
         return judge
 
@@ -136,7 +148,10 @@ class EpisodeState:
             raise Outage(_DEADLINE)
         # The limit is for each scope, as a count over parallel scopes would depend on the clock.
         if scope.count >= self.config.max_calls:
-            raise ActionError(f"The episode went past {self.config.max_calls} calls.")
+            raise ActionError(
+                f"The episode went past {self.config.max_calls} calls in one scope "
+                "(rollout.max_calls)."
+            )
         scope.count += 1
         return scope, (*scope.prefix, scope.count - 1)
 
@@ -156,13 +171,29 @@ class EpisodeState:
         shown_place: Place = (),
     ) -> Call:
         """Gets a call from `Replay.call`, and adds it to the scope and to the episode."""
+        self.calls_asked += 1
+        self.refuse_too_many_calls()
         try:
-            call = await self.replay.call(self.branches, place, parents, request, shown_place)
+            call = await self.replay.call(
+                self.branches, place, parents, request, shown_place, scope.sibling
+            )
         except (CausedOutage, Outage) as error:
             raise self._noted(error) from error.__cause__
         scope.latest = [*(earlier for earlier in scope.latest if earlier not in parents), call]
         self.episode.calls.append(call)
         return call
+
+    def refuse_too_many_calls(self) -> None:
+        """Fails an episode that has asked for more than `rollout.max_episode_calls`."""
+        if self.calls_asked > (limit := self.config.max_episode_calls):
+            raise TooManyCalls(f"The episode went past {limit} calls (rollout.max_episode_calls).")
+
+    def calls_before_use(self, scope: Scope) -> Sequence[Call]:
+        """Returns the calls that a scope's next tool use depends on.
+
+        Behind a gateway, nothing says which those are, so they are all that have returned.
+        """
+        return list(self.episode.calls) if self.session else scope.latest
 
     def _calls_of_replies(self, replies: Sequence[Reply]) -> list[Call]:
         call_of = {call.reply: call for call in self.episode.calls}
@@ -179,16 +210,12 @@ class EpisodeState:
         """
         record = partial(ToolUse, use.name, arguments=use.arguments, secrets=use.secrets)
         try:
-            if not self.session:
-                with self._occupying(scope):
-                    result = await self.replay.use(place, scope.latest, use)
-            elif unwrap_step:  # Behind a gateway, each branch takes every step itself.
-                with self.session.watching(use):
-                    result = await use.run()
-            else:
+            watched = self.session.watching(use) if self.session else self._occupying(scope)
+            if self.session:
                 place = self.session.conversation.place_of(use)
-                with self.session.watching(use):
-                    result = await self.replay.use(place, list(self.episode.calls), use)
+            with watched:
+                parents = self.calls_before_use(scope)
+                result = await self.replay.use(self.branches, place, parents, use)
             result = unwrap_step(result) if unwrap_step else result
         except (ActionError, Outage) as error:
             self.episode.tools.append(record(place, error=str(error)))
@@ -224,13 +251,24 @@ class EpisodeState:
         except (Exception, SystemExit) as error:
             raise self._noted(blamed(function, error)) from error
 
-    async def gather(self, children: Sequence[Awaitable[Any]]) -> list[Any]:
-        """Runs each child in a scope of its own, and returns their results or the first error."""
-        scope, place = self.next_place()
+    async def gather(
+        self, children: Sequence[Coroutine], siblings: Sequence[Sibling] = ()
+    ) -> list[Any]:
+        """Runs each child in a scope of its own, and returns their results or the first error.
+
+        By default the children are each other's `siblings`.
+        """
+        try:
+            scope, place = self.next_place()
+        except BaseException:
+            for child in children:
+                child.close()  # Otherwise Python warns that it was never awaited.
+            raise
         if not children:
             return []
         scheduler = self.replay.scheduler
-        scopes = [Scope((*place, index), scope.latest) for index in range(len(children))]
+        siblings = siblings or [(index, len(children)) for index in range(len(children))]
+        scopes = [Scope((*place, n), scope.latest, sibling=s) for n, s in enumerate(siblings)]
         unfinished = len(children)
 
         async def run_child(child: Awaitable[Any], child_scope: Scope) -> Any:

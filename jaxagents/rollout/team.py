@@ -1,20 +1,28 @@
 """Defines `Team`, through which a team's function calls models, tools and environments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from functools import partial
+from os import PathLike
 from typing import TYPE_CHECKING, Any, overload
 
 from jaxagents.rollout import tools
+from jaxagents.rollout.agent.history import SUMMARY_REQUEST
+from jaxagents.rollout.agent.loop import Agent
+from jaxagents.rollout.agent.offering import subagent, toolset_of
+from jaxagents.rollout.agent.toolset import AgentTool, Toolset
 from jaxagents.rollout.asking import Options
-from jaxagents.rollout.environment import Environment
-from jaxagents.rollout.function_calling import Tool
-from jaxagents.rollout.missed_state import ToolState
 from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.state.environment import Environment
+from jaxagents.rollout.state.mcp import open_mcp
+from jaxagents.rollout.state.missed_state import ToolState
+from jaxagents.rollout.state.workspace import Workspace
 from jaxagents.support.describe import describe, name_of
 from jaxagents.support.threads import kind_of
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.tools.function_calling import Tool
+from jaxagents.tools.shell import Files, ShellLimits
+from jaxagents.types.errors import ActionError, UserError, unknown
 from jaxagents.types.tree import Passage, Reply, Task
 
 if TYPE_CHECKING:
@@ -28,7 +36,8 @@ class Team:
     return any value, which the reward gets as `episode.result`.
 
     `ask` samples a role, and `gather` runs work in parallel. `search`, `use` and `call` run tools,
-    and `env` opens an object that has state. `gateway` connects an agent that uses OpenAI's client.
+    and `agent` is a whole tool loop. `env`, `workspace` and `mcp` open things that have state.
+    `gateway` connects an agent that uses OpenAI's client.
 
     To fork an episode, the library runs the function again and serves it the earlier results. So
     the function must be deterministic, given its replies and its tools' results.
@@ -170,12 +179,64 @@ class Team:
         """
         if name not in self.tools:
             raise ActionError(f"there is no tool {name[:40]!r}")
-        tool = self.tools[name]
+        return await self._run_tool(self.tools[name], self.tools[name].parse(str(arguments)))
+
+    async def _run_tool(self, tool: Tool, arguments: dict[str, Any]) -> Any:
         injected = {key: {"team": self, "task": self._task}[key] for key in tool.injected}
         function = partial(tool.function, **injected)
         if "team" in injected:
-            return await self._state.without_deadline(function, **tool.parse(str(arguments)))
-        return await self.use(function, **tool.parse(str(arguments)))
+            return await self._state.without_deadline(function, **arguments)
+        return await self.use(function, **arguments)
+
+    async def agent(
+        self,
+        role: str,
+        *prompt: Any,
+        tools: Any = (),
+        turns: int = 20,
+        context: str = "fail",
+        summariser: str | None = None,
+        summary_request: str = SUMMARY_REQUEST,
+    ) -> Reply:
+        """Lets a role call tools until it replies without one, and returns its last reply.
+
+        A reply's calls run together, except that those on one environment keep their order. A
+        tool's error goes back to the model. All the loop's calls have one `Call.scope`.
+
+        Args:
+            role: Any name, as in `ask`.
+            *prompt: Its task, as in `ask`.
+            tools: A list of typed functions, workspaces, MCP tools, methods of an `env`, and
+                `subagent`s. A string is one of the config's `tools`, or else a role to delegate to.
+            turns: The most replies. The last one's tools still run, and the episode goes on.
+            context: What happens when the prompt outgrows the role's `max_prompt_tokens`. `fail`
+                raises `ActionError`, `drop` forgets the older half of the turns, and `summarise`
+                replaces all but the latest turn by a summary.
+            summariser: The role that writes a summary. By default it is `role`.
+            summary_request: The words that ask for one.
+
+        Example:
+            shell = team.workspace({"main.py": task.info["code"]})
+            reply = await team.agent("coder", task.question, tools=[shell], context="summarise")
+        """
+        toolset = toolset_of(tools, self._state, self._run_tool)
+        agent = Agent(self._state, role, toolset, turns, context, summariser, summary_request)
+        return await agent.run(prompt)
+
+    def subagent(
+        self, role: str, description: str = "", *, tools: Any = (), **options: Any
+    ) -> AgentTool:
+        """Returns a tool that runs `role` as an agent, on a task that its caller writes.
+
+        The tool has the role's name, and `description` tells its caller what it is for. `tools` and
+        the other options are those of `agent`.
+
+        Example:
+            worker = team.subagent("worker", "Looks up one fact.", tools=[look_up], turns=4)
+            reply = await team.agent("orchestrator", task.question, tools=[worker])
+        """
+        toolset = toolset_of(tools, self._state, self._run_tool)
+        return subagent(Agent(self._state, role, toolset, **options), description)
 
     async def search(self, queries: str | Sequence[str], k: int = 3) -> list[Passage]:
         """Returns the top `k` passages of each query from the run's corpus, in one list.
@@ -199,7 +260,7 @@ class Team:
         # A search for nothing never reaches the index, so it must not count as the index's answer.
         return await self._use(search, (texts, k), {}, service=("search", bool(texts)))
 
-    async def gather(self, *children: Awaitable[Any]) -> list[Any]:
+    async def gather(self, *children: Coroutine) -> list[Any]:
         """Runs coroutines in parallel and returns their results. Use it for `asyncio.gather`.
 
         Each child numbers its calls by itself, so their seeds do not depend on which runs first.
@@ -215,14 +276,59 @@ class Team:
         """Opens `factory(*args, **kwargs)` as an environment with state. Await its method calls.
 
         On a fork, each branch gets an object of its own, which catches up by repeating the earlier
-        calls, or by `restore(snapshot)` if it has `snapshot` and `restore`. Its `close`, if it has
-        one, is called when the episode ends.
+        calls, or by `restore(snapshot)` if it has `snapshot` and `restore`. A snapshot is taken
+        only at a fork. The object's `close`, if it has one, is called when it is no longer needed.
 
         Example:
             game = team.env(Chess, seed=task.info["seed"])
             board = await game.play(move.text)
         """
         return Environment(self._state, partial(factory, *args, **kwargs), self._task)
+
+    def workspace(
+        self,
+        files: str | PathLike | Files | None = None,
+        *,
+        root: str | PathLike | None = None,
+        **limits: Any,
+    ) -> Workspace:
+        """Opens a folder with an isolated shell, which lasts until the episode has been scored.
+
+        Args:
+            files: What it starts with: a folder to copy, or a dict of paths and their texts.
+            root: An unpacked root file system, whose programs it gets in place of this machine's.
+            **limits: `seconds` for a command (60), `output_bytes` that are kept of its output
+                (16,000), `disk_megabytes` (1,024), `megabytes` of address space for a process
+                (4,096) and `processes` (256).
+
+        Example:
+            shell = team.workspace({"notes.txt": "milk"})
+            result = await shell.run("wc -c notes.txt")
+            print(result.output, result.status)
+        """
+        for name in limits.keys() - vars(ShellLimits()).keys():
+            raise unknown("limit of a workspace", name, vars(ShellLimits()))
+        start = {} if files is None else files
+        workspace = Workspace(self._state, self._task, start, root, ShellLimits(**limits))
+        self._state.episode.workspaces.append(workspace)
+        return workspace
+
+    async def mcp(self, server: Any, *, state: str | None = None) -> Toolset:
+        """Opens an MCP server for this episode, and returns its tools for `agent` or `ask`.
+
+        Args:
+            server: A command as a list or a string, an HTTP address, or a dict as in an
+                `mcpServers` file: `command`, `args`, `env` and `cwd`, or `url` and `headers`.
+            state: Where the server keeps what its tools change. With `session`, the default for a
+                command, each branch has its own connection and repeats the earlier calls. With
+                `none` it repeats nothing. With `shared`, the default for an address, the run stops
+                at a fork that follows a call which is not marked read-only.
+
+        Example:
+            tools = await team.mcp(["python", "notes_server.py"])
+            reply = await team.agent("assistant", task.question, tools=tools)
+        """
+        return await open_mcp(self._state, self._task, server, state)
 
     async def gateway(self) -> "Gateway":
         """Returns a `base_url` and an `api_key` at which an OpenAI client reaches the roles.

@@ -10,7 +10,6 @@ import socket
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
 from http.client import HTTPException
 from types import MemberDescriptorType
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ import httpx
 from jaxagents.rollout.outages import MissedDeadline, RateLimited
 from jaxagents.support.describe import describe, name_of
 from jaxagents.support.secrets import distinctive, remember_for_a_while, secrets_in
-from jaxagents.support.threads import Worker, borrowed_worker, call_reporting_queues, kind_of
+from jaxagents.support.threads import Worker, borrowed_worker, kind_of, reporting_queues
 from jaxagents.support.web import is_rate_limit, status_of
 from jaxagents.types.errors import ActionError, Outage, UserError
 from jaxagents.types.tree import Episode, Task
@@ -131,16 +130,6 @@ def _as_mistake(error: BaseException, message: str) -> ToolError:
     return mistake
 
 
-def checked_by(check: Callable[..., Any]) -> Callable[[F], F]:
-    """Returns a decorator that lets `check` refuse a tool's options when a run starts."""
-
-    def mark(function: F) -> F:
-        function.check = check  # type: ignore[attr-defined]
-        return function
-
-    return mark
-
-
 async def run_tool(
     function: Callable[..., Any],
     args: tuple,
@@ -166,14 +155,18 @@ async def run_tool(
     def on_queue(is_queueing: bool) -> None:
         loop.call_soon_threadsafe(set_clock, is_queueing)
 
+    def call_in_thread() -> Any:
+        with reporting_queues(on_queue):
+            return function(*args, **kwargs)
+
     try:
         async with asyncio.timeout(seconds if is_async else None) as deadline:
             if is_async:
-                return await function(*args, **kwargs)
+                with reporting_queues(on_queue):
+                    return await function(*args, **kwargs)
             async with thread_lease as thread:
                 set_clock(False)
-                call = partial(function, *args, **kwargs)
-                result = await thread.run(call_reporting_queues, on_queue, call)
+                result = await thread.run(call_in_thread)
             return await result if inspect.isawaitable(result) else result
     except (ActionError, Outage, UserError):
         raise

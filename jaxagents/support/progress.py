@@ -118,6 +118,7 @@ def show_scores(summaries: Sequence[Mapping[str, Any]], macro: Mapping[str, floa
     """Prints a table on stderr, with a row for each evaluated set and one for their macro mean."""
     samples = summaries[0]["samples"]
     headings = {"score": f"avg@{samples}", "em": "EM", "f1": "F1", "pass": f"pass@{samples}"}
+    headings["pass_all"] = f"pass^{samples}"
     names = [name for name in headings if name in macro]
     lines = [["Data", "n", "Episodes lost", *(headings[name] for name in names), "Corpus"]]
     lost = sum(summary["excluded"] for summary in summaries)

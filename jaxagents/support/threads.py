@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -126,22 +127,23 @@ async def borrowed_worker(kind: Hashable) -> AsyncIterator[Worker]:
                 worker.close()
 
 
-_this_thread = threading.local()
+_ON_QUEUE = ContextVar[Callable[[bool], Any]]("on_queue", default=lambda is_queueing: None)
 
 
-def call_reporting_queues(on_queue: Callable[[bool], Any], function: Callable[[], T]) -> T:
-    """Calls `function`. When it starts or stops `queueing`, `on_queue` gets True or False."""
-    _this_thread.on_queue = on_queue
+@contextmanager
+def reporting_queues(on_queue: Callable[[bool], Any]) -> Iterator[None]:
+    """Gives `on_queue` True or False whenever the code in the block starts or stops `queueing`."""
+    token = _ON_QUEUE.set(on_queue)
     try:
-        return function()
+        yield
     finally:
-        del _this_thread.on_queue
+        _ON_QUEUE.reset(token)
 
 
 @contextmanager
 def queueing() -> Iterator[None]:
     """Marks a wait for others' work, which does not count against a tool's deadline."""
-    on_queue = getattr(_this_thread, "on_queue", lambda is_queueing: None)
+    on_queue = _ON_QUEUE.get()
     on_queue(True)
     try:
         yield

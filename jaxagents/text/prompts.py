@@ -101,13 +101,16 @@ def _joined(separator: str, groups: Iterable[list[Any]]) -> list[Any]:
     return [part for group in groups for part in (separator, *group)][1:]
 
 
+def chat_messages_in(prompt: Iterable[Any]) -> list[Any]:
+    """Returns a prompt's chat messages as one flat list, which is empty if it is made of parts."""
+    items = _flatten(prompt)
+    has_messages = any(isinstance(item, _MAPPINGS) or hasattr(item, "model_dump") for item in items)
+    return items if has_messages else []
+
+
 def as_messages(prompt: Iterable[Any], system: str = "") -> tuple[Message, ...]:
     """Returns a prompt as messages. Parts become one user message, and chat messages stay."""
-    items = _flatten(prompt)
-    if any(isinstance(item, _MAPPINGS) or hasattr(item, "model_dump") for item in items):
-        messages = list(map(_message, items))
-    else:
-        messages = [("user", _parts(items))]
+    messages = list(map(_message, chat_messages_in(prompt))) or [("user", _parts(prompt))]
     if system and messages[0][0] != "system":
         messages.insert(0, ("system", (system,)))
     return tuple(messages)

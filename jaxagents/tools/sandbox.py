@@ -29,7 +29,7 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc
 _PYTHON_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 _SCRATCH_BYTES = 64 << 20
 _USERS = range(61_000, 65_093)  # A prime number of them, below the ids that containers lack.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
     "PYTHONHASHSEED": "0",  # A replay must print a set in the same order.
@@ -118,7 +118,7 @@ def isolation_problem() -> str:
 
 
 @contextmanager
-def _slot() -> Iterator[int]:
+def free_core() -> Iterator[int]:
     """Waits for a free core and yields its number, so that others make no program time out."""
     with queueing():
         slot = _FREE_SLOTS.get()
@@ -128,8 +128,8 @@ def _slot() -> Iterator[int]:
         _FREE_SLOTS.put(slot)
 
 
-def _user(slot: int) -> int:
-    """Returns the user id for a slot's sandbox.
+def user_of(slot: int) -> int:
+    """Returns the user id for the sandbox of a slot, or of a workspace with a higher number.
 
     The process limit is per user, so another trainer's sandboxes should not share ours.
     """
@@ -139,25 +139,25 @@ def _user(slot: int) -> int:
 def _run(lines: Sequence[dict], limits: Limits, isolated: bool) -> Ran:
     """Runs `inside_sandbox.py` with `lines` as its input, under bubblewrap if `isolated`."""
     with (
-        _slot() as slot,
+        free_core() as slot,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as job,
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryFile() as errors,
     ):
         # The kernel limits no process of root's, so root's sandboxes each become another user.
-        user = _user(slot) if isolated and os.geteuid() == 0 else None
+        user = user_of(slot) if isolated and os.geteuid() == 0 else None
         settings = asdict(limits) | {"user": user, "isolated": isolated}
         job.write("".join(json.dumps(line) + "\n" for line in lines).encode())
         job.seek(0)
         command = [sys.executable, "-s", "-P", "-B", "-c", _PROGRAM, json.dumps(settings)]
         with subprocess.Popen(
-            _bubblewrap(as_root=user is not None) + command if isolated else command,
+            bubblewrap(_mounts()) + command if isolated else command,
             stdin=job,
             stdout=output,
             stderr=errors,
             cwd=scratch,
-            env=_ENVIRONMENT | {"HOME": "/tmp" if isolated else scratch},
+            env=ENVIRONMENT | {"HOME": "/tmp" if isolated else scratch},
             start_new_session=True,
         ) as process:
             in_time = _wait(process, limits.seconds)
@@ -196,23 +196,39 @@ def _read(file: IO[bytes], limit: int) -> str:
     return file.read(limit).decode(errors="replace")
 
 
-def _bubblewrap(as_root: bool) -> list[str]:
-    """Returns the words that go before a command, to run it under bubblewrap."""
-    if as_root:
+def bubblewrap(mounts: Sequence[str], chroots: bool = False) -> list[str]:
+    """Returns the words that go before a command, to run it with only `mounts` in sight.
+
+    Under root, the command keeps the right to become another user, and must do so at once.
+    """
+    rights = ["--unshare-all"]
+    if os.geteuid() == 0:
         rights = [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts")]
         rights += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-    else:
-        rights = ["--unshare-all"]
-    python = {sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve())}
-    # A Python that is installed straight into the home folder must not bring all of it along.
-    parts = [f"{prefix}/{part}" for prefix in sorted(python) for part in _PYTHON_PARTS]
+    if chroots:
+        rights += ["--cap-add", "CAP_SYS_CHROOT"]
+    program = shutil.which("bwrap") or "bwrap"
+    return [program, "--die-with-parent", *rights, *mounts, "--remount-ro", "/", "--"]
+
+
+def _mounts() -> list[str]:
     return [
-        *(shutil.which("bwrap") or "bwrap", "--die-with-parent", *rights),
-        *("--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"),
-        *(word for path in (*_SYSTEM, *parts) for word in _read_only_mount(path)),
-        *("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),
-        *("--chdir", "/tmp", "--"),
+        *("--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", *system_mounts()),
+        *("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--chdir", "/tmp"),
     ]
+
+
+def python_folders() -> list[str]:
+    """Returns the folders of this Python, which a sandbox may read."""
+    prefixes = {sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve())}
+    # A Python that is installed straight into the home folder must not bring all of it along.
+    return [f"{prefix}/{part}" for prefix in sorted(prefixes) for part in _PYTHON_PARTS]
+
+
+@cache
+def system_mounts() -> tuple[str, ...]:
+    """Returns bubblewrap's flags that show the system's programs and this Python, read-only."""
+    return tuple(word for path in (*_SYSTEM, *python_folders()) for word in _read_only_mount(path))
 
 
 def _read_only_mount(path: str) -> list[str]:

@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxagents.rollout.team import Team
-from jaxagents.rollout.tools import checked_by
 from jaxagents.text.fences import unfenced
 from jaxagents.tools import sandbox
+from jaxagents.tools.function_calling import checked_by
 from jaxagents.tools.pages import read_page
 from jaxagents.tools.web_search import web_search, wikipedia
 from jaxagents.types.errors import ActionError
 from jaxagents.types.tree import Passage, Reply
 
 
-async def think(team: Team, question: str, *, role: str = "thinker") -> Reply:
+async def think(team: Any, question: str, *, role: str = "thinker") -> Reply:
     """Answers from a language model's own knowledge."""
     return await team.ask(role, question)
 
 
-async def search(team: Team, query: str, *, hits: int = 3) -> list[Passage]:
+async def search(team: Any, query: str, *, hits: int = 3) -> list[Passage]:
     """Finds facts in a library of articles."""
     return await team.search(query, hits)
 

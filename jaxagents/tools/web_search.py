@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxagents.rollout.tools import checked_by
 from jaxagents.support.web import Service
+from jaxagents.tools.function_calling import checked_by
 from jaxagents.types.errors import UserError, unknown
 from jaxagents.types.tree import Passage
 

@@ -184,6 +184,8 @@ class Call:
         role: The name of the role that was asked.
         reply: What it said.
         place: Where the call stands in the team's program.
+        scope: Which sub-agent made it: a tuple that is the same for all the calls of one
+            `team.agent`, or of one child of a `team.gather`. It begins with its parent's scope.
         parents: The calls that it depends on directly.
         branch: A (fork, branch) pair for each fork at or before it. It is empty before any fork.
         trained: False if its weights are frozen, or if the branching rule only needs its outcome.
@@ -223,6 +225,11 @@ class Call:
     routes: tuple[bytes, ...] = field(default=(), repr=False)
     """This is `Completion.routes`: the experts that the sampler chose for each token."""
 
+    @property
+    def scope(self) -> Place:
+        """Returns the scope that made the call. That of the team's function is empty."""
+        return self.place[:-1]
+
 
 @dataclass(frozen=True, eq=False)
 class ToolUse:
@@ -260,7 +267,7 @@ class Reward:
             is the mean of `outcomes`.
         parts: Named measures that are logged and evaluated. They do not enter the loss.
         local: Named rewards for single calls, such as a format penalty. A key is a `Call`, or a
-            role's name for each call of that role.
+            role's name for each call of that role, or a `Call.scope` to pay one sub-agent once.
         metric: The name of what the outcome measures. Evaluations print it beside the score.
         outcomes: In a game, each role's outcome, in place of the team's. It is keyword-only.
 
@@ -274,9 +281,11 @@ class Reward:
 
     outcome: float = None  # type: ignore[assignment]
     parts: Mapping[str, float] = field(default_factory=dict)
-    local: Mapping[Call | str, Mapping[str, float]] = field(default_factory=dict)
+    local: Mapping[Call | str | Place, Mapping[str, float]] = field(default_factory=dict)
     metric: str = ""
     outcomes: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    scored_apart: Sequence[str] = field(default=(), kw_only=True, repr=False)
+    """The library lists here the roles whose sub-agents `local` has paid by their scopes."""
 
     def __post_init__(self) -> None:
         if self.outcome is None and isinstance(self.outcomes, Mapping) and self.outcomes:
@@ -333,6 +342,7 @@ class Episode:
             credit rule that needs "judge".
         counterfactuals: For each call, the outcome of a rerun with its role's replies replaced.
             They are there for a credit rule that needs "counterfactual".
+        workspaces: The workspaces that the team opened, in order. They last until it is scored.
 
     Example:
         def reward(episode, task):
@@ -350,6 +360,7 @@ class Episode:
     counterfactuals: Annotations = field(
         default_factory=lambda: Annotations("counterfactual"), repr=False
     )
+    workspaces: list[Any] = field(default_factory=list, repr=False)
 
     def calls_of(self, role: str) -> list[Call]:
         """Returns the calls of one role, in order."""
@@ -358,11 +369,11 @@ class Episode:
     def trajectories_of(self, role: str) -> list[list[Call]]:
         """Returns a role's calls as one list for each scope, such as each subagent's subtask.
 
-        A scope is the team's function, or one child of a `team.gather`.
+        A scope is the team's function, one `team.agent`, or one child of a `team.gather`.
         """
         trajectories: dict[Place, list[Call]] = {}
         for call in self.calls_of(role):
-            trajectories.setdefault(call.place[:-1], []).append(call)
+            trajectories.setdefault(call.scope, []).append(call)
         return list(trajectories.values())
 
 

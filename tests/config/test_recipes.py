@@ -10,13 +10,18 @@ from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import parse_flags
 from jaxagents.config.recipes import build_config
 
-RECIPES = [file.stem for file in (Path(__file__).parents[2] / "configs").glob("[!_]*.py")]
+ONLY_DEMOS = ("diary", "survey")
+NAMES = sorted(file.stem for file in (Path(__file__).parents[2] / "configs").glob("[!_]*.py"))
+RECIPES = [
+    name + size
+    for name in NAMES
+    for size in ([":demo"] if name in ONLY_DEMOS else ["", ":small", ":demo"])
+]
 
 
-@pytest.mark.parametrize("size", ["", ":small", ":demo"])
-@pytest.mark.parametrize("recipe", sorted(RECIPES))
-def test_a_recipe_names_functions_that_take_its_options(recipe, size, request):
-    config = build_config(recipe + size)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_names_functions_that_take_its_options(recipe, request):
+    config = build_config(recipe)
     if "python" in config.tools:  # That tool checks for a sandbox.
         request.getfixturevalue("bubblewrap")
     TeamSpec(config).check_reward()

@@ -163,7 +163,10 @@ def test_any_other_error_in_a_reward_stops_the_run_and_shows_the_reply(chat, rew
         (lambda episode, task: Reward("1"), "must be numbers"),
         (lambda episode, task: Reward(0, {"score": 7}), "use the name 'score'"),
         (lambda episode, task: Reward(0, local={"role": -1}), "named values"),
-        (lambda episode, task: Reward(0, local={episode.result: {"x": -1}}), "a Call or a role"),
+        (
+            lambda episode, task: Reward(0, local={episode.result: {"x": -1}}),
+            "a Call, a role or a scope",
+        ),
     ],
 )
 def test_a_malformed_reward_is_refused(chat, reward, message):

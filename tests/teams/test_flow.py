@@ -9,10 +9,10 @@ from jaxagents.credit.groups import outcome
 from jaxagents.credit.table import loss_table
 from jaxagents.data.reading import read_tasks
 from jaxagents.demo.worlds import errands, world_tasks
-from jaxagents.rollout.function_calling import Tool
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.flow import flow_reward, flow_team
 from jaxagents.teams.flow.prompts import Plan, parse_plan
+from jaxagents.tools.function_calling import Tool
 from jaxagents.types.tree import Episode, Reward, Tree
 from tests.scripted import call, roll
 

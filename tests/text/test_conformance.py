@@ -225,6 +225,30 @@ def test_prompts_of_sampled_replies_equal_transformers(model, team, tmp_path):
         assert summary(message) == (expected[0] if model.family.thought else "", *expected[1:])
 
 
+@pytest.mark.parametrize("context", ["drop", "summarise"])
+def test_an_agent_outlasts_its_context_on_every_template(model, context, tmp_path):
+    def atlas(city: str):
+        """A tool."""
+        return "far " * 30
+
+    async def team(team, task):
+        return await team.agent("agent", OPENING, tools=[atlas], turns=8, context=context)
+
+    def script(prompt, rng):
+        if "Your context is full" not in prompt:
+            return calling.reply.ids[:-1]
+        return "</think>Lima is far." if prompt.rstrip().endswith("<think>") else "Lima is far."
+
+    asking = {"role": "assistant", "tool_calls": [called("q1w2e3r4t", "atlas", city="Lima")]}
+    (calling,) = taught(model, tmp_path, [*OPENING, asking | {"content": ""}])
+    (tree,), _ = roll(model.chat, team, script=script, default_role=Role(max_prompt_tokens=9999))
+    limit = len(tree.calls[4].prompt)
+    (tree,), _ = roll(model.chat, team, script=script, default_role=Role(max_prompt_tokens=limit))
+    assert (tree.episodes[0].status, len(tree.episodes[0].tools)) == ("done", 8)
+    last = model.reference.decode(tree.calls[-1].prompt)
+    assert ("Where is it?" in last, "Lima is far." in last) == (True, context == "summarise")
+
+
 @pytest.mark.parametrize(
     "model", [*OURS, *(pytest.param(n, marks=pytest.mark.long) for n in PUBLISHED)], indirect=True
 )

@@ -109,6 +109,6 @@ def test_two_trainers_sandboxes_are_different_users(monkeypatch):
     users = set()
     for pid in (4000, 4001, 4002):
         monkeypatch.setattr(sandbox.os, "getpid", lambda pid=pid: pid)
-        users |= {sandbox._user(slot) for slot in range(8)}
+        users |= {sandbox.user_of(slot) for slot in range(8)}
     assert len(users) == 24
     assert 61_000 <= min(users) < max(users) < 65_534

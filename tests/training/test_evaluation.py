@@ -56,6 +56,12 @@ def test_avg_and_pass_at_k(chat):
     assert (summary["n"], summary["score"], summary["pass"], summary["calls"]) == (1, 0.25, 1, 1)
 
 
+def test_pass_all_needs_every_sample_of_a_task(chat):
+    summary = scored(chat, questions(2), ["yes", "yes", "yes", "no"], **{"eval.samples": 2}).summary
+    assert (summary["score"], summary["pass"], summary["pass_all"]) == (0.75, 1, 0.5)
+    assert "pass_all" not in scored(chat, questions(1), ["yes"]).summary
+
+
 def test_an_overflow_and_an_outage_both_count_as_failures_and_are_told_apart(chat):
     tasks = [Task("q", "yes"), Task("q" * 99, "yes"), Task("outage", "yes"), Task("q", "yes")]
     done = scored(chat, tasks, ["yes", "yes"])

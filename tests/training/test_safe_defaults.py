@@ -215,7 +215,7 @@ def test_overrides_may_complete_a_recipe_or_turn_its_teacher_off(capsys):
 
 
 def test_shipped_recipes_and_their_switches_raise_and_say_nothing(capsys):
-    for recipe in (f"{name}:{size}" for name in RECIPES for size in ("paper", "small", "demo")):
+    for recipe in RECIPES:
         for switch in ({}, {"warm_start.steps": 0}, {"lora.rank": 0}):
             check_unused(build_config(recipe, switch), recipe, reads_of)
     own = config(**{"warm_start": {"source": "shown.py:some", "steps": 5}})

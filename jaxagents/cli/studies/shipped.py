@@ -13,6 +13,7 @@ _OPD = _budget(3_000_000)
 _TWO_STAGES = _budget(6_000_000)
 _TEACHER = "Stage 1"
 _GAMES = _budget(100_000)
+_WORKERS = _budget(700_000)
 _CONTROL = {"credit.shuffle": "true"}
 _AT_GRPO = {"credit.rule": "at_grpo", "branching.rule": "turnwise"}
 _FOUR_UPDATES = {"learner.minibatches": "4", "steps": "60", "eval.every": "0"}
@@ -60,6 +61,16 @@ STUDIES: dict[str, list[Arm]] = {
         Arm("gigpo", "selfplay:demo", _GAMES | {"credit.rule": "gigpo"}),
         Arm("at_grpo", "selfplay:demo", _GAMES | _AT_GRPO),
         Arm("Control", "selfplay:demo", _GAMES | _CONTROL),
+    ],
+    "context": [
+        Arm("summarise", "diary:demo"),
+        Arm("drop", "diary:demo", {"team_options.context": "drop"}),
+        Arm("Control", "diary:demo", _CONTROL),
+    ],
+    "workers": [
+        Arm("Shared outcome", "survey:demo", _WORKERS | {"reward_options.each_worker": "false"}),
+        Arm("Credit for each worker", "survey:demo", _WORKERS),
+        Arm("Control", "survey:demo", _WORKERS | _CONTROL),
     ],
     "baselines": [
         Arm("Direct answer", "direct_answer:demo"),

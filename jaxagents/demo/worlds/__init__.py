@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxagents.demo.worlds import errands, houses, nim, workshop
+from jaxagents.demo.worlds import diary, errands, houses, nim, survey, workshop
 from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Task
 
@@ -22,6 +22,8 @@ _WORLDS = {
     "texts": _World(workshop.texts, workshop.WORDS),
     "programs": _World(workshop.programs, workshop.WORDS),
     "nim": _World(nim.tasks, nim.WORDS),
+    "diary": _World(diary.tasks, diary.WORDS),
+    "survey": _World(survey.tasks, survey.WORDS),
 }
 _SPLITS = ("train", "test", "tune")
 

@@ -7,7 +7,7 @@ Splits share no house, and therefore no question.
 
 import numpy as np
 
-from jaxagents.demo.worlds.houses import HOUSES, MASTERS, PUPILS, VALUES
+from jaxagents.demo.worlds.houses import HOUSES, MASTERS, PUPILS, VALUES, split_tasks
 from jaxagents.types.errors import ActionError
 from jaxagents.types.tree import Task
 
@@ -15,12 +15,6 @@ PEOPLE = [*PUPILS, *MASTERS]
 # No question holds the name of a tool that it needs. Only the reward can teach the link.
 _VERBS = {"town": "where lives", "craft": "what makes", "pet": "whom feeds"}
 _CHAINS = {(): "", ("master",): "the teacher of", ("master", "rival"): "the foe of the teacher of"}
-# A split has a seed, a number of tasks, and its houses.
-_SPLITS = {
-    "train": (0, 2048, slice(96)),
-    "test": (1, 192, slice(96, 112)),
-    "tune": (2, 192, slice(112, None)),
-}
 
 
 def _look_up(task: Task, kind: str, name: str) -> str:
@@ -68,9 +62,7 @@ WORDS = [
 
 def tasks(split: str) -> list[Task]:
     """Returns the tasks of `train`, `test` or `tune`."""
-    seed, size, houses = _SPLITS[split]
-    rng = np.random.default_rng(seed)
-    return [draw_task(rng, HOUSES[houses], f"{split}-{number}") for number in range(size)]
+    return split_tasks(split, draw_task)
 
 
 def draw_task(rng: np.random.Generator, houses: list[str] = HOUSES, name: str = "") -> Task:

@@ -5,6 +5,7 @@ passages: one names the master, and one holds the fact. Half of the passages tha
 finds are rumours, which are false. Splits share words but no house, and therefore no fact.
 """
 
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
@@ -111,3 +112,19 @@ def draw_house(house: str, rng: np.random.Generator) -> list[Task]:
         for pupil, master in zip(pupils, masters, strict=True)
         for topic, question in QUESTIONS.items()
     ]
+
+
+def split_tasks(
+    split: str, draw: Callable[[np.random.Generator, list[str], str], Task]
+) -> list[Task]:
+    """Returns a split of a world whose tasks are each drawn anew. Splits share no house.
+
+    `draw` takes a generator, the split's houses and the task's id.
+    """
+    seed, size, houses = {
+        "train": (0, 2048, HOUSES[:96]),
+        "test": (1, 192, HOUSES[96:112]),
+        "tune": (2, 192, HOUSES[112:]),
+    }[split]
+    rng = np.random.default_rng(seed)
+    return [draw(rng, houses, f"{split}-{number}") for number in range(size)]

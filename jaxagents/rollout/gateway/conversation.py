@@ -13,17 +13,13 @@ from typing import Any
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest, shown_calls
 from jaxagents.rollout.gateway.server import Caller
 from jaxagents.rollout.replay import Use
-from jaxagents.rollout.scope import EpisodeState, Scope
+from jaxagents.rollout.scope import EpisodeState, Scope, TooManyCalls
 from jaxagents.text.prompts import text_of
 from jaxagents.types.engine import Request
-from jaxagents.types.errors import ActionError, UserError
+from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Call, Place
 
 _NAME_BITS = 40
-
-
-class TooManyCalls(ActionError):
-    """An agent went past `rollout.max_calls`. Its episode ends, whatever the agent does next."""
 
 
 @dataclass
@@ -89,7 +85,8 @@ class Conversation:
 
     def place_of(self, use: Use) -> Place:
         """Returns the place of a tool's use, which like a call is known by its content."""
-        name = _next_name(repr((use.name, use.arguments)).encode(), self._use_counts)
+        content = repr((use.name, use.arguments)) + use.lineage
+        name = _next_name(content.encode(), self._use_counts)
         return *self._place, self._index_after(self.returned), name
 
     def _index_after(self, calls: Sequence[Call]) -> int:
@@ -155,7 +152,8 @@ class Conversation:
                 raise UserError(
                     f"The agent's call to {role!r} came with other content when it was run again "
                     f"for the fork at {fork.role!r}, so the agent is not deterministic. Keep "
-                    "clocks and randomness out of its prompts, or fork only at the start."
+                    "clocks and randomness out of its prompts, fork only at the start, or "
+                    "set branching.rule=independent."
                 )
 
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
-from jaxagents.rollout.gateway.conversation import Conversation, TooManyCalls
+from jaxagents.rollout.gateway.conversation import Conversation
 from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, chat_app
 from jaxagents.rollout.replay import Use
-from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.scope import EpisodeState, TooManyCalls
 from jaxagents.rollout.tools import blamed
 from jaxagents.support.serving import http_server, listen
 from jaxagents.types.errors import ActionError, Outage, UserError

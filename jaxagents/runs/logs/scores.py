@@ -61,7 +61,7 @@ def part_values(episodes: Iterable[Episode], name: str) -> list[float]:
 
 
 def summarise(items: Sequence[Mapping[str, Any]], samples: int) -> dict[str, Any]:
-    """Returns the means over tasks. With k samples, `score` is avg@k and `pass` is pass@k."""
+    """Returns the means over tasks. With k samples, `pass` is pass@k and `pass_all` pass^k."""
     measured = [item["measures"] for item in items]
     summary: dict[str, Any] = {"n": len(measured), "samples": samples}
     for name in dict.fromkeys(name for measures in measured for name in measures):
@@ -117,7 +117,7 @@ def paired_gain(items: Sequence[Mapping], before: Sequence[Mapping]) -> dict[str
 def macro_mean(summaries: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Returns the mean over sets, in which every set weighs the same, whatever its size."""
     macro = {}
-    for name in ("score", "em", "f1", "pass"):
+    for name in ("score", "em", "f1", "pass", "pass_all"):
         if all(name in summary for summary in summaries):
             macro[name] = fmean(summary[name] for summary in summaries)
             variance = sum(summary[f"{name}_se"] ** 2 for summary in summaries)

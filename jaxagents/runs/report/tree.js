@@ -14,13 +14,36 @@ function byPlace(a, b) {
   return at < 0 ? 0 : a.place[at] - (b.place[at] ?? -1);
 }
 
+// Returns the agents that an event lies within, outermost first, each as its scope and its role.
+// An agent is a scope that has calls. A scope is a place without its last number.
+function agentsOf(place, roleOfScope) {
+  const scopes = place.map((_, length) => place.slice(0, length).join("."));
+  return scopes.filter((scope) => roleOfScope.has(scope)).map((scope) => ({ scope, role: roleOfScope.get(scope) }));
+}
+
 // Returns an episode's model calls and tool uses in order. Episodes that share one give it one `key`.
 function eventsOf(tree, episode) {
   const calls = episode.calls.map((index, n) =>
     ({ key: `call ${index}`, place: tree.calls[index].place, call: tree.calls[index], local: episode.local[n] }));
   const tools = episode.tools.map((index) =>
     ({ key: `tool ${index}`, place: tree.tools[index].place, tool: tree.tools[index] }));
-  return [...calls, ...tools].sort(byPlace);
+  const roleOfScope = new Map(calls.toReversed().map(({ place, call }) => [place.slice(0, -1).join("."), call.role]));
+  const within = (event) => ({ ...event, subagents: agentsOf(event.place, roleOfScope).slice(1) });
+  return [...calls, ...tools].map(within).sort(byPlace);
+}
+
+// Adds a card to a path, inside the boxes of its sub-agents. It reuses the boxes that are still open.
+function nest(path, card, subagents) {
+  let parent = path;
+  for (const { scope, role } of subagents) {
+    if (parent.lastElementChild?.dataset.scope !== scope) {
+      const box = el("div", { class: "subagent", style: `border-color:${colourOf(role)}` }, el("div", { class: "faint" }, `sub-agent: ${role}`));
+      box.dataset.scope = scope;
+      parent.append(box);
+    }
+    parent = parent.lastElementChild;
+  }
+  parent.append(card);
 }
 
 // Returns a reply's tokens, each shaded by its advantage. An advantage of `scale` gets the full shade.
@@ -120,7 +143,7 @@ function drawTree(tree, episodes, groups = new Map()) {
   // Draws the events that `walks` share from `depth` on, and then their branches or their end.
   // A walk is an episode with its events. `name` says which branches led here.
   function path(walks, depth, name) {
-    const nodes = [];
+    const node = el("div", { class: "path" });
     for (; ; depth++) {
       const walksByEvent = new Map();
       walks.forEach((walk, index) => {
@@ -128,9 +151,11 @@ function drawTree(tree, episodes, groups = new Map()) {
         walksByEvent.set(key, [...(walksByEvent.get(key) ?? []), walk]);
       });
       const event = walks[0].events[depth];
-      if (walksByEvent.size > 1) return el("div", { class: "path" }, nodes, fork([...walksByEvent.values()], depth, name));
-      if (!event) return el("div", { class: "path" }, nodes, endNode(walks[0].episode));
-      nodes.push(event.call ? callNode(tree, event, scales, groups) : toolNode(event));
+      if (walksByEvent.size > 1 || !event) {
+        node.append(walksByEvent.size > 1 ? fork([...walksByEvent.values()], depth, name) : endNode(walks[0].episode));
+        return node;
+      }
+      nest(node, event.call ? callNode(tree, event, scales, groups) : toolNode(event), event.subagents);
     }
   }
 

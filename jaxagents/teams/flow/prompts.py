@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from jaxagents.rollout.function_calling import Tool
 from jaxagents.rollout.team import Team
 from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
 from jaxagents.text.prompts import trimmable
+from jaxagents.tools.function_calling import Tool
 from jaxagents.types.tree import Reply
 
 CONTINUE, STOP = "CONTINUE", "STOP"

@@ -146,3 +146,22 @@ def test_nested_branches_and_all_else_fit_a_narrow_window(page, width):
     sticking_out = """() => [...document.querySelectorAll("main *")]
         .filter((node) => node.getBoundingClientRect().right > innerWidth).map((n) => n.tagName)"""
     assert page.evaluate(sticking_out) == []
+
+
+def test_sub_agents_are_nested_under_their_parent(page, tmp_path, show):
+    places = {
+        "boss": [[0, 0, 0], [0, 0, 2]],
+        "worker": [[0, 0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0, 2], [0, 0, 1, 1, 0, 0, 0]],
+        "intern": [[0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0]],
+    }
+    calls = [call(role, 0, place=place) for role in places for place in places[role]]
+    for step in (1, 2, 3):
+        trees = [tree("delegated", calls, [episode(list(range(6)), 1)])]
+        write_lines(tmp_path / f"run/episodes/{step:06d}.jsonl", trees)
+    show()
+    path = page.locator(".tree .path").first
+    expect(path.locator("> .call header > b")).to_have_text(["boss", "boss"])
+    first, second = path.locator("> .subagent").all()
+    expect(first.locator("> .call header > b")).to_have_text(["worker", "worker"])
+    expect(first.locator("> .subagent > .call header > b")).to_have_text(["intern"])
+    expect(second.locator(".call")).to_have_count(1)

@@ -3,7 +3,7 @@ from typing import Literal
 import pytest
 
 from jaxagents import ActionError, Task, UserError
-from jaxagents.rollout.function_calling import Tool
+from jaxagents.tools.function_calling import Tool
 from tests.scripted import roll
 
 

@@ -3,15 +3,28 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, get_type_hints
+from functools import cached_property, partial
+from typing import Any, TypeVar, get_type_hints
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 
 from jaxagents.text.fences import unfenced
 from jaxagents.types.errors import ActionError, UserError, unknown
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _INJECTED = ("team", "task")
+
+
+def checked_by(check: Callable[..., Any]) -> Callable[[F], F]:
+    """Returns a decorator that lets `check` refuse a tool's options when a run starts."""
+
+    def mark(function: F) -> F:
+        function.check = check  # type: ignore[attr-defined]
+        return function
+
+    return mark
 
 
 class Tool:
@@ -27,6 +40,7 @@ class Tool:
         text_parameter: If the model writes just one string, that parameter's name. The tool's
             arguments are then plain text, not JSON.
         description: The signature that the model sees, and the docstring.
+        docstring: The docstring alone.
         purpose: The first line of the docstring.
     """
 
@@ -52,9 +66,15 @@ class Tool:
         self.text_parameter = written[0].name if hints == [str] else ""
         shown = [p.replace(annotation=hint) for p, hint in zip(written, hints, strict=True)]
         self.description = f"{self.name}{inspect.Signature(shown)}: {doc}".replace("typing.", "")
+        self.docstring = doc
         self.purpose = doc.partition("\n")[0]
         if check := getattr(function, "check", None):  # The decorator `checked_by` sets it.
             check(**options)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """Returns the JSON schema of the arguments that the model writes."""
+        return self._arguments.model_json_schema(schema_generator=_WithoutTitles)
 
     def parse(self, text: str) -> dict[str, Any]:
         """Returns the keyword arguments in a model's text. Bad ones raise `ActionError`."""
@@ -64,14 +84,26 @@ class Tool:
             return {self.text_parameter: text.strip()}
         try:
             written, _ = json.JSONDecoder().raw_decode(unfenced(text, "json").strip() or "{}")
+        except (ValueError, RecursionError):
+            raise ActionError("the arguments are not a JSON object") from None
+        return self.checked(written)
+
+    def checked(self, written: Any) -> dict[str, Any]:
+        """Returns a model's arguments in their declared types. Bad ones raise `ActionError`."""
+        try:
             checked = self._arguments.model_validate(written)
         except pydantic.ValidationError as error:
             causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ActionError("; ".join(causes)) from None
-        except (ValueError, RecursionError):
-            raise ActionError("the arguments are not a JSON object") from None
         fields = self._arguments.model_fields
         return {field.alias: getattr(checked, name) for name, field in fields.items()}
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Leaves out the titles that pydantic makes of names, which would only lengthen a prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
 
 def _model_of(function: Callable, written: list[inspect.Parameter]) -> tuple[Any, list[Any]]:

@@ -1,0 +1,1 @@
+"""Implements `Team.agent`: the tool loop, the tools that it offers, and its context."""

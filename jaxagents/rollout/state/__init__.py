@@ -1,0 +1,1 @@
+"""Keeps what has state right under forks: environments, workspaces and MCP servers."""
