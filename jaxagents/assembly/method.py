@@ -63,7 +63,9 @@ class Method:
         rules: `credit.rule`, and then the rules that roles have of their own.
         needs: What credit and the KL term need, of `start`, `teacher`, `critic`, `judge` and
             `counterfactual`.
-        reads: Those needs, and all else that any of the config's rules reads.
+        reads: Those needs, and all else that any of the config's rules reads. That may be
+            `outcomes`, `local_rewards`, `estimator`, `probabilities`, `factors`, or the name of a
+            key of `loss` or `optimizer`, such as `dual_clip`.
         source_digest: A digest of the files that define the rules.
     """
 

@@ -52,8 +52,8 @@ class Key:
     """Describes one config key.
 
     Attributes:
-        default: Its value if nothing sets it. `{}` makes it a section of options, which takes any
-            key with any value.
+        default: Its value if nothing sets it. It also decides the type, so write `1.0` for a
+            float. `{}` makes it a section of options, which takes any key with any value.
         meaning: The sentence that its row in docs/configuration.md begins with.
         allowed: The range of a number, or the choices for text. In a list it holds for each entry.
         traits: Any of `Trait`.

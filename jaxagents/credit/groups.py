@@ -13,7 +13,7 @@ from jaxagents.types.tree import Call, Episode
 
 
 class Member(NamedTuple):
-    """Holds one entry of a group: some calls, and what they earned together."""
+    """Holds one entry of a group: some calls, what they earned, and if their episode failed."""
 
     calls: Sequence[Call]
     reward: float
@@ -37,7 +37,7 @@ def outcome(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
         for calls in _units(episode, role, per):
             yield Member(calls, episode.reward.outcome_of(role) + local_total(episode, calls))
 
-    return _compare_in_trees(batch, members)
+    return compare_in_trees(batch, members)
 
 
 @needs(reach="numbers", reads=("local_rewards", "estimator"))
@@ -48,7 +48,7 @@ def local(batch: Batch, *, per: str = "episode") -> dict[Call, Credit]:
         for calls in filter(None, _units(episode, role, per)):
             yield Member(calls, _local_or_failure(episode, calls))
 
-    return _compare_in_trees(batch, members)
+    return compare_in_trees(batch, members)
 
 
 @needs(reach="numbers", reads=("local_rewards", "estimator"))
@@ -77,7 +77,7 @@ def joint(batch: Batch) -> dict[Call, Credit]:
     def members(episode: Episode, role: str) -> list[Member]:
         return [Member(episode.calls_of(role), episode.reward.outcome_of(role))]
 
-    return _compare_in_trees(batch, members, "mean")
+    return compare_in_trees(batch, members, "mean")
 
 
 @needs("counterfactual", reach="numbers", reads=("outcomes",))
@@ -98,7 +98,7 @@ def counterfactual(
                 without = episode.counterfactuals[calls[0]]
                 yield Member(calls, episode.reward.outcome_of(role) - without)
 
-    return _compare_in_trees(batch, members, "mean")
+    return compare_in_trees(batch, members, "mean")
 
 
 @needs("judge", reach="numbers")
@@ -116,7 +116,7 @@ def judge(
                 earned = judged * episode.grades[calls[0]] + team * episode.reward.outcome_of(role)
                 yield Member(calls, earned + local_total(episode, calls))
 
-    return _compare_in_trees(batch, members)
+    return compare_in_trees(batch, members)
 
 
 def _local_or_failure(episode: Episode, calls: Sequence[Call]) -> float:
@@ -136,7 +136,7 @@ def _units(episode: Episode, role: str, per: str) -> list[list[Call]]:
     return [calls]
 
 
-def _compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:
+def compare_in_trees(batch: Batch, members: _Members, estimator: str = "") -> dict[Call, Credit]:
     """Makes a group for each role in each tree, from its episodes' `members`, and compares."""
     groups: dict[Hashable, list[Member]] = {
         (index, role): [
@@ -155,7 +155,7 @@ def compared(
 ) -> dict[Call, Credit]:
     """Compares the members of each group. A call that several share gets their mean advantage.
 
-    A failed member ranks last. `estimator` names one in `credit/advantages.py`, which is where a
+    No failed member ranks above another. `estimator` names one in `credit/advantages.py`, which is where a
     new way to compare belongs. By default it is the config's `credit.advantage`.
     """
     earned: dict[Call, list[tuple[float, float]]] = {}

@@ -43,6 +43,7 @@ class Batch:
         calls: The calls that the rule should give credit to.
         rng: A NumPy generator, which the run's seed and the step decide.
         group_size: The config's `branching.group`.
+        estimator: The config's `credit.advantage`, which `compare` uses by default.
         teacher: For each call, the teacher's log-prob of each token of its reply.
         values: For each call, the critic's value before each token of its reply. The run makes
             these two only for a rule that declares them with `needs`.

@@ -36,7 +36,8 @@ class RolloutConfig:
         max_calls: The most calls, tool uses and gathers that one scope may make.
         max_episode_calls: The most model calls that an episode may make, in all of its scopes.
         overlap: Whether the engine samples while tools, rewards and endpoints are at work.
-        training: Whether the calls will be trained on. A trained role then cannot be greedy.
+        training: Whether episodes run as in training, which they also do in a diagnosis. A trained
+            role then cannot be greedy.
         overlong: The length penalty, as (buffer in tokens, size). A buffer of zero turns it off.
         version: How many updates the weights that sample have had.
         tools: The tools of `Team.call`, by name.

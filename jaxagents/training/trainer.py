@@ -64,7 +64,8 @@ class Trainer:
     """Holds a team's weights, and takes training steps. It writes no files, unlike `train`.
 
     Make one with `Trainer.from_recipe`. `take_step` runs the five stages, which you can also call
-    one by one, to read or change what passes between them.
+    one by one, to read or change what passes between them. Only `take_step` also checks that the
+    run can learn, and gathers all of the metrics.
 
     Attributes:
         config: The config that it was made from.

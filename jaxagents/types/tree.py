@@ -335,8 +335,8 @@ class Episode:
         calls: Its model calls in the order of the program, with those shared with other episodes.
         tools: Its uses of tools and environments, as `ToolUse`s in the same order.
         reward: Its `Reward`, once it has been scored.
-        status: "done"; "failed" after the policy's mistake, which ranks last; or "excluded" after
-            an outage, which is not trained on.
+        status: "done"; "failed" after the policy's mistake, which never scores above "done"; or
+            "excluded" after an outage, which is not trained on.
         error: Why it failed or was excluded.
         grades: For each call, a judge's score of its trajectory, from 0 to 1. They are there for a
             credit rule that needs "judge".
