@@ -155,8 +155,8 @@ def compared(
 ) -> dict[Call, Credit]:
     """Compares the members of each group. A call that several share gets their mean advantage.
 
-    No failed member ranks above another. `estimator` names one in `credit/advantages.py`, which is where a
-    new way to compare belongs. By default it is the config's `credit.advantage`.
+    No failed member ranks above another. `estimator` names one in `credit/advantages.py`. By
+    default it is the config's `credit.advantage`.
     """
     earned: dict[Call, list[tuple[float, float]]] = {}
     group_of = {}

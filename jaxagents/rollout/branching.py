@@ -22,6 +22,7 @@ class Fork:
         turn: With a `role`, how many of its calls lie on the way to the one that forks.
         sibling: With a `role`, forks only one of its parallel calls or sub-agents: the one with
             this index. It counts round, so that any number picks one of however many there are.
+            `turn` then counts that sibling's own calls.
 
     Example:
         Fork(4)  # Four samples of the first trained call.

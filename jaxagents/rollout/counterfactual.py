@@ -37,7 +37,7 @@ class _Rerun(Replay):
         first_run: EpisodeState,
         tag: tuple[str, ...],
         calls: Iterable[Call],
-        uses: Iterable[ToolUse],
+        uses: Sequence[ToolUse],
         salt_of: Callable[[Place, Request], tuple],
         is_silent: Callable[[Place, str], bool] = lambda place, role: False,
     ) -> None:
@@ -50,6 +50,11 @@ class _Rerun(Replay):
             (use.place, use.name, use.arguments): (first_run.uses[use.place], use.result)
             for use in uses
             if use.pure and not use.error
+        }
+        self._kept_steps = {
+            (use.place, use.arguments, first_run.uses[use.place].lineage): use.result
+            for use in uses
+            if not (use.pure or use.error)
         }
 
     def start_call(
@@ -80,6 +85,15 @@ class _Rerun(Replay):
         self, episode_branches: Branches, place: Place, parents: Sequence[Call], use: Use
     ) -> Any:
         """Returns a copy of the kept result of this use if there is one, and else runs the tool."""
+        if use.in_a_rerun == "refuse":
+            raise self.scheduler.user_error(
+                f"{use.name} may change a server that all episodes share. A counterfactual or a "
+                "diagnosis would do that again. Give team.mcp its `state`, if it is not shared."
+            )
+        if use.in_a_rerun == "keep" and (place, use.arguments, use.lineage) in self._kept_steps:
+            version = await super().use(episode_branches, place, parents, use)
+            version.result = self._kept_steps[place, use.arguments, use.lineage]
+            return version
         if (place, use.name, use.arguments) not in self._kept_uses:
             return await super().use(episode_branches, place, parents, use)
         first_use, result = self._kept_uses[place, use.name, use.arguments]

@@ -83,6 +83,7 @@ async def _run_team(state: EpisodeState, task: Task) -> None:
         state.has_ended = True
         await _close(state.closers)
         state.episode.calls.sort(key=lambda call: call.place)
+        state.episode.workspaces.sort(key=lambda workspace: workspace.scope)
         state.episode.tools.sort(key=lambda use: use.place)
 
 

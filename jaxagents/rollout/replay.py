@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxagents.config.roles import ENDPOINT
 from jaxagents.rollout.branching import Plan
@@ -37,10 +37,17 @@ A fork is an index into `Plan.forks`, or with `Plan.best_of` the number of a tur
 no pair for a fork takes its branch 0, so the first episode of `Plan.forks` has no pairs at all.
 """
 
-Sibling = tuple[int, int]
-"""A Sibling is a scope's index among those that run beside it, and how many they are in all."""
 
-ONLY_CHILD: Sibling = (0, 1)
+class Sibling(NamedTuple):
+    """Says which of several parallel scopes, or of a reply's sub-agents, a scope is."""
+
+    number: int = 0
+    out_of: int = 1
+    after: Sequence[Call] = ()
+    """These are the calls that it began after. Its own turns are counted from there."""
+
+
+ONLY_CHILD = Sibling()
 
 Finish = Callable[[Completion], Call]
 """A Finish turns the completion of one request into its call."""
@@ -71,6 +78,8 @@ class Use:
         asked_roles: Whether the episode's gateway got a request while the tool ran. The tool may
             then be the agent itself.
         lineage: For a step of an environment, a digest of the steps before it.
+        in_a_rerun: What a counterfactual or a probe does with a step. It may `run` it anew, run it
+            but `keep` the first result, which may hold a time, or `refuse` to take it again.
         task: Where `run` runs, if this use was the first at its place in the tree.
     """
 
@@ -81,6 +90,7 @@ class Use:
     state: ToolState | None = None
     asked_roles: bool = False
     lineage: str = ""
+    in_a_rerun: Literal["run", "keep", "refuse"] = "run"
     task: asyncio.Task | None = None
 
 
@@ -121,6 +131,8 @@ class Replay:
     """This holds each call or use that has been started, after the inputs that it was given."""
     _turns_up_to: dict[Call, Counter[str]] = field(default_factory=dict, init=False)
     """This counts, by role, the calls on the way to each call, with that call itself."""
+    _latest_turn: dict[Call, int] = field(default_factory=dict, init=False)
+    """This is the highest `turn_of` on the way to each call, with that call itself."""
 
     async def call(
         self,
@@ -169,6 +181,7 @@ class Replay:
                 routes=tuple(completion.routes),
             )
             self._turns_up_to[call] = turns + Counter([request.role])
+            self._latest_turn[call] = max([turn or 0, *map(self._latest_turn.__getitem__, parents)])
             self.places[call] = place
             if turn is not None:
                 self.turn_of[call] = turn
@@ -230,10 +243,11 @@ class Replay:
         if not self.config.trains_a_role:
             is_first = not origin.parents
         for index, fork in enumerate(self.plan.forks):
-            is_named = fork.role == origin.role and fork.turn == turns[origin.role]
+            is_named, turn = fork.role == origin.role, turns[origin.role]
             if fork.sibling is not None:
-                number, count = origin.sibling
-                is_named &= fork.sibling % count == number
+                is_named &= fork.sibling % origin.sibling.out_of == origin.sibling.number
+                turn -= self._turns_before(origin.sibling.after)[origin.role]
+            is_named &= fork.turn == turn
             if not (is_first if fork.role is None else is_named):
                 continue
             # An episode that branched off beside this call only borrows it, and does not fork it.
@@ -261,7 +275,7 @@ class Replay:
             return frozenset(pair for pair in branches if self.plan.forks[pair[0]].width > 1)
         if self.plan.best_of > 1:  # The next turn will fork too, if this candidate proves the best.
             turn = max(fork for fork, _ in episode_branches)
-            if self._trained_among(self._turns_before(parents)) > turn + 1:
+            if any(self._latest_turn[call] > turn for call in parents):
                 branches |= {(turn + 1, 0)}
         return branches
 

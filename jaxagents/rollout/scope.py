@@ -266,10 +266,9 @@ class EpisodeState:
             raise
         if not children:
             return []
-        scheduler = self.replay.scheduler
-        siblings = siblings or [(index, len(children)) for index in range(len(children))]
+        scheduler, unfinished = self.replay.scheduler, len(children)
+        siblings = siblings or [Sibling(n, unfinished, scope.latest) for n in range(unfinished)]
         scopes = [Scope((*place, n), scope.latest, sibling=s) for n, s in enumerate(siblings)]
-        unfinished = len(children)
 
         async def run_child(child: Awaitable[Any], child_scope: Scope) -> Any:
             nonlocal unfinished

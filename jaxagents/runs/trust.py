@@ -22,6 +22,8 @@ _SHIPPED = re.compile(
     r"jaxagents\.teams[\w.]+:(\w+_team|\w+_reward|retrieve_then_answer|searching_agent)"
     r"|jaxagents\.demo\.warm_starts\.\w+:\w*demonstrations"
     r"|jaxagents\.demo\.worlds\.errands:(master|rival|town|craft|pet)"
+    r"|jaxagents\.demo\.worlds\.(diary:reader|survey:survey)_(team|reward)"
+    r"|jaxagents\.demo\.warm_starts\.agents:(reading|surveying)"
 )
 _LOCAL_TOOLS = ("think", "search", "python")
 _ONLY_TO_TRAIN = re.compile(

@@ -10,15 +10,15 @@ import resource
 import sys
 
 
-def main(command: str, root: str, *numbers: str) -> None:
-    """Becomes a shell that runs `command`. A `user`, `memory` or `processes` of 0 is left alone."""
+def main(command: str, root: str, folder: str, *numbers: str) -> None:
+    """Becomes a shell in `folder`. A `user`, `memory` or `processes` of 0 is left alone."""
     user, file_bytes, memory, processes = map(int, numbers)
     if root:
         os.chroot(root)
-        os.chdir("/workspace")
     if user:
         os.setgid(user)
         os.setuid(user)
+    os.chdir(folder)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
     for kind, value in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_NPROC, processes)):

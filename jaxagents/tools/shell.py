@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from jaxagents.tools import folders, sandbox
 from jaxagents.types.errors import ActionError, Outage, UserError
@@ -24,6 +25,11 @@ _OUR_FOLDERS = ("workspace", "hidden", "tmp", "proc", "dev")
 _MOST_PRINTED_BYTES = 64 << 20
 _MOST_COMMAND_BYTES = 120_000  # Linux takes no argument of over 128 KB.
 _SECONDS_BETWEEN_DISK_CHECKS = 0.25
+_SHARED_MEMORY_BYTES = 64 << 20
+_IDENTITY = {
+    **dict.fromkeys(("USER", "GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME"), "agent"),
+    "EMAIL": "agent@localhost",
+}
 _STOPPED = 124  # This is the status that `timeout` gives.
 _numbers = itertools.count(64)  # The sandbox's slots have the lower ones.
 
@@ -65,6 +71,8 @@ def check_files(files: Files) -> None:
             raise UserError(f"A workspace's file needs a path inside it, and {name!r} is not one.")
         if not isinstance(content, str | bytes):
             raise UserError(f"The workspace's file {name!r} must be text or bytes.")
+        if any(str(folder) in files for folder in path.parents):
+            raise UserError(f"The workspace's file {name!r} lies in a folder that is also a file.")
 
 
 def _write(files: Files, folder: Path) -> None:
@@ -165,6 +173,11 @@ class Shell:
     def _take_files(self) -> None:
         if self._user:
             folders.run_program("chown", "-hR", f"{self._user}:{self._user}", self._folder)
+        user, group = self._user or os.getuid(), self._user or os.getgid()
+        accounts = {"passwd": f"agent:x:{user}:{group}::/tmp:/bin/sh", "group": f"agent:x:{group}:"}
+        for name, line in {**accounts, "hosts": "127.0.0.1 localhost"}.items():
+            (self._folder / name).write_text(f"{line}\n")
+            (self._folder / name).chmod(0o644)
         self._is_filled = True
         self._is_full = self._is_over_disk_limit()
 
@@ -180,7 +193,10 @@ class Shell:
             limits.megabytes << 20 if sys.platform == "linux" else 0,
             limits.processes if is_isolated else 0,  # Otherwise it would count all the user's.
         )
-        start = [sys.executable, "-ISB", "-c", _PROGRAM, command, _ROOT if self._root else ""]
+        work = self._folder / "workspace"
+        work.chmod(work.stat().st_mode | 0o700)  # The last command may have shut the next one out.
+        place = [_ROOT if self._root else "", "/workspace" if is_isolated else str(work)]
+        start = [sys.executable, "-ISB", "-c", _PROGRAM, command, *place]
         if is_isolated:
             start = sandbox.bubblewrap(self._mounts(hidden), chroots=bool(self._root)) + start
         programs = "" if self._root else f"{sys.prefix}/bin:"
@@ -189,17 +205,14 @@ class Shell:
             "HOME": "/tmp" if is_isolated else str(self._folder / "tmp"),
             "HIDDEN": "/hidden" if is_isolated else str(hidden),
         }
-        with subprocess.Popen(
-            [*start, *map(str, numbers)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=self._folder / "workspace" if not is_isolated else "/",
-            env=environment,
-            start_new_session=True,
-        ) as process:
+        reading, writing = os.pipe()
+        with (
+            open(reading, "rb", buffering=0) as pipe,
+            open(writing, "wb") as other_end,
+            self._started([*start, *map(str, numbers)], environment, other_end) as process,
+        ):
             try:
-                output, stopped_by = self._watch(process)
+                output, stopped_by = self._watch(process, pipe.fileno())
             finally:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -207,11 +220,25 @@ class Shell:
             raise Outage(f"A workspace's sandbox did not start: {output.strip()[-300:]}")
         return output.removeprefix("\0"), process.returncode, stopped_by
 
-    def _watch(self, process: subprocess.Popen) -> tuple[str, str]:
+    def _started(self, words: list[str], environment: dict, output: BinaryIO) -> subprocess.Popen:
+        """Starts a process that writes to a pipe, and closes our copy of that end."""
+        with output:
+            if self._user:  # Otherwise it could not open /dev/stderr.
+                os.fchown(output.fileno(), self._user, self._user)
+            return subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd="/",
+                env=environment | _IDENTITY,
+                start_new_session=True,
+            )
+
+    def _watch(self, process: subprocess.Popen, reading: int) -> tuple[str, str]:
         """Reads a process's output until it ends or breaks a limit, which is then named."""
-        assert process.stdout
         limits, pipe = self._limits, select.poll()
-        pipe.register(process.stdout, select.POLLIN)
+        pipe.register(reading, select.POLLIN)
         output = _Output(limits.output_bytes)
         deadline = time.monotonic() + limits.seconds
         next_check = time.monotonic() + _SECONDS_BETWEEN_DISK_CHECKS
@@ -225,7 +252,7 @@ class Shell:
             if output.total > max(_MOST_PRINTED_BYTES, limits.output_bytes):
                 return output.text(), f"it printed over {output.total >> 20} MB"
             has_ended = process.poll() is not None
-            chunk = os.read(process.stdout.fileno(), 1 << 16) if pipe.poll(20) else None
+            chunk = os.read(reading, 1 << 16) if pipe.poll(20) else None
             if chunk:
                 output.add(chunk)
             elif has_ended:
@@ -238,7 +265,7 @@ class Shell:
     def _mounts(self, hidden: Path | None) -> list[str]:
         """Returns bubblewrap's flags for all that the shell sees."""
         top = _ROOT if self._root else ""
-        words = [] if self._root else ["--chdir", "/workspace"]
+        words = []
         tmp = ["--bind", str(self._folder / "tmp"), f"{top}/tmp"]
         if not self._root and any(path.startswith("/tmp/") for path in sandbox.python_folders()):
             # A link that a command left there would redirect the mount of Python for the next one.
@@ -252,18 +279,22 @@ class Shell:
                 words += ["--symlink", os.readlink(entry), f"{top}/{entry.name}"]
             else:
                 words += ["--ro-bind", str(entry), f"{top}/{entry.name}"]
+        if not self._root:
+            for name in ("passwd", "group", "hosts"):
+                words += ["--ro-bind", str(self._folder / name), f"/etc/{name}"]
         if hidden:
             words += ["--ro-bind", str(hidden), f"{top}/hidden"]
         words += ["--bind", str(self._folder / "workspace"), f"{top}/workspace"]
-        return [
-            *words,
-            "--proc",
-            f"{top}/proc",
-            "--dev",
-            f"{top}/dev",
-            "--remount-ro",
-            f"{top}/dev",
+        words += ["--proc", f"{top}/proc", "--dev", f"{top}/dev"]
+        words += [
+            "--perms",
+            "1777",
+            "--size",
+            str(_SHARED_MEMORY_BYTES),
+            "--tmpfs",
+            f"{top}/dev/shm",
         ]
+        return [*words, "--remount-ro", f"{top}/dev"]
 
 
 class _Output:

@@ -342,7 +342,7 @@ class Episode:
             credit rule that needs "judge".
         counterfactuals: For each call, the outcome of a rerun with its role's replies replaced.
             They are there for a credit rule that needs "counterfactual".
-        workspaces: The workspaces that the team opened, in order. They last until it is scored.
+        workspaces: Those that the team opened, by scope and in order. They last until it is scored.
 
     Example:
         def reward(episode, task):

@@ -8,7 +8,9 @@ from typing import Any
 from jaxagents.rollout.agent.history import SUMMARY_REQUEST, History, Turn
 from jaxagents.rollout.agent.toolset import Toolset
 from jaxagents.rollout.asking import Options
-from jaxagents.rollout.scope import CURRENT, EpisodeState
+from jaxagents.rollout.outages import CausedOutage
+from jaxagents.rollout.replay import Sibling
+from jaxagents.rollout.scope import CURRENT, EpisodeState, TooManyCalls
 from jaxagents.support.describe import describe
 from jaxagents.text.chat import PromptOverflow
 from jaxagents.types.engine import Request
@@ -69,9 +71,13 @@ class Agent:
 
         async def run_in_order(calls: Sequence[ToolCall]) -> None:
             for call in calls:
-                CURRENT.get().sibling = _sibling_of(call, reply.calls)
+                scope = CURRENT.get()
+                alike = [other.id for other in reply.calls if other.name == call.name]
+                scope.sibling = Sibling(alike.index(call.id), len(alike), scope.latest)
                 try:
                     results[call.id] = _as_content(await self.tools.call(call))
+                except (CausedOutage, TooManyCalls):  # The episode has failed, whatever follows.
+                    raise
                 except ActionError as mistake:
                     results[call.id] = f"Error: {mistake}"
 
@@ -133,12 +139,6 @@ class Agent:
         except PromptOverflow:
             return None
         return None if request.trimmed else request
-
-
-def _sibling_of(call: ToolCall, calls: Sequence[ToolCall]) -> tuple[int, int]:
-    """Returns a call's index among a reply's calls to the same tool, and how many those are."""
-    ids = [other.id for other in calls if other.name == call.name]
-    return ids.index(call.id), len(ids)
 
 
 def _as_content(result: Any) -> Reply | str:

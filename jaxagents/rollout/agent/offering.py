@@ -1,5 +1,7 @@
 """Turns whatever a team passes as `tools` into a `Toolset`."""
 
+import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import MethodType
@@ -8,7 +10,8 @@ from typing import Any
 from jaxagents.rollout.agent.loop import Agent
 from jaxagents.rollout.agent.toolset import AgentTool, Toolset
 from jaxagents.rollout.scope import EpisodeState
-from jaxagents.rollout.state.environment import Method
+from jaxagents.rollout.state.environment import Method, Stepper
+from jaxagents.rollout.state.missed_state import reachable
 from jaxagents.rollout.state.workspace import Workspace
 from jaxagents.tools.function_calling import Tool
 from jaxagents.types.errors import BadParameter
@@ -50,7 +53,18 @@ def toolset_of(tools: Any, state: EpisodeState, run_tool: RunTool) -> Toolset:
             problem = "takes functions, workspaces, MCP tools and roles"
             raise BadParameter("tools", f"{problem}, and not a {type(item).__name__}")
         tool = item if isinstance(item, Tool) else _function_as_tool(item)
-        return of_function(tool, partial(run_tool, tool))
+        within_reach = reachable({"tool": tool.function}, state).values()
+        environments = [value for value in within_reach if isinstance(value, Stepper)]
+        if environments and not tool.injected:
+            return of_function(tool, partial(through_steps, tool), *environments)
+        return of_function(tool, partial(run_tool, tool), *environments)
+
+    async def through_steps(tool: Tool, arguments: dict[str, Any]) -> Any:
+        """Runs a function that wraps an environment. Branches are served its steps, and not it."""
+        function = tool.function
+        if not inspect.iscoroutinefunction(function):
+            function = partial(asyncio.to_thread, function)
+        return await state.without_deadline(function, **arguments)
 
     toolset = Toolset(map(converted, _flattened(tools)))
     names = [tool.name for tool in toolset]

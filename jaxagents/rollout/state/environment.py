@@ -79,6 +79,10 @@ class Stepper:
             branches = state.replay.forks_before(state.branches, state.calls_before_use(scope))
             take = partial(self._take, self._version, copy_of(step), branches)
             use = Use(name, arguments, take, secrets, lineage=self._version.lineage)
+            if step.repeat is Repeat.NEVER:
+                use.in_a_rerun = "refuse"
+            elif step.may_print_the_time:
+                use.in_a_rerun = "keep"
             return await state.use(scope, place, use, self._arrive)
 
     async def _step_for_reward(self, step: Step) -> Any:
@@ -111,10 +115,12 @@ class Stepper:
         replay, instance = self._state.replay, None
         try:
             async with before.lock:
+                if before.snapshot_mistake:
+                    raise before.snapshot_mistake
                 instance, before.instance = before.instance, None
                 if instance and instance.takes_snapshots and branches != before.branches:
                     replay.closers.append(partial(before.free_snapshots, self._timeout))
-                    await instance.add_snapshot(before.snapshots)
+                    await instance.add_snapshot(before)
             has_caught_up = True
             if instance is None:
                 instance = Instance(self._timeout)

@@ -43,7 +43,7 @@ class ToolState:
     """
 
     def __init__(self, tool: Callable[..., Any], arguments: tuple, library: object) -> None:
-        self._objects = _reachable({"tool": tool, "arguments": arguments}, library)
+        self._objects = reachable({"tool": tool, "arguments": arguments}, library)
         self._before = {route: _contents(value) for route, value in self._objects.items()}
         self._changed: set[Route] = set()
         self._holders: list[Route] = []
@@ -53,7 +53,7 @@ class ToolState:
 
         An argument that it returns is served with the result.
         """
-        returned = set(map(id, _reachable({"result": result}, None).values()))
+        returned = set(map(id, reachable({"result": result}, None).values()))
         self._changed = {
             route
             for route, value in self._objects.items()
@@ -78,7 +78,7 @@ class ToolState:
         return None
 
 
-def _reachable(roots: Mapping[str, Any], library: object) -> dict[Route, Any]:
+def reachable(roots: Mapping[str, Any], library: object) -> dict[Route, Any]:
     """Returns the nearest objects that could change, each by the first route that leads to it."""
     objects: dict[Route, Any] = {}
     seen = {id(library)}

@@ -31,12 +31,16 @@ class Repeat(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """Holds one method call on an environment."""
+    """Holds one method call on an environment.
+
+    If it `may_print_the_time`, its effect repeats but its result need not, as with a shell command.
+    """
 
     method: str
     args: tuple = ()
     kwargs: dict = field(default_factory=dict)
     repeat: Repeat = Repeat.AGAIN
+    may_print_the_time: bool = False
 
 
 class Instance:
@@ -59,11 +63,15 @@ class Instance:
         """Says whether the object has `snapshot` and `restore`."""
         return hasattr(self._object, "snapshot") and hasattr(self._object, "restore")
 
-    async def add_snapshot(self, snapshots: list[Any]) -> None:
-        """Adds a snapshot to a list. The object's later steps cannot change it."""
+    async def add_snapshot(self, version: "Version") -> None:
+        """Gives a version its snapshot. The object's later steps cannot change it."""
 
         async def add() -> None:
-            snapshots.append(_unshared(await self._call(self._object.snapshot)))
+            try:
+                version.snapshots.append(_unshared(await self._call(self._object.snapshot)))
+            except ActionError as mistake:
+                version.snapshot_mistake = mistake
+                raise
 
         await _to_its_end(add())
 
@@ -120,6 +128,7 @@ class Version:
         lineage: A digest of the steps that led here.
         instance: The live object, while it is in this state.
         snapshots: Has the snapshot, if one was taken here. A snapshot may be any value, even None.
+        snapshot_mistake: Why the policy's work could not be copied. Every branch then fails alike.
         was_lost: Whether an outage took the object while it was in this state.
         lock: Is held while the object is being taken from here.
     """
@@ -132,6 +141,7 @@ class Version:
     lineage: str = ""
     instance: Instance | None = None
     snapshots: list[Any] = field(default_factory=list)
+    snapshot_mistake: ActionError | None = None
     was_lost: bool = False
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 

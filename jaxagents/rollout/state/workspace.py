@@ -6,7 +6,7 @@ from numbers import Real
 from os import PathLike
 from pathlib import Path
 
-from jaxagents.rollout.scope import EpisodeState
+from jaxagents.rollout.scope import CURRENT, EpisodeState, Scope
 from jaxagents.rollout.state.environment import Stepper
 from jaxagents.rollout.state.versions import Step
 from jaxagents.tools.sandbox import require_isolation
@@ -20,6 +20,9 @@ class Workspace:
 
     `Team.workspace` makes one, and the reward finds it in `episode.workspaces`. Each branch of a
     fork has its own copy.
+
+    Attributes:
+        scope: The scope that opened it, as in `Call.scope`.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Workspace:
         start: Path | Files = _folder(files) if isinstance(files, str | PathLike) else dict(files)
         if not isinstance(start, Path):
             check_files(start)
+        self.scope = CURRENT.get(Scope()).prefix
         factory = partial(Shell, start, root_folder, limits)
         timeout = limits.seconds + state.config.tool_timeout
         self.stepper = Stepper(state, factory, task, timeout, has_secrets=False)
@@ -64,7 +68,9 @@ class Workspace:
         """
         check_files(hidden or {})
         options = {"hidden": dict(hidden)} if hidden else {}
-        return await self.stepper.step(Step("run", (str(command),), options))
+        return await self.stepper.step(
+            Step("run", (str(command),), options, may_print_the_time=True)
+        )
 
     def __deepcopy__(self, memo: dict) -> "Workspace":
         return self

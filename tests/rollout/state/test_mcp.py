@@ -9,9 +9,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jaxagents import ActionError, Fork, UserError
+from jaxagents import ActionError, Fork, Task, UserError
+from jaxagents.assembly.method import Method
+from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import Role
-from tests.scripted import roll, tool_call
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.runner import roll_out
+from tests.scripted import Scripted, roll, tool_call
 
 SERVER = [sys.executable, str(Path(__file__).with_name("notes_server.py"))]
 ROOMY = Role(max_prompt_tokens=4000)
@@ -23,7 +27,7 @@ def stdio():
     mark = f"mark{uuid.uuid4().hex}"
     yield [*SERVER, mark]
     left = [p for p in psutil.process_iter(["cmdline"]) if mark in (p.info["cmdline"] or ())]
-    assert psutil.wait_procs(left, timeout=3)[1] == []
+    assert [p for p in psutil.wait_procs(left, timeout=3)[1] if p.status() != "zombie"] == []
 
 
 def free_port():
@@ -69,6 +73,14 @@ def test_a_shared_server_is_never_written_to_twice(chat, http):
     assert len(notes) == len(set(notes)) == 8
     with pytest.raises(UserError, match=r'state="session".*branching\.rule=independent'):
         forked(chat, http)
+
+    async def team(team, task):
+        await team.agent("writer", "Go.", tools=await team.mcp(http), turns=1)
+
+    method = Method(build_config({"credit.rule": "counterfactual"}))
+    config = RolloutConfig(team, lambda *_: 0, {"": chat}, default_role=ROOMY)
+    with pytest.raises(UserError, match="would do that again"):
+        roll_out(config, Scripted(chat.vocabulary, noting), method.rollouts(1, [Task("q")]))
 
 
 def test_its_tools_go_to_ask_and_its_errors_are_the_models(chat, stdio):

@@ -1,4 +1,5 @@
 import asyncio
+import random
 import runpy
 import shutil
 import socket
@@ -14,7 +15,11 @@ import pytest
 
 import jaxagents as ja
 from jaxagents import Fork, Plan, Task, UserError
+from jaxagents.assembly.method import Method
+from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import Role
+from jaxagents.rollout.config import RolloutConfig
+from jaxagents.rollout.runner import roll_out
 from jaxagents.tools import folders, sandbox
 from jaxagents.tools.shell import Shell
 from tests.quick import command, lines
@@ -224,6 +229,7 @@ def test_a_root_file_system_replaces_the_machines_programs(chat, tmp_path):
     ("options", "message"),
     [
         ({"files": {"../x": ""}}, "a path inside it"),
+        ({"files": {"a": "", "a/b": ""}}, "also a file"),
         ({"files": {"x": 1}}, "text or bytes"),
         ({"files": "nowhere"}, "does not exist"),
         ({"root": Path(__file__).parent}, "no /bin/sh"),
@@ -333,3 +339,78 @@ def test_mini_swe_agent_trains_through_the_gateway_with_a_fork_in_mid_episode(
 
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+
+
+def test_ordinary_commands_work_even_in_a_private_folder(chat, tmp_path):
+    (private := tmp_path / "private").mkdir(mode=0o700)
+    pool = (
+        "import multiprocessing as m, socket; m.Pool(2).close(); socket.gethostbyname('localhost')"
+    )
+    commands = ["chmod 0 .", "whoami > /dev/stderr", f'python -c "{pool}"']
+    ran = results(chat, *commands, files=private)
+    assert [str(result) for result in ran] == ["[no output]", "agent\n", "[no output]"]
+
+
+def test_a_counterfactual_keeps_the_calls_before_it_though_commands_print_the_time(chat):
+    async def team(team, task):
+        last = await team.agent("coder", "Go.", tools=[team.workspace()], turns=3)
+        await team.ask("closer", "Close.")
+        return sum(last.ids)
+
+    rules = {"credit.rule": "none", "roles.closer.credit": "counterfactual", "branching.group": 2}
+    config = RolloutConfig(team, lambda e, task: e.result, {"": chat}, default_role=ROOMY)
+    # Its replies depend on its prompts, as a model's do.
+    engine = Scripted(chat.vocabulary, lambda prompt, rng: stamping(prompt, random.Random(prompt)))
+    (tree,) = roll_out(config, engine, Method(build_config(rules)).rollouts(1, [Task("q")]))
+    for episode in tree.episodes:
+        assert list(episode.counterfactuals.values()) == [episode.reward.outcome]
+
+
+@pytest.mark.parametrize("sibling", [0, 2])
+def test_workers_that_share_a_workspace_run_in_order_and_can_be_forked(chat, sibling):
+    async def team(team, task):
+        shell = team.workspace()
+
+        async def note(word: str):
+            """Notes a word."""
+            return await shell.run(f"echo {word} >> log; cat log")
+
+        worker = team.subagent("worker", tools=[note], turns=1)
+        await team.agent("boss", "Go.", tools=[worker], turns=1)
+        return (await shell.run("cat log")).output.split()
+
+    def script(prompt, rng):
+        if "Notes a word" in prompt:
+            return "".join(tool_call("note", word=str(rng.random())) for _ in range(2))
+        return "".join(tool_call("worker", task=str(n)) for n in range(3))
+
+    fork = Fork(3, "worker", sibling=sibling)
+    (tree,), _ = roll(chat, team, fork, script=script, default_role=ROOMY)
+    distinct = [len(set(words)) for words in zip(*(e.result for e in tree.episodes), strict=True)]
+    assert distinct == [1] * 2 * sibling + [3] * 2 * (3 - sibling)
+
+
+def test_turnwise_takes_its_snapshot_after_parallel_roles(chat):
+    async def team(team, task):
+        shell = team.workspace()
+        await team.gather(team.ask("a", "x"), team.ask("b", "y"))
+        await shell.run("date +%N")
+        await team.ask("a", "z")
+        await shell.run("true")
+
+    (tree,), _ = roll(chat, team, plans=[Plan(best_of=2)])
+    assert [episode.status for episode in tree.episodes] == ["done"] * 4
+
+
+def test_a_reward_finds_workspaces_in_the_programs_order(chat):
+    async def team(team, task):
+        async def child(pause):
+            await team.use(time.sleep, pause)
+            await team.workspace({"pause": str(pause)}).run("true")
+
+        await team.gather(child(0.2), child(0))
+
+    async def reward(episode, task):
+        return float((await episode.workspaces[0].run("cat pause")).output)
+
+    assert roll(chat, team, reward=reward)[0][0].episodes[0].reward.outcome == 0.2
