@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev test-tools
 test-long: $(VENV)/.installed-dev test-tools
 	$(PYTEST) -m 'long and not slow'
 
-test-all: $(VENV)/.installed-dev test-tools
+test-all: $(VENV)/.installed-dev test-tools .venv-clients/.installed .venv-verifiers/.installed
 	$(PYTEST) -m 'not compiler'
 
 test-newest: .venv-newest/.installed
@@ -63,6 +63,18 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 .venv-newest/.installed: pyproject.toml Makefile
 	$(PYTHON312) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --editable . 'jax==$(NEWEST_JAX)' pytest
+	touch $@
+
+# These two have pins that clash with ours, so their tests run them as child processes.
+.venv-clients/.installed: Makefile
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet autogen-agentchat==0.7.5 'autogen-ext[openai]==0.7.5' \
+		dspy==3.5.1 smolagents==1.26.0
+	touch $@
+
+.venv-verifiers/.installed: Makefile
+	$(PYTHON) -m venv .venv-verifiers
+	.venv-verifiers/bin/pip install --quiet 'verifiers[openenv]==0.4.0' uv
 	touch $@
 
 .venv-compile/.installed: pyproject.toml

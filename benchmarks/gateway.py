@@ -7,6 +7,7 @@ import asyncio
 import json
 import time
 from collections import Counter
+from functools import partial
 from statistics import median
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +21,12 @@ from jaxagents.text.vocabulary import Vocabulary
 
 EPISODES, TURNS = 256, 8
 QUESTION = "where is " * 20
+ROUTES = {
+    "chat/completions": lambda body: [body["choices"][0]["message"]],
+    "responses": lambda body: body["output"],
+    "messages": lambda body: [{"role": "assistant", "content": body["content"]}],
+}
+"""Maps each dialect's route to the messages that a client takes from a response."""
 
 
 class Instant:
@@ -50,21 +57,23 @@ async def direct(team: ja.Team, task: ja.Task) -> None:
         messages.append({"role": "assistant", "content": await team.ask("agent", messages)})
 
 
-async def through_the_gateway(team: ja.Team, task: ja.Task) -> None:
-    """Holds the same conversation over HTTP."""
+async def through_the_gateway(route: str, team: ja.Team, task: ja.Task) -> None:
+    """Holds the same conversation over HTTP, in the dialect of this route."""
     gateway = await team.gateway()
     messages = []
     url = urlsplit(gateway.base_url)
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     for _ in range(TURNS):
         messages.append({"role": "user", "content": QUESTION})
-        body = json.dumps({"model": "agent", "messages": messages})
+        body = json.dumps(
+            {"model": "agent", "input" if route == "responses" else "messages": messages}
+        )
         head = f"Host: {url.netloc}\r\nAuthorization: Bearer {gateway.api_key}\r\n"
         head += f"Content-Length: {len(body)}"
-        writer.write(f"POST {url.path}/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        writer.write(f"POST {url.path}/{route} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().splitlines()
         length = next(int(line.split()[1]) for line in lines if line.startswith("content-length"))
-        messages.append(json.loads(await reader.readexactly(length))["choices"][0]["message"])
+        messages += ROUTES[route](json.loads(await reader.readexactly(length)))
     writer.close()
 
 
@@ -79,6 +88,7 @@ def milliseconds(team: Any, chat: Chat) -> float:
 
 if __name__ == "__main__":
     chat = Chat(Vocabulary(find_model("tiny")))
-    for team in (direct, through_the_gateway):
+    teams = {route: partial(through_the_gateway, route) for route in ROUTES}
+    for name, team in {"team.ask": direct, **teams}.items():
         times = [round(milliseconds(team, chat), 2) for _ in range(3)]
-        print(json.dumps({"team": team.__name__, "ms_a_call": median(times), "runs": times}))
+        print(json.dumps({"through": name, "ms_a_call": median(times), "runs": times}))

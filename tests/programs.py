@@ -1,6 +1,7 @@
 """What a test does when a program that it needs is missing."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -13,3 +14,11 @@ def require(program, problem):
     if problem:
         stop = pytest.fail if os.environ.get(REQUIRED) == "1" else pytest.skip
         stop(f"needs {program}, which `make test-tools` installs where it can: {problem}")
+
+
+def python_of(name):
+    """The Python of an environment that `make test-all` makes. Without it, the test is skipped."""
+    python = Path(__file__).parents[1] / f".venv-{name}/bin/python"
+    if not python.exists():
+        pytest.skip(f"needs `make .venv-{name}/.installed`")
+    return str(python)

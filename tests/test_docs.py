@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxagents
-from jaxagents.config.roles import Role
+from jaxagents.config.roles import Role, WeightsName
 from jaxagents.demo.tiny import write_tiny_model
 from tests.quick import lines
 from tests.scripted import roll, tool_call
@@ -33,7 +33,7 @@ def examples():
         {},
         "".join(
             (DOCS / f"{page}.md").read_text()
-            for page in ("teams", "tools", "adding_a_method", "long_episodes")
+            for page in ("teams", "tools", "adding_a_method", "long_episodes", "environments")
         ),
     )
     for code in re.findall(r"```python\n(.*?)```", pages, re.S):
@@ -103,6 +103,16 @@ def test_the_examples_of_long_episodes_earn_their_rewards(examples, chat, bubble
     ):
         (tree,), _ = roll(chat, examples[team], reward=examples[reward], **settings)
         assert (tree.episodes[0].reward.outcome, len(tree.episodes[0].reward.local)) == (1, paid)
+
+
+def test_the_simulated_user_speaks_first_and_once_for_all_branches(examples, chat):
+    settings = {
+        "tasks": [jaxagents.Task("q", info={"goal": "pay"})],
+        "roles": {"user": Role(weights=WeightsName("frozen"))},
+    }
+    (tree,), _ = roll(chat, examples["help_desk"], jaxagents.Fork(3), **settings)
+    assert [len(episode.result) for episode in tree.episodes] == [8] * 3
+    assert len(tree.calls) == 1 + 3 * 7
 
 
 def test_the_examples_of_adding_a_method_train(examples):

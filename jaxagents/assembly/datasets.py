@@ -1,5 +1,6 @@
 """Reads the task sets that a config names."""
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxagents.config.functions import IN_MEMORY
+from jaxagents.config.functions import IN_MEMORY, resolve, with_options
 from jaxagents.config.overrides import with_defaults
 from jaxagents.data.formats.tfds import require_split
 from jaxagents.data.ranges import without_range
@@ -17,6 +18,8 @@ from jaxagents.data.tasks.whole_file import Reading
 from jaxagents.demo import worlds
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Task
+
+OF_THE_TEAM = "team:"
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,26 @@ def read_named_sets(key: str, sources: Any, config: ConfigDict) -> list[Dataset]
 def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset:
     if source.startswith(worlds.PREFIX):
         return Dataset(name, worlds.world_tasks(source.removeprefix(worlds.PREFIX)))
+    if source.startswith(OF_THE_TEAM):
+        return Dataset(name, _tasks_of_team(source, config))
     if held_out:
         require_split(source)
     limit = config.data.eval_limit if held_out else 0
     reading = read_source(source, dict(config.data.fields), limit, pooled=not config.data.corpus)
     return Dataset(name, reading.tasks, reading)
+
+
+def _tasks_of_team(source: str, config: ConfigDict) -> list[Task]:
+    """Returns a split of the tasks that an environment's team brings."""
+    team = resolve("team", config.team)
+    if not hasattr(team, "tasks_of"):
+        raise UserError(f"{source} needs a team that brings its tasks, as an environment's does.")
+    bound = with_options(team, config.team_options.to_dict(), "team_options")
+    parameters = inspect.signature(bound).parameters.values()
+    options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    if not (tasks := team.tasks_of(source.removeprefix(OF_THE_TEAM), **options)):
+        raise UserError(f"{source} holds no tasks.")
+    return tasks
 
 
 def _label(source: str) -> str:

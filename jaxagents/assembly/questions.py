@@ -12,7 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxagents.assembly.datasets import read_datasets
+from jaxagents.assembly.datasets import OF_THE_TEAM, read_datasets
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import model_names
@@ -88,7 +88,8 @@ def _read(file: Path) -> SeenQuestions | None:
 
 
 def _seen_in_training(config: ConfigDict) -> SeenQuestions:
-    if config.data.train == IN_MEMORY:
+    # A team's own tasks come from its code, which may be another's and is not run here.
+    if config.data.train == IN_MEMORY or OF_THE_TEAM in str(config.data.train):
         return _UNKNOWN
     sets = read_datasets(config.data.train, config)
     return SeenQuestions.of_tasks(task for data in sets for task in data.tasks)

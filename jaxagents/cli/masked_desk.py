@@ -7,7 +7,7 @@ from functools import partial
 from starlette.exceptions import HTTPException
 
 from jaxagents.inference.serving import TEAM
-from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
+from jaxagents.rollout.gateway.request import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, Desk
 from jaxagents.support.secrets import masked
 from jaxagents.types.errors import ActionError, Outage, UserError
@@ -37,8 +37,11 @@ class MaskedDesk:
         except (UserError, ActionError, Outage) as error:
             error.args = tuple(masked(error.args))
             raise
+        replies = [_masked_reply(reply, request.model) for reply in answer.replies]
+        texts = ["".join(text for text, _ in tokens) for tokens in answer.tokens]
+        # A secret's tokens would spell it out, so an answer that has one gives none.
         return answer._replace(
-            replies=[_masked_reply(reply, request.model) for reply in answer.replies]
+            replies=replies, tokens=answer.tokens if masked(texts) == texts else ()
         )
 
 

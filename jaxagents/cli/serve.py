@@ -16,7 +16,7 @@ _KEY = "JAXAGENTS_API_KEY"
 
 def register(commands: argparse._SubParsersAction) -> None:
     """Adds `serve` to the command line."""
-    summary = "Offer a run's team and roles over OpenAI's chat completions."
+    summary = "Offer a run's team and roles over OpenAI's and Anthropic's APIs."
     parser = commands.add_parser("serve", help=summary, description=summary)
     parser.add_argument("run_folder", metavar="DIR")
     parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs ${_KEY}")

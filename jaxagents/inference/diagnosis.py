@@ -54,13 +54,13 @@ def diagnose_team(
 ) -> tuple[dict[str, Any], RunFolder | None]:
     """Returns the diagnosis that `jaxagents.diagnose` describes, and the team's run folder.
 
-    `team_with` opens the team with indices config keys changed, and with corpora that are open.
+    `team_with` opens the team with some config keys changed, and with corpora that are open.
     """
     team = team_with({}, None)
     step, folder, config = team.step, team.folder, team.config
+    team.setup.team.check_reward()  # This comes first, as the team's code may give the tasks.
     if not (sets := read_named_sets("data.train", data, config)):
-        raise UserError("There is no data to diagnose on. Name indices.")
-    team.setup.team.check_reward()
+        raise UserError("There is no data to diagnose on. Name some.")
     check_sets(config, sets, [])
     pool = [task for dataset in sets for task in dataset.tasks]
     trials = list(map(_Trial, random.Random(config.seed).sample(pool, min(tasks, len(pool)))))

@@ -13,7 +13,8 @@ from jaxagents.inference.trained import TrainedTeam
 from jaxagents.rollout.asking import Options
 from jaxagents.rollout.branching import Plan
 from jaxagents.rollout.episode import run_episode
-from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
+from jaxagents.rollout.gateway.conversation import count_tokens
+from jaxagents.rollout.gateway.request import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller
 from jaxagents.rollout.replay import Replay
 from jaxagents.rollout.scheduler import Idleness, Scheduler
@@ -79,7 +80,8 @@ class Service:
         result: asyncio.Future[Answer | Exception] = asyncio.get_running_loop().create_future()
         run = _run_team if request.model == TEAM else _ask_role
         config = self._for_team if request.model == TEAM else self._for_roles
-        replay = Replay(scheduler, config, cache(Renderer), Plan(), ("serve", number), number)
+        key = ("serve", number) if request.seed is None else ("seed", request.seed)
+        replay = Replay(scheduler, config, cache(Renderer), Plan(), key, number)
 
         async def work() -> None:
             scheduler.detach()  # No caller waits for another's team.
@@ -111,21 +113,26 @@ class Service:
 
 async def _ask_role(state: EpisodeState, asked: ChatRequest) -> Answer:
     CURRENT.set(Scope())
+    if not asked.n:
+        return count_tokens(state, asked)
     request = state.request(asked.model, asked.messages, asked.options)
-    replies = await state.gather([state.ask(request, None) for _ in range(asked.n)])
-    return Answer(replies, len(request.prompt), sum(len(reply.ids) for reply in replies))
+    await state.gather([state.ask(request, None) for _ in range(asked.n)])
+    calls = sorted(state.episode.calls, key=lambda call: call.place)
+    return Answer.of(asked, calls, state.config.vocabulary(asked.model))
 
 
 async def _run_team(state: EpisodeState, asked: ChatRequest) -> Answer:
     """Runs the team on the last message. It may read all the messages in its task's `info`."""
-    for name, value in vars(replace(asked.options, parallel_tool_calls=True)).items():
-        if value != getattr(Options, name):
+    # Anthropic's client must send a `max_tokens`. The team's roles keep their own limits.
+    options = replace(asked.options, parallel_tool_calls=True, max_tokens=None)
+    for name, value in vars(options).items():
+        if value not in (getattr(Options, name), [], {}, "auto"):
             raise BadParameter(
                 name.replace("schema", "response_format"), "applies to a role, not to the team"
             )
     last = asked.messages[-1]
-    if asked.n > 1:
-        raise BadParameter("n", "applies to a role, not to the team")
+    if asked.n != 1 or asked.wants_tokens:
+        raise BadParameter("model", "must be a role, for `n`, `logprobs` or a count of tokens")
     if last.get("role") != "user" or not (question := text_of(last.get("content"))).strip():
         raise BadParameter("messages", "must end in the user's question")
     episode = await run_episode(state, Task(question, info={"messages": asked.messages}))

@@ -155,9 +155,9 @@ class TrainedTeam:
 
     def evaluations(self, data: Any) -> Iterator[Evaluation]:
         """Yields each set's evaluation, with its items and its trees."""
+        folder, setup = self.folder, self.setup  # The team's code may give the tasks.
         if not (sets := read_named_sets("data.eval", data, self.config)):
             raise UserError("There is no data to evaluate on.")
-        folder, setup = self.folder, self.setup
         setup.team.check_reward()
         check_sets(self.config, [], sets)
         if not folder or any(key.endswith("reward_options.metric") for key in self._overridden):

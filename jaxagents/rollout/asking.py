@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -18,12 +18,14 @@ from jaxagents.text.thoughts import Thought
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import ActionError, BadParameter
 
+_SET_BY_US = ("chat_template", "messages", "tools", "documents", "add_generation_prompt")
+
 
 @dataclass(frozen=True)
 class Options:
     """Holds the options of one call, which `Team.ask` explains.
 
-    Only a request through the gateway can set `top_p` and `parallel_tool_calls`.
+    Only a request through the gateway can set `top_p` and those after it.
     """
 
     stop: tuple[str, ...] = ()
@@ -36,7 +38,9 @@ class Options:
     tool_choice: Any = None
     schema: Any = None
     top_p: float | None = None
+    top_k: int | None = None
     parallel_tool_calls: bool = True
+    template_args: Mapping[str, Any] | None = None
 
 
 def request_for(
@@ -50,13 +54,26 @@ def request_for(
     """
     role = config.role(name)
     _check(options)
-    if options.temperature == 0 and role.trained and config.training:
-        raise BadParameter("temperature", f"must be above zero, as {name!r} is being trained")
+    if role.trained and config.training:
+        reason = f"as {name!r} is being trained, and its replies must differ to be compared"
+        if options.temperature == 0:
+            raise BadParameter("temperature", f"must be above zero, {reason}")
+        if options.top_k == 1:
+            raise BadParameter("top_k", f"cannot be 1, {reason}")
+    for key in options.template_args or ():
+        if key in _SET_BY_US or key in config.vocabulary(name).special_tokens:
+            raise BadParameter("chat_template_kwargs", f"cannot set {key}")
     tools = _checked_tools(options.tools)
     schema = _checked_schema(options.schema)
     offered, must_call = _offered_tools(tools, options.tool_choice)
     prompt = config.prompt(
-        name, parts, options.prefix, renderer, tools, answers_at_once=options.choices is not None
+        name,
+        parts,
+        options.prefix,
+        renderer,
+        tools,
+        answers_at_once=options.choices is not None,
+        template_args=renderer.escaped(options.template_args or {}),
     )
     template = prompt.framing.template
     max_tokens = int(min(options.max_tokens or role.max_tokens, role.max_tokens))
@@ -72,9 +89,9 @@ def request_for(
     thinks = prompt.thought is Thought.OPEN and not choices
     grammar = None
     if (must_call or schema is not None) and role.weights != ENDPOINT:
-        if options.stop or (options.prefix and not thinks):
-            parameter = "stop" if options.stop else "prefix"
-            raise BadParameter(parameter, "cannot go with a schema or a required call")
+        if options.prefix and not thinks:
+            raise BadParameter("prefix", "cannot go with a schema or a required call")
+        options = replace(options, stop=())  # The form ends the reply, and a stop would break it.
         grammar = grammar_of(template, None if must_call else schema, offered, prompt.thought)
     stop = options.stop
     if offered and not (grammar or options.parallel_tool_calls) and template.calls.form.close:
@@ -84,7 +101,7 @@ def request_for(
         max_tokens,
         temperature=role.temperature if options.temperature is None else options.temperature,
         top_p=options.top_p or role.top_p,
-        top_k=role.top_k,
+        top_k=role.top_k if options.top_k is None else options.top_k,
         weights=role.weights,
         ignore_eos=role.ignore_eos and not grammar,
         choices=choices,

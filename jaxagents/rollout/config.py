@@ -102,6 +102,7 @@ class RolloutConfig:
         renderer: Renderer | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
         answers_at_once: bool = False,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Returns the prompt of the role `name`, trimmed to fit. See `Chat.prompt` for the rest.
 
@@ -110,7 +111,8 @@ class RolloutConfig:
         """
         role = self.role(name)
         messages = as_messages(parts, role.system)
-        template = self._template_arguments(name)
+        if (template := self._template_arguments(name)) is not None and template_args:
+            template = {**template, **template_args}
         try:
             return self.chat(name).prompt(
                 messages, role.max_prompt_tokens, prefix, template, renderer, tools, answers_at_once
@@ -119,4 +121,4 @@ class RolloutConfig:
             sets_its_limit = role.max_prompt_tokens != self.default_role.max_prompt_tokens
             section = f"roles.{name}" if sets_its_limit else "role"
             advice = f"Raise {section}.max_prompt_tokens for {name!r}."
-            raise PromptOverflow(f"{error} {advice}", error.limit) from None
+            raise PromptOverflow(f"{error} {advice}", error.limit, error.length) from None

@@ -62,6 +62,7 @@ def _raise_caused_outage(state: EpisodeState) -> None:
 async def _run_team(state: EpisodeState, task: Task) -> None:
     """Runs the team's function, and then closes its gateway and all but its workspaces."""
     visible_task = task.without_gold()
+    team = Team(state, visible_task, task)
     scope = Scope()
     CURRENT.set(scope)
     error: BaseException | None = None
@@ -69,7 +70,7 @@ async def _run_team(state: EpisodeState, task: Task) -> None:
         # This timeout has no deadline until `interrupt` sets one.
         async with asyncio.timeout(None) as limit:
             state.interrupt = lambda: None if limit.expired() else limit.reschedule(0)
-            state.episode.result = await state.config.team(Team(state, visible_task), visible_task)
+            state.episode.result = await state.config.team(team, visible_task)
         state.refuse_race(scope)
     except BaseException as raised:
         error = raised
@@ -112,6 +113,11 @@ async def _call_reward(state: EpisodeState, task: Task) -> object:
     """Calls the reward function as a tool, or with a `Team` of judges if it takes one."""
     reward = state.config.reward
     assert reward is not None
+    if state.episode.reported and hasattr(getattr(reward, "func", reward), "scores_answers"):
+        raise UserError(
+            "The team calls team.reward, which this reward would ignore. Set "
+            "reward=jaxagents.environments.scoring:reported_reward."
+        )
     if not state.config.reward_takes_team:
         attempt = partial(run_tool, reward, (state.episode, task), {}, state.config.tool_timeout)
         return await state.replay.scheduler.outside(state.replay.with_retries("reward", attempt))

@@ -13,6 +13,7 @@ from jaxagents.rollout.agent.offering import subagent, toolset_of
 from jaxagents.rollout.agent.toolset import AgentTool, Toolset
 from jaxagents.rollout.asking import Options
 from jaxagents.rollout.replay import Use
+from jaxagents.rollout.reporting import SealedTask, add_reward, unsealed
 from jaxagents.rollout.scope import EpisodeState
 from jaxagents.rollout.state.environment import Environment
 from jaxagents.rollout.state.mcp import open_mcp
@@ -51,8 +52,29 @@ class Team:
         jaxagents.train({"team": research, "data.train": "hotpot.jsonl"}, "runs/research")
     """
 
-    def __init__(self, state: EpisodeState, task: Task) -> None:
-        self._state, self._task = state, task
+    def __init__(self, state: EpisodeState, task: Task, whole_task: Task | None = None) -> None:
+        self._state, self._task, self._whole_task = state, task, whole_task or task
+
+    @property
+    def sealed_task(self) -> SealedTask:
+        """Returns a stand-in for the task with its gold, for an environment that scores itself.
+
+        As an argument of `env` or `use` it arrives as the whole `Task`. Nothing else can open it.
+
+        Example:
+            grader = team.env(Grader, team.sealed_task)
+            team.reward(await grader.score(reply.text))
+        """
+        return SealedTask()
+
+    def reward(self, value: float, *, reply: Reply | None = None, role: str | None = None) -> None:
+        """Adds to the reward that the team reports, which is `episode.reported`.
+
+        By default it adds to the outcome. With a `reply`, it adds to that call's local reward
+        `step`, and with a `role`, to that role's outcome in a game. To train on it, set the
+        config's `reward` to `jaxagents.environments.scoring:reported_reward`.
+        """
+        add_reward(self._state.episode, value, reply, role)
 
     @property
     def tools(self) -> Mapping[str, Tool]:
@@ -148,7 +170,8 @@ class Team:
         """Runs a tool or has it served. The outages of one `service` are judged together."""
         state = self._state
         scope, place = state.next_place(is_tool=True)
-        attempt = partial(tools.run_tool, tool, args, kwargs, state.config.tool_timeout)
+        opened = unsealed(args, kwargs, self._whole_task)
+        attempt = partial(tools.run_tool, tool, *opened, state.config.tool_timeout)
 
         async def run() -> Any:
             result = None
@@ -283,6 +306,7 @@ class Team:
             game = team.env(Chess, seed=task.info["seed"])
             board = await game.play(move.text)
         """
+        args, kwargs = unsealed(args, kwargs, self._whole_task)
         return Environment(self._state, partial(factory, *args, **kwargs), self._task)
 
     def workspace(
@@ -330,10 +354,19 @@ class Team:
         """
         return await open_mcp(self._state, self._task, server, state)
 
-    async def gateway(self) -> "Gateway":
-        """Returns a `base_url` and an `api_key` at which an OpenAI client reaches the roles.
+    async def gateway(
+        self, *, models: Mapping[str, str] | None = None, host: str = "127.0.0.1", port: int = 0
+    ) -> "Gateway":
+        """Returns a `base_url` and an `api_key` at which OpenAI's and Anthropic's clients reach us.
 
-        A request's `model` is the role. The key works only until this episode ends.
+        A request's `model` is the role, unless it is sent to `gateway.url_of(role)`. The key works
+        only until this episode ends.
+
+        Args:
+            models: Maps a client's own model names to roles. `*` stands for any other name.
+            host: Where to listen. For agents on other machines or in containers, give an address
+                that they can reach, or `0.0.0.0` for all of this machine's.
+            port: The port to listen on. By default it is a free one.
 
         Example:
             gateway = await team.gateway()
@@ -345,4 +378,4 @@ class Team:
         if state.is_judge:
             raise UserError("A reward asks its judges with team.ask, and has no gateway.")
         state.session = state.session or Session(state)
-        return state.session.gateway
+        return state.session.gateway(models or {}, host, port)

@@ -53,6 +53,10 @@ def risks(config: Mapping[str, Any]) -> list[Risk]:
                 named.append(
                     (f"roles.{name}.{key}" if key in settings else f"role.{key}", role[key])
                 )
+    if str(config["team"]).startswith("jaxagents.environments."):  # Its options name code.
+        named += [
+            (key, str(flat[key])) for key in flat if re.match(r"(eval\.)?team_options\.", key)
+        ]
     if "://" in str(flat["data.corpus"]):
         named.append(("data.corpus", flat["data.corpus"]))
     recipe = config["teacher"]["recipe"]

@@ -20,9 +20,9 @@ _OTHERS_CONTROLS = r"<[|\uff5c]|<(?:start|end)_of_turn>|</?(?:s|think)>|\[/?INST
 class PromptOverflow(ActionError):
     """A prompt is too long even without its trimmable text."""
 
-    def __init__(self, message: str, limit: int) -> None:
+    def __init__(self, message: str, limit: int, length: int) -> None:
         super().__init__(message)
-        self.limit = limit
+        self.limit, self.length = limit, length
 
 
 class Prompt(NamedTuple):
@@ -94,7 +94,7 @@ class Chat:
         while (excess := len(ids) - limit) > 0:
             if cap == 0:
                 message = f"A prompt has {len(ids)} tokens, and the limit is {limit}."
-                raise PromptOverflow(message, limit)
+                raise PromptOverflow(message, limit, len(ids))
             while excess > 0 and cap > 0:
                 excess -= sum(length >= cap for length in lengths)
                 cap -= 1

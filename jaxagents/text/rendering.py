@@ -52,6 +52,10 @@ class Renderer:
         self._turns: dict[tuple, _Turn] = {}
         self._renderings: dict[tuple, Rendering] = {}
 
+    def escaped(self, value: Any) -> Any:
+        """Returns a JSON value whose strings stay text, even if a template writes them out."""
+        return self._placeholders.escaped_within(value)
+
     def render(self, messages: Sequence[Message], cap: int, framing: Framing) -> Rendering:
         """Returns a prompt in which each trimmable part keeps at most `cap` tokens."""
         template, writer = framing.template, self._writer(framing.template)

@@ -343,6 +343,7 @@ class Episode:
         counterfactuals: For each call, the outcome of a rerun with its role's replies replaced.
             They are there for a credit rule that needs "counterfactual".
         workspaces: Those that the team opened, by scope and in order. They last until it is scored.
+        reported: The `Reward` that the team reported with `team.reward`, if it did.
 
     Example:
         def reward(episode, task):
@@ -361,6 +362,7 @@ class Episode:
         default_factory=lambda: Annotations("counterfactual"), repr=False
     )
     workspaces: list[Any] = field(default_factory=list, repr=False)
+    reported: Reward | None = field(default=None, repr=False)
 
     def calls_of(self, role: str) -> list[Call]:
         """Returns the calls of one role, in order."""

@@ -13,7 +13,7 @@ from jaxagents.config.recipes import build_config
 from jaxagents.config.roles import Role
 from jaxagents.inference.serving import Service
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.gateway.protocol import read_request
+from jaxagents.rollout.gateway.dialects.chat import read_request
 from jaxagents.rollout.gateway.server import Caller
 from jaxagents.types.engine import Request
 from jaxagents.types.tree import Episode, Reward

@@ -1,5 +1,5 @@
-"""Serves OpenAI's chat completions, to an agent inside an episode or to a trained team's callers.
+"""Serves OpenAI's and Anthropic's APIs, to an agent in an episode or to a trained team's callers.
 
-`server` speaks HTTP, and `protocol` reads and writes the bodies. `session` ties a key to one
-episode, and `conversation` turns that episode's requests into calls of its tree.
+`server` speaks HTTP, and each of `dialects` translates one API to the one `request`. `session` ties
+a key to one episode, and `conversation` turns that episode's requests into calls of its tree.
 """

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from jaxagents.rollout.gateway.protocol import Answer, ChatRequest, shown_calls
+from jaxagents.rollout.gateway.request import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller
 from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState, Scope, TooManyCalls
+from jaxagents.text.chat import PromptOverflow
 from jaxagents.text.prompts import text_of
 from jaxagents.types.engine import Request
 from jaxagents.types.errors import UserError
@@ -61,6 +62,8 @@ class Conversation:
                 repeated.append(call)
                 message = message | {"content": call.reply}  # So it keeps its sampled ids.
             messages.append(message)
+        if not chat.n:
+            return count_tokens(self._state, chat._replace(messages=messages))
         request = self._state.request(chat.model, messages, chat.options)
         content = hashlib.blake2b(repr((request.role, request.inputs)).encode()).digest()
         equal = self._exchanges.setdefault(content + bytes([chat.n]), [])
@@ -78,10 +81,9 @@ class Conversation:
             equal.append(exchange := _Exchange(caller, asyncio.gather(*tasks)))
         calls = await asyncio.shield(exchange.calls)
         for call in calls:
-            key = _reply_key(call.reply.text, shown_calls(call.reply, chat.options))
+            key = _reply_key(call.reply.text, chat.shown_calls(call.reply))
             self._calls_by_reply.setdefault(key, []).append(call)
-        replies = [call.reply for call in calls]
-        return Answer(replies, len(request.prompt), sum(len(reply.ids) for reply in replies))
+        return Answer.of(chat, calls, self._state.config.vocabulary(chat.model))
 
     def place_of(self, use: Use) -> Place:
         """Returns the place of a tool's use, which like a call is known by its content."""
@@ -155,6 +157,14 @@ class Conversation:
                     "clocks and randomness out of its prompts, fork only at the start, or "
                     "set branching.rule=independent."
                 )
+
+
+def count_tokens(state: EpisodeState, chat: ChatRequest) -> Answer:
+    """Returns an answer with no reply, and with the length of a prompt, however long it is."""
+    try:
+        return Answer([], len(state.request(chat.model, chat.messages, chat.options).prompt))
+    except PromptOverflow as error:
+        return Answer([], error.length)
 
 
 def _next_name(content: bytes, counts: Counter[bytes]) -> int:

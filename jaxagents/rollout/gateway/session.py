@@ -1,16 +1,19 @@
-"""Gives an episode its key to the one server on loopback, and ends it if its agent is stuck."""
+"""Gives an episode its key to the process's server, and ends it if its agent is stuck."""
 
 import asyncio
 import contextvars
+import ipaddress
 import secrets
+import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from urllib.parse import quote
 
 from jaxagents.rollout.gateway.conversation import Conversation
-from jaxagents.rollout.gateway.protocol import Answer, ChatRequest
+from jaxagents.rollout.gateway.request import Answer, ChatRequest
 from jaxagents.rollout.gateway.server import Caller, chat_app
 from jaxagents.rollout.replay import Use
 from jaxagents.rollout.scope import EpisodeState, TooManyCalls
@@ -29,16 +32,22 @@ _sessions: dict[str, "Session"] = {}
 
 @dataclass(frozen=True)
 class Gateway:
-    """Holds what an OpenAI client needs to reach this episode's roles."""
+    """Holds what a client needs to reach this episode's roles."""
 
     base_url: str
     api_key: str = field(repr=False)
 
+    def url_of(self, role: str) -> str:
+        """Returns a `base_url` at which every request goes to one role, whatever its `model`."""
+        return f"{self.base_url.removesuffix('/v1')}/roles/{quote(role, safe='')}/v1"
+
 
 @cache
-def _base_url() -> str:
-    """Starts the process's one server at the first call, and returns its address."""
-    listener, url = listen("127.0.0.1", 0)
+def _base_url(host: str, port: int) -> str:
+    """Starts a server at the first call for each place to listen, and returns its address."""
+    listener, url = listen(host, port)
+    if ipaddress.ip_address(listener.getsockname()[0]).is_unspecified:
+        url = f"http://{socket.gethostname()}:{listener.getsockname()[1]}"
     server = http_server(chat_app(_sessions.get))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     return f"{url}/v1"
@@ -61,15 +70,23 @@ class Session:
         self._refusal: ActionError | None = None
         """This is why the latest request was refused, if that was the episode's own doing."""
         self._running_uses: list[Use] = []
-        self.gateway = Gateway(_base_url(), f"sk-{secrets.token_urlsafe(24)}")
-        _sessions[self.gateway.api_key] = self
+        self._key = f"sk-{secrets.token_urlsafe(24)}"
+        self._roles: dict[str, str] = {}
+        _sessions[self._key] = self
         state.replay.scheduler.detach()
         self._timer = self._new_timer()
+
+    def gateway(self, models: Mapping[str, str], host: str, port: int) -> Gateway:
+        """Returns the episode's address and key. The arguments are those of `Team.gateway`."""
+        if not all(isinstance(name, str) for pair in models.items() for name in pair):
+            raise UserError("The gateway's `models` maps names of models to names of roles.")
+        self._roles |= models
+        return Gateway(_base_url(host, port), self._key)
 
     def models(self) -> Sequence[str]:
         """Returns the roles that the config names, and those that have answered the agent."""
         answered = {call.role for call in self.conversation.returned}
-        return sorted({*self._state.config.roles, *answered})
+        return sorted({*self._state.config.roles, *answered, *self._roles} - {"*"})
 
     @contextmanager
     def watching(self, use: Use) -> Iterator[None]:
@@ -89,6 +106,9 @@ class Session:
         scheduler = self._state.replay.scheduler
         if scheduler.is_blocked:
             raise UserError(_BLOCKED)
+        if not caller.role:
+            role = self._roles.get(request.model, self._roles.get("*", request.model))
+            request = request._replace(model=role)
         begun = threading.Event()
         work = self._answer(request, caller, begun)
         # The scheduler tells from the context which episode the work belongs to.
@@ -110,7 +130,7 @@ class Session:
     async def _answer(self, request: ChatRequest, caller: Caller, begun: threading.Event) -> Answer:
         """Does the work of `answer`, on the teams' event loop."""
         begun.set()
-        if self.gateway.api_key not in _sessions:
+        if self._key not in _sessions:
             raise Outage("The episode has ended.")
         self._in_flight += 1
         self._refusal = None
@@ -151,12 +171,12 @@ class Session:
     def _end(self, cause: Exception) -> None:
         """Revokes the key and interrupts the team's function. `close` then returns the cause."""
         self._ended_by = self._ended_by or cause
-        _sessions.pop(self.gateway.api_key, None)
+        _sessions.pop(self._key, None)
         self._state.interrupt()
 
     def close(self, error: BaseException | None) -> BaseException | None:
         """Revokes the key, and returns the episode's error, given what its function raised."""
-        _sessions.pop(self.gateway.api_key, None)
+        _sessions.pop(self._key, None)
         self._timer.cancel()
         abandoned = self.conversation.was_abandoned()
         self.conversation.close()

@@ -189,8 +189,9 @@ def test_a_retry_is_served_again_and_a_timeout_is_never_scored(chat, slow_engine
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"logprobs": True}, "logprobs"),
-        ({"seed": 1}, "seed"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"extra_body": {"top_k": 1}}, "top_k"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": ""}}}, "chat_template_kwargs"),
         ({"temperature": 0}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": -1}, "max_tokens"),
