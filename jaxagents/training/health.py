@@ -60,7 +60,9 @@ class Health:
         # Training cannot shorten a prompt that overflows before any reply.
         overflow = all(e.error.startswith("PromptOverflow") and not e.calls for e in episodes)
         is_hopeless = overflow and self._steps == 1 and len(trees) >= _TELLING_TASKS
-        if self._has_lasted("stuck", stuck) or is_hopeless:
+        # Random rewards can drive a policy to silence. That is a control's result, not a fault.
+        has_drifted = config.credit.shuffle and any(e.status == "done" for e in episodes)
+        if self._has_lasted("stuck", stuck and not has_drifted) or is_hopeless:
             raise UserError(f"The run cannot learn: {stuck}")
         if not stuck:
             self._refuse_silence(episodes, batch)

@@ -170,6 +170,17 @@ def test_thoughts_that_never_end_stop_the_run(checkpoint, chat, tmp_path):
         ja.train(own, tmp_path, engine=Endless(chat.vocabulary, lambda prompt, rng: "hm"))
 
 
+def test_a_control_that_has_fallen_silent_runs_to_its_end(tmp_path):
+    async def silent(team, task):
+        await team.ask("editor", task.question, choices=["1", "2"])
+        return ""
+
+    own = config(team=silent, reward=lambda episode, task: 0, steps=5)
+    with pytest.raises(ja.UserError, match="comes back empty"):
+        ja.train(own, tmp_path / "run")
+    assert ja.train(own | {"credit.shuffle": True}, tmp_path / "control").step == 5
+
+
 def test_a_rare_role_and_a_harmless_setting_are_no_error(tmp_path, capsys):
     async def seldom(team, task):
         if task.question == "never":
