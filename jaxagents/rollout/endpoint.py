@@ -12,8 +12,9 @@ from typing import Any
 from jaxagents.config.schema import default_of
 from jaxagents.support.threads import Worker
 from jaxagents.support.web import ServerFailed, ServerUnreachable, Service, is_rate_limit
+from jaxagents.text.forms import KNOWN_TAGS
 from jaxagents.text.replies import before_stop, call_id
-from jaxagents.text.thoughts import KNOWN_TAGS, THINK
+from jaxagents.text.thoughts import THINK
 from jaxagents.types.engine import Choices, Completion, Request
 from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Reply, ToolCall

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents.text.forms.form import Tools
+from jaxagents.text.forms.form import PROBE_NAME, Tools
 from jaxagents.text.lark import ANY_TEXT, Rules, any_of, literal, regex, without
 from jaxagents.text.schemas import Schema
-from jaxagents.text.template import PROBE_ID, PROBE_NAME, ChatTemplate
+from jaxagents.text.template import PROBE_ID, ChatTemplate
 from jaxagents.text.thoughts import Thought
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
@@ -90,7 +90,8 @@ def grammar_of(
 
 @lru_cache(256)
 def _grammar(template: ChatTemplate, given: str, thought: Thought) -> Grammar:
-    vocabulary, rules = template.vocabulary, Rules()
+    vocabulary = template.vocabulary
+    rules = Rules(vocabulary.controls, vocabulary.control_pattern)
     _tokenizer(vocabulary)  # This names the extra to install, before anything else imports it.
     schema, tools = json.loads(given)
     options = []
@@ -99,21 +100,24 @@ def _grammar(template: ChatTemplate, given: str, thought: Thought) -> Grammar:
         Grammar(vocabulary, rules.grammar(Schema(parameters).rule(parameters)))
         options.append(_call_rule(template, name, Schema(parameters), rules))
     if schema is not None:
-        options.append(Schema(schema).rule(schema))
+        options.append(f"{rules.exactly(template.tags.answer)} {Schema(schema).rule(schema)}")
     start = f"{_thought_rule(template, thought, rules)} {any_of(options)}"
     return Grammar(vocabulary, rules.grammar(start))
 
 
 def _call_rule(template: ChatTemplate, name: str, schema: Schema, rules: Rules) -> str:
     """Returns the grammar of one tool's call: the template's own example, with gaps to fill."""
-    form, example = template.calls.form, template.calls.example
-    before, after = re.split(form.probe_pattern, example, maxsplit=1)
+    form = template.calls.form
 
     def fixed(text: str) -> str:
         pieces = (piece.replace(PROBE_NAME, name) for piece in text.split(PROBE_ID))
-        return " /[A-Za-z0-9]{9}/ ".join(_exactly(template.vocabulary, piece) for piece in pieces)
+        return " /[A-Za-z0-9]{9}/ ".join(map(rules.exactly, pieces))
 
-    return f"{fixed(before)} {form.arguments_rule(schema, rules)} {fixed(after)}"
+    arguments, options = form.arguments_rule(schema, rules), []
+    for example in (template.calls.example, *form.other_examples):
+        before, after = re.split(form.probe_pattern, example, maxsplit=1)
+        options.append(f"{fixed(before)} {arguments} {fixed(after)}")
+    return any_of(options)
 
 
 def _thought_rule(template: ChatTemplate, thought: Thought, rules: Rules) -> str:
@@ -121,21 +125,15 @@ def _thought_rule(template: ChatTemplate, thought: Thought, rules: Rules) -> str
     vocabulary, tags = template.vocabulary, template.tags
     if thought is Thought.CLOSED or (thought is Thought.UNOPENED and not template.knows_thoughts):
         return ""
-    if tags.close in vocabulary.controls:
+    if vocabulary.begins_with_control(tags.close):
         # Spelt out in plain tokens, the closing tag would also end the thought for a reader.
         text = rules.terminal(without(re.escape(tags.close)))
-        rest = f"{text} {_exactly(vocabulary, tags.close)}"
+        rest = f"{text} {rules.exactly(tags.close)}"
     else:
         rest = rules.shortest(f"{regex(ANY_TEXT)} {literal(tags.close)}")
-    rest += r" /\n{1,2}/?"
-    return rest if thought is Thought.OPEN else f"({_exactly(vocabulary, tags.open)} {rest})?"
-
-
-def _exactly(vocabulary: Vocabulary, text: str) -> str:
-    """Returns the rule that matches a template's text, with its control tokens as tokens."""
-    pieces = filter(None, re.split(f"({vocabulary.control_pattern})", text))
-    controls = vocabulary.controls
-    return " ".join(f"<[{controls[p]}]>" if p in controls else literal(p) for p in pieces)
+    if not tags.answer:  # A header follows the thought at once.
+        rest += r" /\n{1,2}/?"
+    return rest if thought is Thought.OPEN else f"({rules.exactly(tags.open)} {rest})?"
 
 
 @lru_cache(8)

@@ -2,16 +2,34 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 ANY_TEXT = "(?s:.*)"
 
 
 class Rules:
-    """Collects the named rules of a grammar, for the pieces that cannot be written in line."""
+    """Collects the named rules of a grammar, for the pieces that cannot be written in line.
 
-    def __init__(self) -> None:
+    `controls` has the id of each control token, and `control_pattern` matches any of them.
+    """
+
+    def __init__(self, controls: Mapping[str, int], control_pattern: str) -> None:
+        self._controls, self._control_pattern = controls, control_pattern
         self._lines: list[str] = []
+        self._names: dict[str, str] = {}
+
+    def exactly(self, text: str) -> str:
+        """Returns the rule that matches a template's text, with its control tokens as tokens."""
+        pieces = filter(None, re.split(f"({self._control_pattern})", text))
+        controls = self._controls
+        return " ".join(f"<[{controls[p]}]>" if p in controls else literal(p) for p in pieces)
+
+    def named(self, key: str, define: Callable[[], str]) -> str:
+        """Defines one rule for each key, and returns its name. `define` may ask for that name."""
+        if key not in self._names:
+            name = self._names[key] = f"rule_{len(self._names)}"
+            self._lines.append(f"{name}: {define()}")
+        return self._names[key]
 
     def terminal(self, expression: str) -> str:
         """Defines text that is matched as one piece, and returns its name."""

@@ -60,9 +60,10 @@ class Placeholders:
             safe += vocabulary.encode(vocabulary.decode([token])) if token in forbidden else [token]
         return self._hold(safe)
 
-    def escaped(self, text: str, marks: Collection[str] = ()) -> str:
-        """Returns text in which only `marks` can become control tokens."""
-        return self._unsafe.sub(lambda hit: hit[0] if hit[0] in marks else self._hold(hit[0]), text)
+    def escaped(self, text: str, marks: tuple[str, ...] = ()) -> str:
+        """Returns text in which only `marks` can become control tokens. A mark may hold several."""
+        unsafe = _or_marks(self._unsafe, marks) if marks else self._unsafe
+        return unsafe.sub(lambda hit: hit[0] if hit[0] in marks else self._hold(hit[0]), text)
 
     def escaped_within(self, value: Any) -> Any:
         """Returns a JSON value with each of its strings escaped."""
@@ -98,6 +99,12 @@ class Placeholders:
             adjacent, start = "", position
         ids += encode(adjacent + text[position:])
         return Tokenized(earlier.ids[:known] + tuple(ids), spans)
+
+
+@cache
+def _or_marks(pattern: re.Pattern, marks: tuple[str, ...]) -> re.Pattern:
+    """Returns a pattern that matches a whole mark before it tries `pattern`."""
+    return re.compile("|".join([*map(re.escape, filter(None, marks)), pattern.pattern]))
 
 
 @cache

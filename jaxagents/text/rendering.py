@@ -86,7 +86,7 @@ def thought_after(text: str, tags: ThoughtTags) -> Thought:
     ending = text[-64:].rstrip()
     if ending.endswith(tags.open):
         return Thought.OPEN
-    return Thought.CLOSED if ending.endswith(tags.close) else Thought.UNOPENED
+    return Thought.CLOSED if ending.endswith(tags.answer or tags.close) else Thought.UNOPENED
 
 
 def _opening(text: str, prefix: str, framing: Framing) -> tuple[str, Thought]:
@@ -97,10 +97,14 @@ def _opening(text: str, prefix: str, framing: Framing) -> tuple[str, Thought]:
         is_open = prefix.rfind(tags.open) > prefix.rfind(tags.close)
         if thought is Thought.OPEN and prefix.startswith(tags.open):
             prefix = prefix.removeprefix(tags.open).removeprefix(tags.padding)
+        if not is_open and tags.answer not in prefix:
+            prefix = prefix.replace(tags.close, tags.close + tags.answer)
         return prefix, Thought.OPEN if is_open else Thought.CLOSED
     if not (prefix or framing.answers_at_once):
         return "", thought
     if thought is Thought.OPEN and framing.template.source:
         # Left open, the thought would swallow the answer.
-        return tags.ending + prefix, Thought.CLOSED
+        return tags.ending + tags.answer + prefix, Thought.CLOSED
+    if thought is Thought.UNOPENED and tags.answer:
+        return tags.answer + prefix, Thought.CLOSED
     return prefix, thought

@@ -19,10 +19,13 @@ def read_reply(template: ChatTemplate, request: Request, done: Completion) -> Re
         return done.reply
     vocabulary, tags, ids = template.vocabulary, template.tags, tuple(done.ids)
     end = len(ids) - (ids[-1] in vocabulary.stop_ids and not done.cut)
-    thought, text = tags.split(vocabulary.decode(ids[:end]), request.thinks)
+    whole = vocabulary.decode(ids[:end])
+    thought, text = tags.split(whole, request.thinks)
     start = 0
-    if thought is not None:
-        start = _length_until(vocabulary, ids[:end], lambda seen: tags.close in seen) or end
+    if lead := whole.removesuffix(text):  # This is the thought, and the header of the answer.
+        start = end
+        if text:
+            start = _length_until(vocabulary, ids[:end], lambda seen: seen.startswith(lead)) or end
         text = text.lstrip()
     reply = Reply(
         before_stop(text, request.stop).strip(),
@@ -49,8 +52,8 @@ def stop_length(
     tags = template.tags
 
     def stopped(text: str) -> bool:
-        thought, rest = tags.split(text, thinks)
-        if thought is not None and tags.close not in stop:
+        rest = tags.split(text, thinks)[1]
+        if rest != text and tags.close not in stop:
             text = rest.lstrip()
         return any(mark in text for mark in stop)
 

@@ -94,6 +94,14 @@ class Branch:
         ]
         return _all_of(declared)
 
+    def item(self, index: int) -> Subschema:
+        """Returns the schema of an array's item at `index`."""
+        declared = []
+        for part in self.parts:
+            leading = part.get("prefixItems", ())
+            declared.append(leading[index] if index < len(leading) else part.get("items", True))
+        return _all_of(declared)
+
     def text_patterns(self) -> list[str]:
         """Returns the rules that bare text must all match in order to be such a string."""
         shortest = max(self.values_of("minLength"), default=0)

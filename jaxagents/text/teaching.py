@@ -54,12 +54,13 @@ def _only_closes(text: str, tags: ThoughtTags) -> bool:
 def _after_prompt(whole: str, prompt: str, framing: Framing, state: Thought, thought: str) -> str:
     """Returns the part of a rendered chat that the model writes, given the prompt before it."""
     tags = framing.template.tags
-    if state is Thought.CLOSED and thought:
+    left = thought_after(prompt, tags)
+    # After a tool's result, Gemma 4's prompt does not show that thinking is off. A question's does.
+    if thought and Thought.CLOSED in (state, left):
         raise UserError(
             "A reply has a thought (`reasoning_content`), but its prompt turns thinking off. "
             "Remove the thought, or turn thinking on in role.template_args."
         )
-    left = thought_after(prompt, tags)
     header = prompt if left is Thought.UNOPENED else prompt[: prompt.rfind(tags.open)]
     if not whole.startswith(header):
         header = _shared_header(whole, framing)

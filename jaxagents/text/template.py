@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from jaxagents.text.forms import FORMS
-from jaxagents.text.forms.form import PROBE_KEY, PROBE_VALUE, Form
+from jaxagents.text.forms import FORMS, KNOWN_TAGS
+from jaxagents.text.forms.form import PROBE_KEY, PROBE_NAME, PROBE_VALUE, Form
 from jaxagents.text.forms.hermes import HERMES, write_call
-from jaxagents.text.thoughts import KNOWN_TAGS, THINK, THOUGHT_FIELDS, ThoughtTags
+from jaxagents.text.thoughts import THINK, THOUGHT_FIELDS, ThoughtTags
 from jaxagents.text.vocabulary import Vocabulary
 from jaxagents.types.errors import UserError
 
-PROBE_NAME, PROBE_ID = "zqtool", "zq3456789"
-_QUESTION, _WORD = "zqquestion", "zqword"
+PROBE_ID = "zq3456789"
+_QUESTION, _WORD, _REMARK = "zqquestion", "zqword", "zqremark"
 _USER = {"role": "user", "content": _QUESTION}
 _PARAMETERS = {"type": "object", "properties": {PROBE_KEY: {"type": "string", "description": "?"}}}
 _TOOL = {"name": PROBE_NAME, "description": "?", "parameters": _PARAMETERS}
@@ -109,7 +109,7 @@ class ChatTemplate:
     @cached_property
     def tags(self) -> ThoughtTags:
         """Returns the tags of a thought that the template names, or else that are tokens."""
-        named = [tags for tags in KNOWN_TAGS if tags.close in self.source]
+        named = [tags for tags in KNOWN_TAGS if (tags.answer or tags.close) in self.source]
         tokens = [tags for tags in KNOWN_TAGS if tags.close in self.vocabulary.controls]
         return [*named, *tokens, THINK][0]
 
@@ -140,7 +140,8 @@ class ChatTemplate:
             with suppress(ValueError):
                 text, calls = form.read(written, {PROBE_NAME: _PARAMETERS})
                 if calls and re.search(form.probe_pattern, written):
-                    example = written[len(text) :].strip()
+                    # In channels, what ends a thought also ends the question before this call.
+                    example = written[len(text) :].strip().removeprefix(self.tags.close)
                     return CallStyle(form, example, writes_tools, True, writes_results)
         example = write_call(**probe_call()["function"])
         if name:  # Its own account of the tools would ask for a form that we cannot read.
@@ -151,6 +152,23 @@ class ChatTemplate:
     def repeats_calls(self) -> bool:
         """Says whether the text of a tool's result names the call that it answers."""
         return self._after_question(_calling(), _RESULT).count(PROBE_NAME) > 1
+
+    @cached_property
+    def drops_later_calls(self) -> bool:
+        """Says whether the template silently writes only the first of a turn's calls."""
+        turn = self._after_question(_calling() | {"tool_calls": [probe_call(), probe_call(_WORD)]})
+        return PROBE_NAME in turn and _WORD not in turn
+
+    @cached_property
+    def misplaces_text_beside_calls(self) -> bool:
+        """Says whether a turn's text would follow the results of its calls, and end the turn."""
+        turn = self._after_question(_calling() | {"content": _REMARK}, _RESULT)
+        return _REMARK in turn.partition(_WORD)[2]
+
+    @cached_property
+    def refuses_text_beside_thought_and_calls(self) -> bool:
+        """Says whether a turn with calls may have a thought or text, but not both."""
+        return not self._after_question(_calling() | {"content": "?", self.thought_field: "?"})
 
     @cached_property
     def needs_short_ids(self) -> bool:

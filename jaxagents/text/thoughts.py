@@ -13,6 +13,8 @@ class ThoughtTags(NamedTuple):
     """The white space that the family writes inside each tag."""
     gap: str = ""
     """The white space that it writes between the thought and the rest."""
+    answer: str = ""
+    """The header that it writes before an answer, whether or not a thought came first."""
 
     def split(self, text: str, opened: bool = False) -> tuple[str | None, str]:
         """Returns the thought that `text` begins with, or None, and what follows it.
@@ -36,7 +38,6 @@ class ThoughtTags(NamedTuple):
 
 THINK = ThoughtTags("<think>", "</think>", padding="\n", gap="\n\n")
 """These are the tags of Qwen, SmolLM3 and DeepSeek, and of any model that has none of its own."""
-KNOWN_TAGS = (THINK, ThoughtTags("[THINK]", "[/THINK]"))
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """These are the names under which clients, files and templates keep a message's thought."""
 

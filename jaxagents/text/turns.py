@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import dropwhile, takewhile
 from typing import Any
 
+from jaxagents.text.forms.form import PROBE_NAME
 from jaxagents.text.forms.hermes import write_call
 from jaxagents.text.placeholders import PLACEHOLDER, Placeholders
 from jaxagents.text.prompts import (
@@ -19,8 +20,9 @@ from jaxagents.text.prompts import (
     short_id,
     tool_call,
 )
-from jaxagents.text.template import PROBE_NAME, ChatTemplate, probe_call
+from jaxagents.text.template import ChatTemplate, probe_call
 from jaxagents.text.thoughts import THINK
+from jaxagents.types.errors import UserError
 from jaxagents.types.tree import Reply
 
 
@@ -37,12 +39,19 @@ class TurnWriter:
         self._template, self._vocabulary = template, template.vocabulary
         self._placeholders, self._inlines_thoughts = placeholders, inlines_thoughts
         self._tags = template.tags
+        self._tag_texts = self._tags.open, self._tags.close, self._tags.answer
+        # Each of these tags is several tokens, which are marks only when they stand together.
+        self._long_tags = [
+            tag
+            for tag in self._tag_texts
+            if self._vocabulary.begins_with_control(tag) and tag not in self._vocabulary.controls
+        ]
         self._uses_stand_ins = False
 
     @cached_property
     def _marks(self) -> tuple[str, ...]:
         """Returns the control tokens that a model may write within its own turn."""
-        return self._tags.open, self._tags.close, *self._template.calls.form.marks
+        return *self._tag_texts, *self._template.calls.form.marks
 
     def write(self, message: Message, cap: int, opening: str = "") -> dict[str, Any]:
         """Returns a message for the template. Each trimmable part keeps at most `cap` tokens.
@@ -59,14 +68,15 @@ class TurnWriter:
             return turn | {"content": self._content(parts, cap, own_turn=False)}
         sampled = self._sampled_with(parts, calls)
         content = opening + self._content(parts, cap, own_turn=True, sampled=sampled)
-        turn |= self._with_thought(content, self._placeholders.escaped(thought), parts)
+        texts = self._with_thought(content, self._placeholders.escaped(thought), parts)
+        turn |= {field: self._without_long_tags(text) for field, text in texts.items()}
         if sampled and not self._template.calls.writes_calls:
             return turn  # The calls are in its content, as they were sampled.
         return self._with_calls(turn, calls, sampled) if calls else turn
 
     def prefix(self, text: str) -> str:
         """Escapes a reply's prefix, which may open or close a thought and do nothing else."""
-        return self._placeholders.escaped(text, (self._tags.open, self._tags.close))
+        return self._placeholders.escaped(text, self._tag_texts)
 
     def without_stand_ins(self, text: str) -> str:
         """Returns rendered text in which each stand-in for sampled calls has become those calls."""
@@ -100,6 +110,7 @@ class TurnWriter:
     def _with_thought(self, content: str, thought: str, parts: Sequence[Part]) -> dict[str, str]:
         """Returns the content and the thought, each where the template looks for it."""
         tags = self._tags
+        content = content.removeprefix(tags.answer)
         inline, rest = tags.split(content)
         if inline is None and any(isinstance(part, Marked) for part in parts):
             # A file or a client may use the usual tags for a model that has others.
@@ -117,9 +128,26 @@ class TurnWriter:
             return {"content": tags.around(thought) + content}
         return {"content": content}
 
+    def _without_long_tags(self, text: str) -> str:
+        """Escapes the tags that are left once the thought has its field, as they open messages."""
+        for tag in self._long_tags:
+            if tag in text and self._template.thought_field:
+                text = text.replace(tag, self._placeholders.for_text(tag))
+        return text
+
     def _with_calls(
         self, turn: dict[str, Any], calls: list[dict[str, Any]], sampled: Reply | None
     ) -> dict[str, Any]:
+        template = self._template
+        if calls[1:] and template.drops_later_calls:
+            raise UserError(
+                "The model's chat template writes one tool call in a turn, and a message has "
+                f"{len(calls)}. Give each call a message of its own, followed by its result."
+            )
+        if template.misplaces_text_beside_calls or (
+            turn.get(template.thought_field) and template.refuses_text_beside_thought_and_calls
+        ):
+            turn["content"] = ""
         if self._tags.split(turn["content"])[1].isspace():
             turn["content"] = turn["content"].rstrip()  # The gap before a call is the template's.
         if sampled:
@@ -129,10 +157,10 @@ class TurnWriter:
             self._uses_stand_ins = True
             return turn | {"tool_calls": [probe_call(self._strippable(ids).strip())]}
         for number, call in enumerate(calls):
-            if self._template.needs_short_ids:
+            if template.needs_short_ids:
                 call["id"] = self._call_id(call.get("id") or json.dumps([number, call]))
         calls = self._placeholders.escaped_within(calls)
-        if self._template.calls.writes_calls:
+        if template.calls.writes_calls:
             return turn | {"tool_calls": calls}
         lines = [turn["content"], *(write_call(**call["function"]) for call in calls)]
         return turn | {"content": "\n".join(filter(None, lines))}
@@ -182,6 +210,9 @@ class TurnWriter:
             return self._as_text(reply)
         calls_follow = keeps_calls and self._template.calls.writes_calls
         end = self._calls_start(reply) if calls_follow else end
+        if start and self._long_tags:
+            thinking = prefix.removeprefix(tags.open) + self._placeholders.escaped(reply.thinking)
+            return tags.around(thinking) + self._strippable(reply.ids[start:end])
         opening, closing = map(self._vocabulary.controls.get, (tags.open, tags.close))
         thought = tuple(token for token in reply.ids[:start] if token not in (opening, closing))
         if start and tags.close in self._vocabulary.decode(thought):  # The tags are plain text.

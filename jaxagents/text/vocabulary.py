@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from jaxagents.support.hub import read_json
 from jaxagents.text.encoding import Encoder
+from jaxagents.text.forms import FORMS
 from jaxagents.text.tokenizer import load_tokenizer
 from jaxagents.types.engine import Choices
 from jaxagents.types.errors import ActionError, UserError
@@ -34,6 +35,9 @@ class Vocabulary:
         self.controls = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
         self.control_ids = frozenset(self.controls.values())
         self.control_pattern = _pattern_of(self.controls)
+        if merges := spec["model"].get("merges"):
+            # A control token such as `<|"|>` can be one word to a tokenizer, and so be merged.
+            spec["model"]["merges"] = [m for m in merges if "".join(m) not in self.controls]
         self._plain = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
         self._plain.encode_special_tokens = True
         encoder = Encoder(self._plain, spec)
@@ -53,14 +57,19 @@ class Vocabulary:
         """Says whether each id means the same token in both vocabularies."""
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
+    def begins_with_control(self, text: str) -> bool:
+        """Says whether a template's text begins with a control token."""
+        return bool(re.match(self.control_pattern, text))
+
     def _read_stop_ids(self, folder: Path) -> tuple[int, ...]:
-        """Returns the tokenizer's end id, then every other that a config file names."""
+        """Returns the tokenizer's end id, then every other that a config file or a form names."""
         found = [self.tokenizer.eos_token_id]
         for name in ("generation_config.json", "config.json"):
             ids = read_json(folder / name).get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         if all(stop is None for stop in found):
             raise UserError(f"The model in {folder} names no end-of-sequence token.")
+        found += [self.controls.get(form.stop) for form in FORMS]
         return tuple(dict.fromkeys(stop for stop in found if stop is not None))
 
     def decode(self, ids: Sequence[int]) -> str:

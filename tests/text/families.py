@@ -1,7 +1,7 @@
 """Tiny models for chat templates: the published ones, and short ones of ours with their traits."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -29,6 +29,13 @@ class Family:
     has_tools: bool = True
     has_results: bool = True
     parallel: bool = True
+    thought_field: str = "reasoning_content"
+    arguments: dict = field(default_factory=dict)
+    """These arguments of the template turn thinking on."""
+    forgets_thoughts: bool = False
+    """The template drops the thoughts of a tool loop as soon as its answer follows."""
+    drops_last_thought: bool = False
+    """The template shows a thought only before a call."""
 
 
 CHATML = ("<|im_start|>", "<|im_end|>")
@@ -40,6 +47,26 @@ MISTRAL = (
     *("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
 )
 LLAMA = ("<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
+HARMONY = Family(
+    (
+        *("<|startoftext|>", "<|return|>", "<|start|>", "<|end|>", "<|channel|>", "<|message|>"),
+        *("<|constrain|>", "<|call|>"),
+    ),
+    thought="field",
+    parallel=False,
+    thought_field="thinking",
+    forgets_thoughts=True,
+)
+GEMMA_4 = Family(
+    (
+        *("<bos>", "<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|think|>", '<|"|>'),
+        *("<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>"),
+        *("<|tool_response>", "<tool_response|>"),
+    ),
+    thought="field",
+    arguments={"enable_thinking": True},
+    drops_last_thought=True,
+)
 
 PUBLISHED = {
     "qwen2_5": Family(CHATML, CALLS[:2]),
@@ -53,9 +80,9 @@ PUBLISHED = {
     "gemma3": Family(
         ("<bos>", "<end_of_turn>", "<start_of_turn>"), has_tools=False, has_results=False
     ),
+    "gemma4": GEMMA_4,
+    "gptoss": HARMONY,
 }
-NOT_LOADED = {"gemma4", "gptoss"}
-"""The folder of published templates also has these, whose families we do not load."""
 
 _LAST_QUESTION = (
     "{% set at = namespace(question=0) %}{% for m in messages %}{% if m.role == 'user' %}"
@@ -103,7 +130,50 @@ _EACH_CALL = (
     "[ARGS]{{ c.function.arguments | tojson }}{% endfor %}"
 )
 _THOUGHT = "{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}"
+_CHANNELS = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}"
+    "{{ tools | tojson if tools }}<|end|>{% for m in messages %}"
+    "{% if m.role == 'tool' %}"
+    "<|start|>{{ messages[loop.index0 - 1].tool_calls[0].function.name }}"
+    "<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role != 'assistant' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>"
+    "{% else %}{% set ends = loop.last and not add_generation_prompt %}"
+    "{% set answers = messages[loop.index0:] | selectattr('role', 'eq', 'assistant')"
+    " | rejectattr('tool_calls') | list %}"
+    "{{ raise_exception('Not both.') if m.tool_calls and m.thinking and m.content }}"
+    "{% if m.thinking and (ends or not answers) %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>assistant{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}"
+    "<|call|>{% else %}<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if ends else '<|end|>' }}{% endif %}{% endif %}{% endfor %}"
+    "{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+_RESULTS_WITHIN_THE_TURN = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "<bos>{{ '<|think|>' if enable_thinking }}{{ tools | tojson if tools }}"
+    + _LAST_QUESTION
+    + "{% for m in messages %}{% if m.role != 'tool' %}"
+    "{% if not (m.role == 'assistant' and loop.previtem.role == 'tool') %}"
+    "<|turn>{{ m.role }}\n{% endif %}"
+    "{% if m.tool_calls and m.reasoning_content and loop.index0 > at.question %}"
+    "<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
+    "{% for c in m.tool_calls or [] %}<|tool_call>call:{{ c.function.name }}"
+    "{{ value(c.function.arguments) }}<tool_call|>{% endfor %}"
+    "{% set later = messages[loop.index:] %}{% for c in m.tool_calls or [] %}"
+    "{% if later[loop.index0] %}<|tool_response>{{ c.function.name }}"
+    "{{ value(later[loop.index0].content) }}<tool_response|>{% endif %}{% endfor %}"
+    "{{ m.content | trim }}{% if m.tool_calls and loop.last %}<|tool_response>"
+    "{% elif m.content or not m.tool_calls %}<turn|>\n{% endif %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>assistant\n"
+    "{{ '<|channel>thought\n<channel|>' if not enable_thinking }}{% endif %}"
+)
 OURS = {
+    "channels": (HARMONY, _CHANNELS),
+    "results_within_the_turn": (GEMMA_4, _RESULTS_WITHIN_THE_TURN),
     "opens_its_own_thought": (
         Family(CHATML, THINKING, "field"),
         _chatml("<tool_call>\n{{ c.function | tojson }}\n</tool_call>", "false"),

@@ -29,7 +29,7 @@ TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s
 ROLE = Role(max_prompt_tokens=900, max_tokens=200)
 USER = {"role": "user", "content": "Go."}
 TEXT = {"type": "string"}
-QWEN, TAGS, MINISTRAL, NEMO, LLAMA, NO_TOOLS = OURS
+CHANNELS, GEMMA, QWEN, TAGS, MINISTRAL, NEMO, LLAMA, NO_TOOLS = OURS
 
 
 @pytest.fixture(scope="module")
@@ -326,11 +326,12 @@ def test_a_malformed_call_is_the_policys_mistake(chat):
 
 
 def test_a_reply_that_is_cut_between_two_calls_is_not_reported_as_finished():
-    from jaxagents.rollout.gateway.protocol import Answer, completion, read_request
+    from jaxagents.rollout.gateway.dialects.chat import read_request, response
+    from jaxagents.rollout.gateway.request import Answer
     from jaxagents.types.tree import Reply, ToolCall
 
     reply = Reply("", cut=True, calls=(ToolCall.of("1", "add", {}),))
-    body = completion(read_request({"model": "a", "messages": [USER]}), Answer([reply], 1, 1))
+    body = response(read_request({"model": "a", "messages": [USER]}), Answer([reply], 1, 1))
     assert body["choices"][0]["finish_reason"] == "length"
 
 

@@ -11,8 +11,8 @@ from jaxagents.text.schemas import Schema
 Tools = Mapping[str, Mapping[str, Any]]
 """Maps each tool's name to the JSON schema of its arguments."""
 
-PROBE_KEY, PROBE_VALUE = "zqkey", "zqvalue"
-"""This is the one argument of the call that a template is given to show how it writes calls."""
+PROBE_NAME, PROBE_KEY, PROBE_VALUE = "zqtool", "zqkey", "zqvalue"
+"""A template is given a call of this name, with this one argument, to show how it writes calls."""
 
 
 class ParsedCall(NamedTuple):
@@ -43,6 +43,10 @@ class Form:
     """This returns where the calls begin, or -1. By default they begin at the first mark."""
     close: str = ""
     """This ends one call, if the form has such a mark."""
+    stop: str = ""
+    """This token ends a turn that has calls, if the form has one of its own for that."""
+    other_examples: tuple[str, ...] = ()
+    """These are ways in which the models write the probe's call, and their template does not."""
     probe_pattern: str = rf'\{{\s*"{PROBE_KEY}"\s*:\s*"{PROBE_VALUE}"\s*\}}'
     """This regular expression matches the probe's argument as the form writes it."""
     arguments_rule: Callable[[Schema, Rules], str] = _json_arguments

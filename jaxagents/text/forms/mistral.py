@@ -7,6 +7,7 @@ with its name, perhaps its id, and its arguments.
 from collections.abc import Iterator
 
 from jaxagents.text.forms.form import Form, ParsedCall, Tools, call_from_object, leading_json
+from jaxagents.text.thoughts import ThoughtTags
 
 _CALLS, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
@@ -24,4 +25,5 @@ def _parse(text: str, tools: Tools) -> Iterator[ParsedCall]:
         yield call_from_object({"name": name.strip(), "arguments": arguments, "id": call_id})
 
 
+MISTRAL_THOUGHT = ThoughtTags("[THINK]", "[/THINK]")
 MISTRAL = Form((_CALLS, _CALL_ID, _ARGS), _parse)
