@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -102,12 +103,20 @@ def test_serve_answers_32_callers_though_one_hangs_up(finished_run):
             asks.append(say(client.with_options(api_key="other"), "team", question))
             return await asyncio.gather(*asks, return_exceptions=True)
 
+    def in_other_dialects(base_url):
+        asked = {"model": "team", "messages": [{"role": "user", "content": question}]}
+        with anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key="k") as client:
+            yield client.messages.create(max_tokens=64, **asked).content[0].text
+        with openai.OpenAI(base_url=base_url, api_key="k") as client:
+            yield client.responses.create(model="team", input=question).output_text
+
     words = command("serve", finished_run, "--port=0", "--config.mesh.fsdp=1")
     env = os.environ | {"JAXAGENTS_API_KEY": "k"}
     with subprocess.Popen(words, stdout=subprocess.PIPE, env=env) as server:
         try:
             ready = json.loads(server.stdout.readline())
             gone, *answers, unknown, unusable, stranger = asyncio.run(callers(ready["base_url"]))
+            assert list(in_other_dialects(ready["base_url"])) == [expected] * 2
         finally:
             server.terminate()
     assert ready["base_url"].startswith("http://127.0.0.1:")
