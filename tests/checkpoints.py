@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from jaxagents.models.checkpoints.loading import load_weights
 from jaxagents.models.decoder import Decoder, head_name
 from jaxagents.models.families import read_architecture
+from jaxagents.models.head import policy_logits
 from jaxagents.models.layer import Context
-from jaxagents.models.products import project
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.tree_attention import tree_attention
 from jaxagents.models.tree_delta import lay_out, tree_delta
-from jaxagents.models.weights import load_weights
 from jaxagents.support.hub import read_json
 
 CHATML = (
@@ -54,6 +54,22 @@ QWEN3_5 = {
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
 }
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# The limit is low enough to clamp, and the width is one of MXFP4's groups.
+GPT_OSS = {
+    **{"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 16},
+    **{"sliding_window": 7, "swiglu_limit": 1.5, "max_position_embeddings": 131_072},
+}
+GEMMA4 = {
+    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    **{"head_dim": 8, "global_head_dim": 16, "sliding_window": 11, "pad_token_id": None},
+    **{"hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0},
+}
+GEMMA4_MOE = GEMMA4 | {
+    **{"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    **{"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2},
+    **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+}
+QWEN3_5_MOE = QWEN3_5 | MOE | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 24}
 NEWER = {
     "gemma3": ("gemma3_text", GEMMA3),
     "mistral": ("mistral", {"sliding_window": 27}),
@@ -63,6 +79,10 @@ NEWER = {
     ),
     "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE | {"num_experts": 8}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
 }
 FAMILIES |= NEWER
 VARIANTS = {
@@ -89,7 +109,7 @@ def write_tokenizer(folder, template=CHATML):
     return folder
 
 
-def write_checkpoint(folder, family, **save_options):
+def write_checkpoint(folder, family, changes=(), **save_options):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -107,13 +127,18 @@ def write_checkpoint(folder, family, **save_options):
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **deepcopy(shape | own))
+        AutoConfig.for_model(model_type, **deepcopy(shape | own | dict(changes)))
     )
     with torch.no_grad():
         # Zero biases and unit scales would hide a tensor that is dropped.
         for name, tensor in model.named_parameters():
             # A recurrent state that fades slowly shows a fault far back.
             tensor.normal_(1.0 if "norm" in name else -3.0 if "A_log" in name else 0.0, 0.2)
+            if name.endswith(("router.scale", "expert_scale")):
+                tensor += 1
+        for name, tensor in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                tensor.normal_(1.0, 0.2)
     model.save_pretrained(folder, **save_options)
     return write_tokenizer(folder)
 
@@ -146,7 +171,8 @@ def our_logits(arch, params, ids):
             layout = lay_out([(-1, 0, len(ids))], len(ids), arch.delta.taps)
             recur = tree_delta(arch.delta, mesh, jax.tree.map(lambda x: x[None], layout))
         hidden = Decoder(arch).apply({"params": params}, tokens, positions, Context(attend, recur))
-        return project(hidden[0], params[head_name(arch)])
+        head, ones, every = params[head_name(arch)], jnp.ones(len(ids)), jnp.full((len(ids), 1), -1)
+        return policy_logits(hidden[0], head, ones, every, arch.vocab, cap=arch.logit_cap)
 
     mesh = params["embed"].sharding.mesh if arch.delta else None
     return np.asarray(jax.jit(forward)(params, jnp.array([ids])))

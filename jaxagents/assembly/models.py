@@ -192,9 +192,15 @@ class Models(dict[str, Model]):
                 layers = stacks(param_shapes(model.arch)["layers"])
                 if not any(adapted(model.lora, stack) for stack in layers):
                     raise UserError(
-                        f"Experts get no adapters, so lora.targets names nothing in {name}."
+                        f"lora.targets names nothing in {name}. To adapt its experts, add experts."
                     )
-                say(f"The experts and routers of {name} get no adapters, and stay as they are.")
+                if "experts" not in model.lora.targets:
+                    say(f"The experts of {name} get no adapters, unless lora.targets has experts.")
+        if not any(model.arch.experts for model in self.values()):
+            if self.main.lora and "experts" in self.main.lora.targets:
+                raise UserError("lora.targets has experts, and the model has none.")
+            if self.main.mesh.shape["expert"] > 1:
+                raise UserError("mesh.expert is set, and the model has no experts. Use mesh.fsdp.")
         if limit := self.main.backend.memory:
             refuse_above(self.main.memory(), limit)
         if advice := self.main.cramped():

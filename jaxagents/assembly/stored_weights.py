@@ -20,9 +20,10 @@ from jaxagents.config.roles import (
     roles_of,
     samples_from_start,
 )
+from jaxagents.models.checkpoints.loading import load_weights
 from jaxagents.models.decoder import Params
 from jaxagents.models.lora import merged
-from jaxagents.models.weights import cast, load_weights
+from jaxagents.models.weights import cast
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.references import Reference
 from jaxagents.runs.storage import in_bucket

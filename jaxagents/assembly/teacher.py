@@ -17,8 +17,8 @@ from jaxagents.config.recipes import build_config, written_in
 from jaxagents.config.roles import MAIN_MODEL, POLICY, START, TEACHER, model_names, trained_weights
 from jaxagents.distributed import hosts
 from jaxagents.models.architecture import Architecture
+from jaxagents.models.checkpoints.loading import load_weights
 from jaxagents.models.decoder import Params
-from jaxagents.models.weights import load_weights
 from jaxagents.runs.checkpoints import Damaged
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.logs.reader import compile_seconds

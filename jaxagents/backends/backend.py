@@ -1,5 +1,6 @@
 """Chooses the kernels that an accelerator runs, and sizes that fill its memory."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxagents.learning.streams import Stream
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.architecture import Architecture, LayerKind
 from jaxagents.models.buckets import round_up
 from jaxagents.models.kernels import GroupedProduct, Kernels
 from jaxagents.models.kernels.plain import grouped
@@ -19,6 +20,7 @@ from jaxagents.models.kernels.undefined import marking_undefined
 from jaxagents.models.sharding import heads_axis, one_device_mesh, replica_shape
 from jaxagents.models.tree_attention import TreeAttention
 from jaxagents.models.windowed_attention import WindowedAttention
+from jaxagents.sampling.mixed_attention import MixedAttention
 from jaxagents.sampling.paged_attention import PagedAttention
 from jaxagents.sampling.pool import PoolAttention
 from jaxagents.sampling.portable_attention import PortableAttention
@@ -48,12 +50,26 @@ class Workload(NamedTuple):
         """Returns the mesh axis that splits the attention heads, if any does."""
         return heads_axis(self.arch, self.mesh)
 
+    def heads_of(self, kind: LayerKind) -> Heads:
+        """Returns the attention heads that one device holds of a layer."""
+        split = self.mesh.shape["tensor"] if self.heads_axis else 1
+        return Heads(self.arch.heads // split, kind.kv_heads // split, kind.head_size)
+
+    @property
+    def all_heads(self) -> list[Heads]:
+        """Returns one device's heads for each shape of layer."""
+        return list(dict.fromkeys(map(self.heads_of, dict.fromkeys(self.arch.kinds))))
+
     @property
     def heads(self) -> Heads:
-        """Returns the attention heads that one device holds."""
-        arch = self.arch
-        split = self.mesh.shape["tensor"] if self.heads_axis else 1
-        return Heads(arch.heads // split, arch.kv_heads // split, arch.head_size)
+        """Returns one device's heads in the layers whose keys take the most room."""
+        return max(self.all_heads, key=lambda heads: heads.keys * heads.size)
+
+    def in_update(self, heads: Heads) -> Heads:
+        """Returns what is left to a device of its `heads`, once `context` has split them."""
+        devices = self.mesh.shape["context"]
+        keys = math.lcm(heads.keys, devices) // devices
+        return Heads(heads.queries // devices, keys, heads.size)
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -108,10 +124,10 @@ class Backend:
 
         `needs` gives one device's bytes during the update of a pack of so many tokens.
         """
-        least = round_up(work.max_length, min(_PACK_TOKENS))
-        fitting = (n for n in _PACK_TOKENS if n > least and needs(n) <= USABLE * self.memory)
-        most = next(fitting, least)
-        return tuple(sorted({max(round_up(most // 4, min(_PACK_TOKENS)), least), most}))
+        sizes = [tokens * work.mesh.shape["context"] for tokens in _PACK_TOKENS]
+        least = round_up(work.max_length, min(sizes))
+        most = next((n for n in sizes if n > least and needs(n) <= USABLE * self.memory), least)
+        return tuple(sorted({max(round_up(most // 4, min(sizes)), least), most}))
 
     def sampler_sizes(
         self, work: Workload, needs: Callable[[Sizes], float], pool: int | None
@@ -132,7 +148,7 @@ class Backend:
         return Sizes(pool, tuple(sorted({max(rows // 16, 8), rows // 4, rows})), prefill)
 
     def _prefill_tokens(self, work: Workload) -> tuple[int, ...]:
-        if not isinstance(self.pool_attention(work), PortableAttention):
+        if not self.samples_portably(work):
             return _PREFILL_TOKENS
         fit = _PORTABLE_PREFILL_SCORES // (work.heads.queries * work.max_length)
         most = min(max(fit // 256, 1) * 256, max(_PREFILL_TOKENS))
@@ -150,30 +166,51 @@ class Backend:
 
         return None if work.dtype == jnp.float32 else CUDNN
 
-    def tree_attention(self, work: Workload) -> TreeAttention:
-        """Returns the update's attention: the fused one if it passes its trial, else portable."""
-        layout = (work.mesh, work.heads_axis, work.max_length)
+    def _kernels_and_heads(self, work: Workload) -> tuple[Any, list[Heads]]:
+        """Returns the fused kernels, and those of `work.all_heads` that they take."""
         kernels = self.attention_kernels(work)
-        case = (work.heads, work.max_length, work.windows, work.dtype)
-        if kernels and self._passes("The update", kernels.name, update_fault, kernels, *case):
-            return WindowedAttention(kernels, *layout)
-        return WindowedAttention.portable(*layout, work.heads.queries)
+        largest = kernels.largest_head if kernels else 0
+        return kernels, [heads for heads in work.all_heads if heads.size <= largest]
+
+    def tree_attention(self, work: Workload) -> TreeAttention:
+        """Returns the update's attention: the fused one if it passes its trial, else portable.
+
+        No fused kernel takes sinks.
+        """
+        layout = (work.mesh, work.heads_axis, work.max_length)
+        portable = WindowedAttention.portable(*layout, work.in_update(work.heads).queries)
+        kernels, taken = self._kernels_and_heads(work)
+        if work.arch.sinks or not taken:
+            return portable
+        for heads in taken:
+            case = (work.in_update(heads), work.max_length, work.windows, work.dtype)
+            if not self._passes("The update", kernels.name, update_fault, kernels, *case):
+                return portable
+        for_others = None if taken == work.all_heads else portable
+        return WindowedAttention(kernels, *layout, for_large_heads=for_others)
 
     def pool_attention(self, work: Workload) -> PoolAttention:
         """Returns the sampler's attention: the fused one if it passes its trial, else portable."""
         layout = (replica_shape(work.mesh), work.heads_axis, work.max_length)
-        if kernels := self.attention_kernels(work):
-            fused = PagedAttention(*layout, kernels.page, kernels=kernels)
-            case = (work.heads, work.windows, work.dtype)
-            if self._passes("Sampling", kernels.name, paged_fault, fused, *case):
-                return fused
-        return PortableAttention(*layout)
+        kernels, taken = self._kernels_and_heads(work)
+        if not taken:
+            return PortableAttention(*layout)
+        fused = PagedAttention(*layout, kernels.page, kernels=kernels)
+        for heads in taken:
+            case = (heads, work.windows, work.dtype)
+            if not self._passes("Sampling", kernels.name, paged_fault, fused, *case):
+                return PortableAttention(*layout)
+        return fused if taken == work.all_heads else MixedAttention.beside(fused)
+
+    def samples_portably(self, work: Workload) -> bool:
+        """Says whether any layer samples on the portable path, which takes more memory."""
+        return isinstance(self.pool_attention(work), PortableAttention | MixedAttention)
 
     def fused_attention(self, work: Workload) -> dict[str, bool]:
-        """Says whether the `sampler` and the `update` call a fused kernel."""
+        """Says whether the `sampler` and the `update` call a fused kernel in any layer."""
         update = self.tree_attention(work)
         return {
-            "sampler": isinstance(self.pool_attention(work), PagedAttention),
+            "sampler": isinstance(self.pool_attention(work), PagedAttention | MixedAttention),
             "update": isinstance(update, WindowedAttention) and not update.is_portable,
         }
 

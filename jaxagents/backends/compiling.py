@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from jaxagents.backends.hlo import Program
 from jaxagents.backends.memory import GB
@@ -19,7 +19,13 @@ from jaxagents.learning.packing import to_pack
 from jaxagents.learning.passes import trained_shapes
 from jaxagents.models.decoder import param_shapes
 from jaxagents.models.lora import overlay
-from jaxagents.models.sharding import AXES, by_row, data_devices, param_shardings, replicated
+from jaxagents.models.sharding import (
+    by_row,
+    data_devices,
+    first_replica,
+    param_shardings,
+    replicated,
+)
 from jaxagents.sampling import programs as sampling
 from jaxagents.sampling.batches import decode_batch, prefill_batch
 
@@ -52,7 +58,7 @@ def _placed(tree: Any, sharding: NamedSharding) -> Any:
 def sampler_arguments(model: Placement, settings: sampling.SamplerSettings, batch: tuple) -> tuple:
     """Returns all the arguments of one replica's prefill or decoding of `batch`, as shapes."""
     arch = model.arch
-    mesh = Mesh(model.sampler_mesh.devices[:1, :1], AXES)
+    mesh = first_replica(model.sampler_mesh)
 
     def published(*parts: Any) -> Any:
         shapes = sampling.unstack.eval_shape(arch, mesh, model.dtype, *parts)

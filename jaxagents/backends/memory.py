@@ -12,10 +12,10 @@ from jaxagents.backends.backend import Backend, Sizes, Workload
 from jaxagents.config import roles
 from jaxagents.learning.passes import PassSettings, trained_shapes
 from jaxagents.models.architecture import Architecture, LayerKind
-from jaxagents.models.decoder import Params, param_shapes
+from jaxagents.models.decoder import Params, param_shapes, stacks
 from jaxagents.models.kernels.plain import grouped
 from jaxagents.models.lora import Lora
-from jaxagents.models.sharding import data_devices, delta_axis, param_shardings
+from jaxagents.models.sharding import delta_axis, experts_axis, param_shardings, token_devices
 from jaxagents.models.tree_delta import CHUNK
 from jaxagents.models.windowed_attention import WindowedAttention
 from jaxagents.sampling.portable_attention import PortableAttention
@@ -36,7 +36,7 @@ _ADVICE = {
     "kv_pool": "lower sampler.pool_tokens",
     "state_pool": "lower sampler.pool_tokens or sampler.decode_rows",
     "sampling": "lower sampler.prefill_tokens and sampler.decode_rows",
-    "activations": "set model.remat=full, or lower learner.pack_tokens and the roles' token limits",
+    "activations": "set model.remat=full, raise mesh.context, or lower learner.pack_tokens",
     "attention": "lower learner.pack_tokens",
     "logits": "raise mesh.tensor",
 }
@@ -83,24 +83,29 @@ class Footprint:
         self._size = np.dtype(work.dtype).itemsize
         self._whole = param_shapes(arch)
         self._trained = trained_shapes(PassSettings(arch, arch.vocab, lora=lora))
-        self._q_width = work.heads.queries * work.heads.size
+        self._context = work.mesh.shape["context"]
+        self._q_width = max(heads.queries * heads.size for heads in work.all_heads)
         self._kv_width = work.heads.keys * work.heads.size
         self._delta_heads = arch.delta.key_heads if arch.delta else 0
         if arch.delta and delta_axis(arch.delta, work.mesh):
             self._delta_heads //= self._tensor
-        self._products = sum(map(self._layer_products, arch.kinds)) // arch.layers
+        period = stacks(self._whole["layers"])
+        self._products = sum(map(self._layer_products, arch.kinds, period)) // arch.period
         """How many numbers the products of an average layer give for one token."""
 
-    def _layer_products(self, kind: LayerKind) -> int:
-        mlp = 0 if kind.sparse else 2 * self._arch.mlp_width // self._tensor
-        mixer = (3 if self._arch.gated_attention else 2) * self._q_width + 2 * self._kv_width
+    def _layer_products(self, kind: LayerKind, stack: Params) -> int:
+        mlp = 2 * self._arch.mlp_width // self._tensor if "gate" in stack else 0
+        heads = self._work.heads_of(kind)
+        mixer = (
+            (3 if self._arch.gated_attention else 2) * heads.queries + 2 * heads.keys
+        ) * heads.size
         if kind.recurrent and (delta := self._arch.delta):
             mixer = self._delta_heads * (delta.channels + delta.sharing * delta.value_size)
         return 3 * self._arch.width + mixer + mlp
 
-    def _count(self, shapes: Params, fsdp: bool = True, arch: Architecture | None = None) -> int:
-        """Returns how many of these weights one device holds."""
-        layout = param_shardings(shapes, arch or self._arch, self._work.mesh, fsdp)
+    def _count(self, shapes: Params, arch: Architecture | None = None, **options: bool) -> int:
+        """Returns how many of these weights one device holds, with `param_shardings`' options."""
+        layout = param_shardings(shapes, arch or self._arch, self._work.mesh, **options)
         pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(layout), strict=True)
         return sum(math.prod(sharding.shard_shape(leaf.shape)) for leaf, sharding in pairs)
 
@@ -137,11 +142,12 @@ class Footprint:
         tokens, rows = max(sizes.prefill_tokens), max(sizes.decode_rows)
         prefill = 2 * self._size * self._products * tokens + self._blocks(tokens) // 2
         decoding = 3 * 4 * (self._arch.vocab // self._tensor) * rows
-        if isinstance(self._backend.pool_attention(self._work), PortableAttention):
+        if self._backend.samples_portably(self._work):
             prefill += self._portable_prefill(tokens)
             decoding += self._portable_decoding(rows)
         recurrent = sum(kind.recurrent for kind in self._arch.kinds)
-        kv_per_token = 2 * (self._arch.layers - recurrent) * self._kv_width
+        attending = (self._work.heads_of(kind) for kind in self._arch.kinds if not kind.recurrent)
+        kv_per_token = 2 * sum(heads.keys * heads.size for heads in attending)
         held: dict[str, float] = {
             "sampler": self._size * self._count(self._trained, fsdp=False) * published,
             "kv_pool": self._size * kv_per_token * sizes.pool_tokens,
@@ -161,8 +167,12 @@ class Footprint:
         return (scores + copies) * self._work.max_length
 
     def _portable_decoding(self, rows: int) -> int:
-        """Returns the bytes of one layer's scores and pages. Only a GPU is known to copy none."""
-        copies = 0 if self._backend.platform == "gpu" else self._size * self._kv_width
+        """Returns the bytes of one layer's scores and pages.
+
+        Only a GPU is known to copy no page, and only with heads of the usual sizes.
+        """
+        is_usual = max(heads.size for heads in self._work.all_heads) <= 256
+        copies = 0 if self._backend.platform == "gpu" and is_usual else self._size * self._kv_width
         of_pages = 4 * self._q_width // PortableAttention.page
         return rows * self._work.max_length * (8 * self._work.heads.queries + of_pages + copies)
 
@@ -170,15 +180,20 @@ class Footprint:
         """Returns what the update of a pack of so many `tokens` holds."""
         arch = self._arch
         kept = {"full": arch.width, "light": self._products, "none": 2 * self._products}[remat]
-        one_layer = self._count({"layers": self._whole["layers"]}, fsdp=False) // arch.layers
-        activations = tokens * (arch.layers * kept + 2 * self._products) + 2 * one_layer
-        blocks = self._blocks(tokens) * (arch.layers if remat == "none" else 1)
+        layers = self._count({"layers": self._whole["layers"]}, fsdp=False, spread=True)
+        own = tokens // self._context
+        activations = own * (arch.layers * kept + 2 * self._products) + 2 * (layers // arch.layers)
+        if self._context > 1:  # The head's rows come from the whole pack's last hidden states.
+            activations += 2 * tokens * arch.width
+        spread = arch.experts and experts_axis(arch.experts.total, self._work.mesh)
+        blocks = self._blocks(own, self._work.mesh.shape["expert"] if spread else 1)
+        blocks *= arch.layers if remat == "none" else 1
         head = self._size  # The bytes for each weight of the head, which is gathered.
         if not self._lora:  # It has a gradient for a chunk, and one for the device.
-            head += self._size + (4 if data_devices(self._work.mesh) > 1 else 0)
+            head += self._size + (4 if token_devices(self._work.mesh) > 1 else 0)
         if self._backend.is_before_ampere:
             head += 4  # The backward product widens it first, which newer GPUs fuse.
-        logits = 3 * 4 * min(tokens, self._backend.logit_rows)
+        logits = 3 * 4 * min(own, self._backend.logit_rows)
         return {
             "gradient": 4 * self._count(self._trained),
             "activations": self._size * activations + blocks,
@@ -186,15 +201,22 @@ class Footprint:
             "logits": (arch.vocab // self._tensor) * (logits + arch.width * head),
         }
 
-    def _blocks(self, tokens: int) -> int:
-        """Returns the bytes that one layer's experts or Gated DeltaNet take in a backward pass."""
+    def _blocks(self, tokens: int, spread: int = 1) -> int:
+        """Returns the bytes that one layer's experts or Gated DeltaNet take in a backward pass.
+
+        The experts are `spread` over so many devices.
+        """
         total = 0
         if experts := self._arch.experts:
             width = experts.width // self._tensor
             total += self._size * tokens * experts.chosen * (4 * self._arch.width + 4 * width)
             # The plain product pads rows and copies weights, and the weights' gradient uses it.
             if self._backend.grouped_product(self._work) is grouped or not self._lora:
-                total = 2 * total + self._size * 6 * experts.total * width * self._arch.width
+                total = (
+                    2 * total + self._size * 6 * experts.total // spread * width * self._arch.width
+                )
+            if spread > 1:  # A round has half the rows, and the tokens of all the devices are here.
+                total = total // 2 + spread * tokens * self._arch.width * (4 + 3 * self._size)
         if delta := self._arch.delta:
             state = delta.key_size * delta.value_size // CHUNK
             of_values = delta.sharing * (5 * delta.value_size + 4 * CHUNK + 3 * state)
@@ -206,11 +228,16 @@ class Footprint:
         attention = self._backend.tree_attention(self._work)
         if not isinstance(attention, WindowedAttention):
             return 0
-        blocks, block, window = attention.shape(tokens)
-        windows = self._size * blocks * window * (block + 4 * self._kv_width)
-        if attention.is_portable:
-            return windows + 12 * blocks * block * window * self._work.heads.queries
-        return windows + self.kernel_workspace(tokens)
+        heads = self._work.in_update(self._work.heads)
+
+        def of_group(attention: WindowedAttention) -> int:
+            blocks, block, window = attention.shape(tokens)
+            windows = self._size * blocks * window * (block + 4 * heads.keys * heads.size)
+            if attention.is_portable:
+                return windows + 12 * blocks * block * window * heads.queries
+            return windows + self.kernel_workspace(tokens)
+
+        return max(map(of_group, filter(None, (attention, attention.for_large_heads))))
 
     def kernel_workspace(self, tokens: int) -> int:
         """Returns the bytes that the fused kernel's backward pass asks for.
@@ -221,7 +248,7 @@ class Footprint:
         if not isinstance(attention, WindowedAttention) or attention.is_portable:
             return 0
         blocks, block, window = attention.shape(tokens)
-        return blocks * self._q_width * (4 * block + 2 * self._size * window)
+        return blocks * self._q_width // self._context * (4 * block + 2 * self._size * window)
 
 
 def refuse_above(memory: Memory, limit: int) -> None:

@@ -29,7 +29,7 @@ from jaxagents.models.architecture import Architecture
 from jaxagents.models.buckets import round_up
 from jaxagents.models.decoder import Params, param_shapes
 from jaxagents.models.lora import Lora
-from jaxagents.models.sharding import param_shardings, replica_shape
+from jaxagents.models.sharding import delta_axis, param_shardings, replica_shape
 from jaxagents.retrieval.exact_search import SHARE_OF_MEMORY
 from jaxagents.sampling.programs import SamplerSettings
 from jaxagents.types.errors import UserError
@@ -113,6 +113,7 @@ class Placement:
             )
         fused = config.model.fused_attention
         self._work = Workload(self.arch, self.dtype, mesh, self.max_length, fused)
+        _check_mesh(self._work)
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -164,7 +165,7 @@ class Placement:
             return "light"
         tokens = max(self._packs_with("full"))
         if self.config.learner.pack_tokens == AUTO:
-            tokens = min(tokens, max(_AMPLE_PACK, self.max_length))
+            tokens = min(tokens, max(_AMPLE_PACK * self.mesh.shape["context"], self.max_length))
         fits = self._update_needs("light", tokens) <= USABLE * self.backend.memory
         return "light" if fits else "full"
 
@@ -177,6 +178,8 @@ class Placement:
         sizes = self.config.learner.pack_tokens
         if sizes == AUTO:
             sizes = self.backend.pack_tokens(self._work, partial(self._update_needs, remat))
+        if any(size % self.mesh.shape["context"] for size in sizes):
+            raise UserError("mesh.context must divide each of learner.pack_tokens.")
         while max(sizes) < self.max_length:
             sizes = (*sizes, round_up(min(max(sizes) * 3 // 2, self.max_length), 256))
         return tuple(sizes)
@@ -277,6 +280,22 @@ class Placement:
             shapes,
             param_shardings(shapes, self.arch, self.mesh),
         )
+
+
+def _check_mesh(work: Workload) -> None:
+    """Refuses a `mesh.expert` or a `mesh.context` that cannot divide the model."""
+    arch, sizes = work.arch, work.mesh.shape
+    if arch.experts and arch.experts.total % sizes["expert"]:
+        raise UserError(f"mesh.expert must divide the model's {arch.experts.total} experts.")
+    if sizes["context"].bit_count() != 1:
+        raise UserError("mesh.context must be a power of two.")
+    heads = {"attention heads": work.heads.queries}
+    if arch.delta:
+        split = sizes["tensor"] if delta_axis(arch.delta, work.mesh) else 1
+        heads["key heads of a recurrent layer"] = arch.delta.key_heads // split
+    for name, count in heads.items():
+        if count % sizes["context"]:
+            raise UserError(f"mesh.context must divide the {count} {name} that a device holds.")
 
 
 def _compute_type(name: str, arch: Architecture, backend: Backend) -> Any:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxagents.backends.devices import DEVICES
@@ -11,6 +12,7 @@ from jaxagents.types.errors import UserError
 
 if TYPE_CHECKING:
     from jaxagents.backends.placement import Placement
+    from jaxagents.backends.proposal import Place
 
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
@@ -18,7 +20,7 @@ _USUAL_SHARE_OF_A_GPU, _MOST_OF_A_GPU = 0.75, 0.95
 
 def register(commands: argparse._SubParsersAction) -> None:
     """Adds the command to the parser."""
-    summary = "Work out a recipe's sizes and memory on each device, without loading its model."
+    summary = "Work out a recipe's memory and propose a mesh, without loading its model."
     parser = commands.add_parser("plan", help=summary, description=summary)
     parser.add_argument("recipe")
     parser.add_argument("--device", choices=DEVICES, default="h100")
@@ -34,9 +36,10 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     from jaxagents.backends.compiling import compiled_figures
+    from jaxagents.config.roles import model_names
 
-    placements = _placements(args)
-    placement, *others = placements.values()
+    place, placement = _placed(args)
+    placements = dict(zip(model_names(placement.config).values(), placement.peers, strict=True))
     memory = placement.memory()
     device = DEVICES[args.device]
     most = device.gigabytes * (_MOST_OF_A_GPU if device.platform == "gpu" else 1)
@@ -50,12 +53,13 @@ def _plan(args: argparse.Namespace) -> None:
 
     result: dict[str, Any] = {"mesh": dict(placement.mesh.shape), "dtype": str(placement.dtype)}
     result["sizes"] = placement.sizes()
-    if others:
+    if len(placements) > 1:
         result["models"] = {name: model.sizes() for name, model in placements.items()}
     for phase, parts in vars(memory).items():
         result[phase] = {name: _gigabytes(size) for name, size in parts.items()}
     result |= {"peak_gb": _gigabytes(memory.peak), "device_gb": device.gigabytes}
-    print(json.dumps(result | verdict(memory.peak / 2**30)), flush=True)
+    result |= verdict(memory.peak / 2**30) | {"proposal": _proposal(place, args, most)}
+    print(json.dumps(result), flush=True)
     if not args.compile:
         return
     for name, model in placements.items():
@@ -67,8 +71,23 @@ def _gigabytes(size: float) -> float:
     return round(size / 2**30, 2)
 
 
-def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
-    """Returns the placement of each of the recipe's models by its name, the main one first."""
+def _proposal(place: "Place", args: argparse.Namespace, most_gb: float) -> dict[str, Any]:
+    """Returns a mesh that fits, as flags, with the devices that it takes and its peak."""
+    from jaxagents.backends.proposal import MOST_DEVICES, propose
+
+    proposed = propose(place, args.devices, DEVICES[args.device].per_host, most_gb * 2**30)
+    if proposed is None:
+        return {"devices": None, "advice": f"No mesh of up to {MOST_DEVICES} such devices fits."}
+    devices, placement = proposed
+    flags = " ".join(f"--config.mesh.{axis}={size}" for axis, size in placement.mesh.shape.items())
+    return {"devices": devices, "flags": flags, "peak_gb": _gigabytes(placement.memory().peak)}
+
+
+def _placed(args: argparse.Namespace) -> tuple["Place", "Placement"]:
+    """Returns a function that places the recipe on any mesh, and its placement on its own mesh.
+
+    A placement is that of the main model, and its `peers` are those of all the models.
+    """
     import jax
 
     from jaxagents.assembly.corpora import index_bytes
@@ -88,16 +107,9 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
     config = build_config(args.recipe, parse_flags(args.overrides))
     device = DEVICES[args.device]
     jax.config.update("jax_platforms", "cpu")  # Or JAX would look for a GPU, and may fail.
-    shapes = mesh_shapes(args.devices, **config.mesh)
-    meshes: Any = [jax.sharding.AbstractMesh(shape, AXES) for shape in shapes]
-    if args.compile:
-        meshes = make_meshes(**config.mesh, devices=absent_devices(args.device, args.devices))
-    mesh, sampler_mesh = meshes
     share = os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU) if device.platform == "gpu" else 1
     limit = int(float(share) * device.gigabytes * 2**30)
     local = min(args.devices, device.per_host)
-    if local % mesh.shape["tensor"]:
-        say(f"Warning: mesh.tensor must divide a host's devices, which are usually {local}.")
     index = index_bytes(config, local, args.passages, device_bytes=limit)
     if index is None:
         say("The dense index is not counted, as its size is unknown. Give --passages.")
@@ -106,19 +118,26 @@ def _placements(args: argparse.Namespace) -> dict[str, "Placement"]:
     )
     needs = Method(config).needs
     teacher = teacher_architecture(config, needs)
-    peers: list[Placement] = []
-    for key, name in model_names(config).items():
-        arch, held_teacher = architecture_of(name), None if key else teacher
-        Placement(
-            config,
-            arch,
-            mesh,
-            backend,
-            needs,
-            lambda: index,
-            sampler_mesh,
-            key,
-            held_teacher,
-            peers,
+    archs = {key: architecture_of(name) for key, name in model_names(config).items()}
+
+    def on_meshes(mesh: Any, sampler_mesh: Any) -> Placement:
+        peers: list[Placement] = []
+        for key, arch in archs.items():
+            beside = (sampler_mesh, key, None if key else teacher, peers)
+            Placement(config, arch, mesh, backend, needs, lambda: index, *beside)
+        return peers[0]
+
+    def place(devices: int, changes: Mapping[str, int]) -> Placement:
+        shapes = mesh_shapes(devices, **{**config.mesh, **changes})
+        return on_meshes(*(jax.sharding.AbstractMesh(shape, AXES) for shape in shapes))
+
+    own = place(args.devices, {})
+    if local % (own.mesh.shape["tensor"] * own.mesh.shape["context"]):
+        say(
+            "Warning: mesh.tensor times mesh.context must divide a host's devices, which are "
+            f"usually {local}."
         )
-    return dict(zip(model_names(config).values(), peers, strict=True))
+    if args.compile:
+        devices = absent_devices(args.device, args.devices)
+        own = on_meshes(*make_meshes(**config.mesh, devices=devices))
+    return place, own

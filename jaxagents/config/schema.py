@@ -49,7 +49,7 @@ _MODEL = {
     "model.replay_routing": Key(True, "Sends each token to the experts that the sampler chose"),
     "lora.rank": Key(0, "Trains LoRA adapters of this rank in place of the weights"),
     "lora.alpha": Key(16.0, "Scales the adapters, by alpha over the rank", ABOVE_ZERO),
-    "lora.targets": Key(list(_MATRICES), "The matrices that get adapters", _MATRICES),
+    "lora.targets": Key(list(_MATRICES), "The matrices that get adapters", (*_MATRICES, "experts")),
 }
 
 _DATA = {
@@ -222,6 +222,8 @@ _RECORDS = {
 _DEVICES = {
     "mesh.data": Key(1, "The copies of the model that train", ANY_NUMBER, MAY_CHANGE),
     "mesh.fsdp": Key(-1, "The devices that share one copy's weights", ANY_NUMBER, MAY_CHANGE),
+    "mesh.expert": Key(1, "The devices that share a layer's experts", ANY_NUMBER, MAY_CHANGE),
+    "mesh.context": Key(1, "The devices that share one pack's tokens", ANY_NUMBER, MAY_CHANGE),
     "mesh.tensor": Key(1, "The devices that share each product", ANY_NUMBER, MAY_CHANGE),
     "mesh.sampler_devices": Key(0, "The devices that only sample", traits=MAY_CHANGE),
     "model.remat": Key(

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.decoder import Params, init_params
 from jaxagents.models.families import read_architecture
-from jaxagents.models.weights import save_weights
 
 TINY, MATCHING = "tiny", "tiny-matching"
 

@@ -10,9 +10,9 @@ from jaxagents.assembly.models import Model
 from jaxagents.assembly.questions import EXPORTED_FILE, write_seen
 from jaxagents.config.roles import ENDPOINT, FROZEN, POLICY, WeightsName, roles_of, trained_weights
 from jaxagents.data.seen import SeenQuestions
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.decoder import Params
 from jaxagents.models.families import text_config
-from jaxagents.models.weights import save_weights
 from jaxagents.support.files import building, local_path
 from jaxagents.support.hub import read_json
 from jaxagents.types.errors import UserError, unknown
@@ -54,6 +54,9 @@ def export_model(
             write_seen(draft / EXPORTED_FILE, seen)
         model.describe_in(draft)
         config = text_config(read_json(draft / "config.json"))
+        config.pop("quantization_config", None)
+        if "mtp_num_hidden_layers" in config:  # Multi-token prediction heads are not kept.
+            config["mtp_num_hidden_layers"] = 0
         config["dtype"] = "float32"
         if "torch_dtype" in config:
             config["torch_dtype"] = "float32"

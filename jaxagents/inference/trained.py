@@ -19,9 +19,9 @@ from jaxagents.config.roles import FROZEN, model_names, own_models, roles_of
 from jaxagents.data.seen import SeenQuestions
 from jaxagents.inference.evaluation import Evaluator, greedy
 from jaxagents.inference.export import export_model, new_folder, weights_of
+from jaxagents.models.checkpoints.saving import save_adapter
 from jaxagents.models.decoder import Params
 from jaxagents.models.families import has_vision
-from jaxagents.models.weights import save_adapter
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.runner import Rollout, roll_out
 from jaxagents.runs.checkpoints import Damaged

@@ -135,11 +135,11 @@ def _muon_axes(params: Params) -> Any:
     take the arrays of two dimensions, which here are the embedding and the stacked norms.
     """
 
-    def axes(weight: jax.Array) -> Any:
-        is_matrix = weight.ndim > 2
+    def axes(path: tuple, weight: jax.Array) -> Any:
+        is_matrix = weight.ndim > 2 and not path[-1].key.endswith("_bias")  # Experts stack those.
         return optax.contrib.MuonDimensionNumbers(-2, -1) if is_matrix else None
 
-    return jax.tree.map(axes, params)
+    return jax.tree.map_with_path(axes, params)
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxagents.learning.losses import LossSettings, StopGradient, token_losses, value_losses
 from jaxagents.learning.packing import Pack, Rows
@@ -20,7 +20,21 @@ from jaxagents.models.head import log_prob_and_entropy, policy_logits, values
 from jaxagents.models.kernels import GroupedProduct, plain
 from jaxagents.models.layer import Context
 from jaxagents.models.lora import Lora, init_adapter, overlay
-from jaxagents.models.sharding import data_devices, gathered, param_shardings
+from jaxagents.models.sharding import (
+    ROWS,
+    delta_axis,
+    gathered,
+    heads_axis,
+    param_shardings,
+    token_devices,
+)
+from jaxagents.models.spread_tokens import (
+    attending_across,
+    collected,
+    dealt,
+    recurring_across,
+    states_at,
+)
 from jaxagents.models.tree_attention import BlockwiseAttention, TreeAttention
 from jaxagents.models.tree_delta import tree_delta
 
@@ -66,18 +80,32 @@ def trained_shapes(settings: PassSettings) -> Params:
 
 
 def _hidden_rows(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
-    """Returns the hidden state that predicts each row's token, [tries, rows, width]."""
+    """Returns the hidden state that predicts each row's token, [tries, rows, width], as `dealt`."""
     arch = replace(settings.arch, tied=True) if settings.critic else settings.arch
+    attend = settings.attention(pack.ends, pack.positions, pack.depth)
+    recur = None
+    if arch.delta:
+        recur = tree_delta(arch.delta, mesh, pack.chunks)
+        recur = recurring_across(mesh, delta_axis(arch.delta, mesh), recur)
     context = Context(
-        settings.attention(pack.ends, pack.positions, pack.depth),
-        tree_delta(arch.delta, mesh, pack.chunks) if arch.delta else None,
+        attending_across(mesh, heads_axis(arch, mesh), attend),
+        recur,
         GroupedExperts(settings.grouped, mesh),
         partial(gathered, arch, mesh, settings.dtype),
     )
-    routes = pack.routes if settings.replay_routing else None
+    tokens, positions, routes = jax.lax.with_sharding_constraint(
+        (pack.tokens, pack.positions, pack.routes if settings.replay_routing else None),
+        NamedSharding(mesh, PartitionSpec(ROWS, "context")),
+    )
     decoder = Decoder(arch, settings.dtype, settings.remat)
-    hidden: Any = decoder.apply({"params": params}, pack.tokens, pack.positions, context, routes)
-    return jax.vmap(lambda states, source: states[source])(hidden, pack.rows.source)
+    hidden: Any = decoder.apply({"params": params}, tokens, positions, context, routes)
+    return states_at(mesh, hidden, dealt(mesh, pack.rows.source))
+
+
+def _rows_and_masks(mesh: Mesh, pack: Pack) -> tuple[Rows, Any]:
+    """Returns a pack's rows as `dealt`, and the grammars' masks for each share of them."""
+    masks = None if pack.masks is None else jnp.repeat(pack.masks, mesh.shape["context"], axis=0)
+    return dealt(mesh, pack.rows), masks
 
 
 def _scores(
@@ -93,7 +121,8 @@ def _scores(
         masks = jax.lax.collapse(
             jax.vmap(lambda table, index: table[index])(masks, rows.mask), 0, 2
         )
-    logits = policy_logits(states, head, temperature, allowed, settings.vocab, masks)
+    cap = settings.arch.logit_cap
+    logits = policy_logits(states, head, temperature, allowed, settings.vocab, masks, cap)
     log_prob, entropy = log_prob_and_entropy(logits, token)
     return log_prob.reshape(rows.token.shape), entropy.reshape(rows.token.shape)
 
@@ -106,7 +135,7 @@ def _head(settings: PassSettings, mesh: Mesh, params: Params) -> jax.Array:
 
 def _on_each(mesh: Mesh, function: Callable[[Any], Any], tries: Any) -> Any:
     """Runs a function on each device's own tries, so that it exchanges nothing."""
-    devices = data_devices(mesh)
+    devices = token_devices(mesh)
     if devices == 1:
         return function(tries)
     by_device = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), tries)
@@ -116,9 +145,10 @@ def _on_each(mesh: Mesh, function: Callable[[Any], Any], tries: Any) -> Any:
 class _Chunks:
     """Cuts arrays of [tries, rows, ...] into chunks of rows. Those of only padding are skipped."""
 
-    def __init__(self, settings: PassSettings, pack: Pack) -> None:
-        self.size = math.gcd(settings.logit_rows, pack.rows.token.shape[1])
-        self.count = -(-pack.row_counts.max() // self.size)
+    def __init__(self, settings: PassSettings, mesh: Mesh, pack: Pack) -> None:
+        sharing = mesh.shape["context"]
+        self.size = math.gcd(settings.logit_rows, pack.rows.token.shape[1] // sharing)
+        self.count = -(-pack.row_counts.max() // (self.size * sharing))
 
     def get(self, tree: Any, index: jax.Array) -> Any:
         """Returns one chunk of each array in `tree`."""
@@ -132,7 +162,7 @@ class _Chunks:
 
 def score(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax.Array:
     """Returns the log-prob of each row, or a critic's value, [tries, rows]."""
-    chunks, head = _Chunks(settings, pack), _head(settings, mesh, params)
+    chunks, head = _Chunks(settings, mesh, pack), _head(settings, mesh, params)
 
     def in_chunks(tries: tuple[jax.Array, Rows, Any]) -> jax.Array:
         def one_chunk(index: jax.Array, scores: jax.Array) -> jax.Array:
@@ -141,9 +171,8 @@ def score(settings: PassSettings, mesh: Mesh, params: Params, pack: Pack) -> jax
 
         return jax.lax.fori_loop(0, chunks.count, one_chunk, jnp.zeros_like(tries[1].advantage))
 
-    return _on_each(
-        mesh, in_chunks, (_hidden_rows(settings, mesh, params, pack), pack.rows, pack.masks)
-    )
+    tries = (_hidden_rows(settings, mesh, params, pack), *_rows_and_masks(mesh, pack))
+    return collected(mesh, _on_each(mesh, in_chunks, tries))
 
 
 def accumulate(
@@ -167,15 +196,15 @@ def accumulate(
     # An adapter leaves the head as it is, and then its gradient is not computed.
     so_far = {name: grads[name] for name in params if name == settings.head}
     # One device adds to the head's gradient in place. Several keep their own, and sum them once.
-    devices = data_devices(mesh)
+    devices = token_devices(mesh)
     d_head = jax.tree.map(
         lambda x: x[None] if devices == 1 else jnp.zeros((devices, *x.shape)), so_far
     )
     head = _head(settings, mesh, overlay(base, params))
-    chunks = _Chunks(settings, pack)
+    chunks = _Chunks(settings, mesh, pack)
     through_head = partial(_through_head, settings, with_entropy, chunks, head, loss_scale)
     loss, scores, d_hidden, d_head = _on_each(
-        mesh, through_head, (hidden, pack.rows, pack.masks, inputs, d_head)
+        mesh, through_head, (hidden, *_rows_and_masks(mesh, pack), dealt(mesh, inputs), d_head)
     )
     d_head = jax.tree.map(lambda x: x.sum(0), d_head)
     if devices > 1:
@@ -184,7 +213,7 @@ def accumulate(
     # Each layer's gradient is added in place, so no second whole gradient exists.
     sums = jax.tree.map(jax.new_ref, grads | d_head)
     pull_back.with_refs(sums)(d_hidden)  # type: ignore[attr-defined]
-    return jax.tree.map(jax.freeze, sums), loss.sum(), scores
+    return jax.tree.map(jax.freeze, sums), loss.sum(), collected(mesh, scores)
 
 
 def _through_head(

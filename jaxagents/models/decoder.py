@@ -121,7 +121,11 @@ class Decoder(nn.Module):
 
 def _per_layer(arch: Architecture, positions: jax.Array, routes: Any) -> tuple[Rotation, PerLayer]:
     """Returns the rotation, stacked if there are several, and the scan's inputs [layers, ...]."""
-    rotation, *others = (rotation_at(rope, positions) for rope in arch.ropes)
+    most = max(len(rope.frequencies) for rope in arch.ropes)
+    padded = (
+        rope._replace(frequencies=(*rope.frequencies, *[0.0] * most)[:most]) for rope in arch.ropes
+    )
+    rotation, *others = (rotation_at(rope, positions) for rope in padded)
     ropes = windows = None
     if others:
         rotation = jax.tree.map(lambda *values: jnp.stack(values), rotation, *others)
@@ -143,7 +147,9 @@ def init_params(arch: Architecture, key: jax.Array) -> Params:
     one_token = jnp.zeros((1, 1), jnp.int32)
     values_start = 2 * arch.delta.key_size if arch.delta else 0
     # Only shapes matter here, so nothing mixes tokens.
-    context = Context(lambda q, k, v, window=None: q, lambda delta: delta.mixed[..., values_start:])
+    context = Context(
+        lambda q, k, v, window=None, sinks=None: q, lambda delta: delta.mixed[..., values_start:]
+    )
     return dict(Decoder(arch).init(key, one_token, one_token, context)["params"])
 
 

@@ -17,6 +17,7 @@ def policy_logits(
     allowed: jax.Array,
     vocab: int,
     masks: jax.Array | None = None,
+    cap: float = 0.0,
 ) -> jax.Array:
     """Returns float32 logits [rows, head rows], hugely negative for a token that may not be drawn.
 
@@ -27,9 +28,13 @@ def policy_logits(
         allowed: [rows, n] token ids, or -1 for none. A row of only -1 allows every token.
         vocab: The size of the tokenizer.
         masks: [rows, bytes], with a bit for each token, lowest first. They limit a row of only -1.
+        cap: The model's `logit_cap`.
     """
     chex.assert_rank([hidden, head, temperature, allowed], [2, 2, 1, 2])
-    logits = project(hidden, head, jnp.float32) / temperature[:, None]
+    logits = project(hidden, head, jnp.float32)
+    if cap:
+        logits = cap * jnp.tanh(logits / cap)
+    logits /= temperature[:, None]
     size = head.shape[0]
     unconstrained = (allowed < 0).all(-1, keepdims=True) & (jnp.arange(size) < vocab)
     if masks is not None:

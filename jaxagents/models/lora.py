@@ -1,7 +1,8 @@
 """Defines low-rank adapters, with which a matrix W acts as `W + alpha / rank * B A`.
 
 That is LoRA (Hu et al. 2021). An adapter is a tree like the weights' `layers`. For a matrix `q` it
-has `q_a` [periods, rank, inputs] and `q_b` [periods, outputs, rank].
+has `q_a` [periods, rank, inputs] and `q_b` [periods, outputs, rank]. Those of experts have an axis
+of experts after the periods.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,13 @@ from jaxagents.models.architecture import Architecture
 from jaxagents.models.decoder import Params, from_stacks, param_shapes, stacks
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
-_STANDS_FOR = {"delta_qkv": {"q", "k", "v"}, "delta_out": {"o"}}
-"""A Gated DeltaNet layer's matrices, and the targets that give each an adapter."""
+_STANDS_FOR = {
+    **{"delta_qkv": {"q", "k", "v"}, "delta_out": {"o"}},
+    **{name: {"experts"} for name in ("expert_gate", "expert_up", "expert_down")},
+}
+"""The matrices that have no target of their own name, and the targets that give each an adapter."""
+_SHARES_A = {"expert_up": "expert_gate"}
+"""These use another matrix's A, because transformers and peft hold the two as one matrix."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,9 @@ class Lora:
 
 
 def adapted(lora: Lora, stack: Params) -> list[str]:
-    """Returns the names of the matrices in `stack` that get an adapter. Experts get none."""
-    recurrent = [name for name, targets in _STANDS_FOR.items() if targets & set(lora.targets)]
-    return [name for name in (*lora.targets, *recurrent) if name in stack]
+    """Returns the names of the matrices in `stack` that get an adapter."""
+    others = [name for name, targets in _STANDS_FOR.items() if targets & set(lora.targets)]
+    return [name for name in (*lora.targets, *others) if name in stack]
 
 
 def init_adapter(arch: Architecture, lora: Lora, key: jax.Array) -> Params:
@@ -39,10 +45,11 @@ def init_adapter(arch: Architecture, lora: Lora, key: jax.Array) -> Params:
     wanted = [(n, name) for n, stack in enumerate(shapes) for name in adapted(lora, stack)]
     layers: list[Params] = [{} for _ in shapes]
     for (n, name), matrix_key in zip(wanted, jax.random.split(key, len(wanted)), strict=True):
-        count, outputs, inputs = shapes[n][name].shape
-        uniform = jax.random.uniform(matrix_key, (count, lora.rank, inputs), minval=-1)
-        layers[n][f"{name}_a"] = uniform * inputs**-0.5
-        layers[n][f"{name}_b"] = jnp.zeros((count, outputs, lora.rank))
+        *stacked, outputs, inputs = shapes[n][name].shape
+        if name not in _SHARES_A:
+            uniform = jax.random.uniform(matrix_key, (*stacked, lora.rank, inputs), minval=-1)
+            layers[n][f"{name}_a"] = uniform * inputs**-0.5
+        layers[n][f"{name}_b"] = jnp.zeros((*stacked, outputs, lora.rank))
     return {"layers": from_stacks(layers)}
 
 
@@ -70,7 +77,7 @@ def merged(base: Params, adapter: Params, scale: float) -> Params:
     """Returns plain float32 weights that act as `base` does with `adapter`."""
     params = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), base)
     for stack, halves in zip(stacks(params["layers"]), stacks(adapter["layers"]), strict=True):
-        for name in (name for name in stack if f"{name}_a" in halves):
-            change = jnp.matmul(halves[f"{name}_b"], halves[f"{name}_a"], precision="highest")
-            stack[name] += scale * change
+        for name in (name for name in stack if f"{name}_b" in halves):
+            a, b = halves[f"{_SHARES_A.get(name, name)}_a"], halves[f"{name}_b"]
+            stack[name] += scale * jnp.matmul(b, a, precision="highest")
     return params

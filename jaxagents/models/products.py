@@ -33,3 +33,13 @@ def project(x: jax.Array, weight: jax.Array, out_dtype: Any = None) -> jax.Array
     if len(x) > _FEW_ROWS:
         return plain(x, weight)
     return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+
+
+def only_own_adapter(low_rank: jax.Array, adapters: jax.Array | None) -> jax.Array:
+    """Zeroes the ranks of `low_rank` [tokens, ranks] that belong to other tokens' adapters.
+
+    `adapters` is [tokens, adapters], or None if the weights have only one.
+    """
+    if adapters is None:
+        return low_rank
+    return low_rank * jnp.repeat(adapters, low_rank.shape[1] // adapters.shape[1], axis=1)

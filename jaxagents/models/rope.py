@@ -34,7 +34,11 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
     size = int(head_size * share)
     frequencies = theta ** -(np.arange(0, size, 2) / size)
     scaling = rope.get("rope_type") or rope.get("type") or "default"
-    if scaling == "linear":
+    if scaling == "proportional":  # The whole head's frequencies, of which the slow ones are 0.
+        dimensions = np.arange(0, head_size, 2)
+        frequencies = theta ** -(dimensions / head_size) / rope.get("factor", 1)
+        frequencies[size // 2 :] = 0
+    elif scaling == "linear":
         frequencies = frequencies / rope["factor"]
     elif scaling == "llama3":
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
@@ -46,7 +50,8 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
         return Rope(tuple((frequencies * scales).tolist()), gain)
     elif scaling != "default":
         raise UserError(
-            f"RoPE scaling {scaling!r} is not supported; use default, linear, llama3 or yarn."
+            f"RoPE scaling {scaling!r} is not supported; use default, linear, llama3, "
+            "proportional or yarn."
         )
     return Rope(tuple(frequencies.tolist()))
 

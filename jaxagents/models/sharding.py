@@ -1,10 +1,15 @@
 """Builds the device mesh, and maps weights and batches onto it.
 
-The mesh has three axes. `data` replicates the weights. `fsdp` shards them, and a layer gathers them
-when it runs. `tensor` splits each product. Devices along `data` and `fsdp` get different rows of a
-batch.
+| Axis | Its devices share | A layer's weights are |
+| --- | --- | --- |
+| `data` | nothing: each has its own packs | copied |
+| `fsdp` | the weights, and have their own packs | sharded, and gathered when it runs |
+| `expert` | a layer's experts, and have their own packs | as for `fsdp`, but experts stay put |
+| `context` | the tokens of one pack | as for `fsdp` |
+| `tensor` | each product | split |
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,23 +20,43 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxagents.models.architecture import Architecture, DeltaNet
 from jaxagents.types.errors import UserError
 
-AXES = ("data", "fsdp", "tensor")
-ROWS = ("data", "fsdp")
-"""The axes whose devices hold different data."""
+AXES = ("data", "fsdp", "expert", "context", "tensor")
+ROWS = ("data", "fsdp", "expert")
+"""The axes whose devices hold different packs."""
+TOKENS = (*ROWS, "context")
+"""The axes whose devices hold different tokens."""
 
-# The mesh axis of each (out, in) dimension. Vectors are small, and are replicated.
-_MATRIX_AXES = {
+# How each (out, in) dimension is split. Vectors and most adapters are small, and are replicated.
+_MATRIX_AXES: dict[str, tuple[str | None, str | None]] = {
     **dict.fromkeys(("embed", "head", "q", "k", "v", "gate", "up"), ("tensor", "fsdp")),
     **dict.fromkeys(("expert_gate", "expert_up", "delta_qkv", "delta_gate"), ("tensor", "fsdp")),
     **dict.fromkeys(("o", "down", "expert_down", "delta_out"), ("fsdp", "tensor")),
+    **dict.fromkeys(("expert_gate_b", "expert_up_b"), ("tensor", None)),
+    "expert_gate_a": (None, "fsdp"),
+    "expert_down_a": (None, "tensor"),
+    "expert_down_b": ("fsdp", None),
 }
 
+Shape = tuple[int, ...]
+"""The size of each of a mesh's `AXES`."""
 
-def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence = ()) -> Mesh:
+
+def make_mesh(
+    data: int = 1,
+    fsdp: int = -1,
+    tensor: int = 1,
+    devices: Sequence = (),
+    *,
+    expert: int = 1,
+    context: int = 1,
+) -> Mesh:
     """Returns a mesh on the first devices. One size may be -1, which takes all that are left."""
     devices = _in_order(devices)
-    shape = _mesh_shape(len(devices), data, fsdp, tensor)
-    return Mesh(np.reshape(devices[: np.prod(shape)], shape), AXES)
+    return _mesh_of(_mesh_shape(len(devices), (data, fsdp, expert, context, tensor)), devices)
+
+
+def _mesh_of(shape: Shape, devices: list) -> Mesh:
+    return Mesh(np.reshape(devices[: math.prod(shape)], shape), AXES)
 
 
 def one_device_mesh() -> Mesh:
@@ -40,16 +65,20 @@ def one_device_mesh() -> Mesh:
 
 
 def make_meshes(
-    data: int, fsdp: int, tensor: int, sampler_devices: int, devices: Sequence = ()
+    data: int, fsdp: int, tensor: int, sampler_devices: int, devices: Sequence = (), **others: int
 ) -> tuple[Mesh, Mesh]:
     """Returns the learner's mesh and the sampler's.
 
-    They are the same, unless the last `sampler_devices` are set apart for sampling.
+    They are the same, unless the last `sampler_devices` are set apart for sampling. `others` are
+    the sizes of `expert` and `context`.
     """
     devices = _in_order(devices)
-    shapes = mesh_shapes(len(devices), data, fsdp, tensor, sampler_devices)
-    learner = make_mesh(*shapes[0], devices=devices)
-    sampler = make_mesh(*shapes[1], devices=devices[-sampler_devices:])
+    shapes = mesh_shapes(len(devices), data, fsdp, tensor, sampler_devices, **others)
+    learner = _mesh_of(shapes[0], devices)
+    sampler = _mesh_of(shapes[1], devices[-sampler_devices:])
+    groups = learner.devices.reshape(data_devices(learner), -1)
+    if learner.shape["context"] > 1 and any(len(_hosts(group)) > 1 for group in groups):
+        raise UserError("mesh.context times mesh.tensor must divide a host's devices.")
     learning, sampling = _hosts(learner.devices.flat), _hosts(sampler.devices.flat)
     if learning | sampling != _hosts(devices):
         raise UserError("The mesh must use every host.")
@@ -71,32 +100,36 @@ def _in_order(devices: Sequence) -> list:
 
 
 def mesh_shapes(
-    count: int, data: int, fsdp: int, tensor: int, sampler_devices: int
-) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    count: int,
+    data: int,
+    fsdp: int,
+    tensor: int,
+    sampler_devices: int,
+    expert: int = 1,
+    context: int = 1,
+) -> tuple[Shape, Shape]:
     """Returns the shapes of the learner's mesh and the sampler's, on `count` devices in all."""
     if sampler_devices >= count:
         raise UserError(f"mesh.sampler_devices must leave some of the {count} devices to learn on.")
-    learner = _mesh_shape(count - sampler_devices, data, fsdp, tensor)
-    tensor = learner[2]
+    learner = _mesh_shape(count - sampler_devices, (data, fsdp, expert, context, tensor))
+    tensor = learner[-1]
     if sampler_devices % tensor:
         raise UserError(f"mesh.tensor is {tensor}, and must divide mesh.sampler_devices.")
-    return learner, (1, sampler_devices // tensor, tensor) if sampler_devices else learner
+    return learner, (1, sampler_devices // tensor, 1, 1, tensor) if sampler_devices else learner
 
 
-def _mesh_shape(count: int, data: int, fsdp: int, tensor: int) -> tuple[int, int, int]:
-    sizes = [data, fsdp, tensor]
-    needed = int(np.prod([size for size in sizes if size != -1]))
+def _mesh_shape(count: int, sizes: Shape) -> Shape:
+    needed = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
         raise UserError("Mesh sizes must be positive, and at most one of them may be -1.")
     if needed > count:
         factors = [n for n in range(1, count + 1) if count % n == 0]
         valid = [f"{d}x{count // d // t}x{t}" for t in factors for d in factors if d * t in factors]
         raise UserError(
-            f"The mesh needs {needed} devices and there are {count}. "
-            f"Meshes (data x fsdp x tensor) that use them all: {', '.join(valid)}."
+            f"The mesh needs {needed} devices and there are {count}. Meshes (data x fsdp x tensor) "
+            f"that use them all: {', '.join(valid)}. mesh.expert and mesh.context divide fsdp."
         )
-    data, fsdp, tensor = (count // needed if size == -1 else size for size in sizes)
-    return data, fsdp, tensor
+    return tuple(count // needed if size == -1 else size for size in sizes)
 
 
 def replica_meshes(mesh: Mesh) -> list[Mesh]:
@@ -104,22 +137,37 @@ def replica_meshes(mesh: Mesh) -> list[Mesh]:
 
     Each has only the tensor axis, so decoding gathers no weights.
     """
-    groups = mesh.devices.reshape(-1, 1, 1, mesh.shape["tensor"])
+    groups = mesh.devices.reshape(-1, 1, 1, 1, 1, mesh.shape["tensor"])
     if any(len(_hosts(group.flat)) > 1 for group in groups):
         raise UserError(f"mesh.tensor must divide a host's {jax.local_device_count()} devices.")
     return [Mesh(group, AXES) for group in groups if jax.process_index() in _hosts(group.flat)]
 
 
+def first_replica(mesh: Mesh) -> Mesh:
+    """Returns the mesh of the first sampler replica, on whichever host that is."""
+    return Mesh(mesh.devices[:1, :1, :1, :1], AXES)
+
+
 def replica_shape(mesh: Mesh | AbstractMesh) -> AbstractMesh:
     """Returns a replica's mesh without its devices, so that all share their traced programs."""
     if isinstance(mesh, AbstractMesh):
-        return AbstractMesh((1, 1, mesh.shape["tensor"]), AXES)
-    return Mesh(mesh.devices[:1, :1], AXES).abstract_mesh
+        return AbstractMesh((1, 1, 1, 1, mesh.shape["tensor"]), AXES)
+    return first_replica(mesh).abstract_mesh
 
 
 def heads_axis(arch: Architecture, mesh: Mesh) -> str | None:
     """Returns the mesh axis that splits the attention heads, or None if it does not divide them."""
-    return None if arch.kv_heads % mesh.shape["tensor"] else "tensor"
+    return None if any(kind.kv_heads % mesh.shape["tensor"] for kind in arch.kinds) else "tensor"
+
+
+def with_context(axis: str | None) -> tuple[str, ...]:
+    """Returns the axes that split the heads inside the update's attention or recurrence."""
+    return (axis, "context") if axis else ("context",)
+
+
+def experts_axis(experts: int, mesh: Mesh | AbstractMesh) -> str | None:
+    """Returns the mesh axis that spreads so many experts, or None if every device has them all."""
+    return "expert" if mesh.shape["expert"] > 1 and experts % mesh.shape["expert"] == 0 else None
 
 
 def delta_axis(delta: DeltaNet, mesh: Mesh | AbstractMesh) -> str | None:
@@ -128,28 +176,43 @@ def delta_axis(delta: DeltaNet, mesh: Mesh | AbstractMesh) -> str | None:
 
 
 def data_devices(mesh: Mesh) -> int:
-    """Returns how many devices hold different rows of a batch."""
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    """Returns how many packs the mesh takes at once."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
 
 
-def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True) -> Any:
+def token_devices(mesh: Mesh) -> int:
+    """Returns how many devices hold different tokens."""
+    return data_devices(mesh) * mesh.shape["context"]
+
+
+def param_shardings(
+    params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = True, spread: bool = False
+) -> Any:
     """Returns shardings for weights, or for any tree that holds them, such as optimizer state.
 
-    A dimension that its axis does not divide is replicated, so every mesh works. With `fsdp=False`,
-    matrices are split only over the tensor axis.
+    A dimension that its axes do not divide is replicated, so every mesh works. With `fsdp=False`,
+    matrices are split only over the tensor axis, and with `spread` experts also stay apart.
     """
+    has_whole_heads = heads_axis(arch, mesh)
 
     def sharding(path: tuple, leaf: Any) -> NamedSharding:
         name = getattr(path[-1], "key", "")
         if name not in _MATRIX_AXES:
             return replicated(mesh)
-        whole_heads = heads_axis(arch, mesh) or name not in ("q", "k", "v", "o")
-        splits = {"tensor": whole_heads, "fsdp": fsdp}
-        axes = [
-            axis if size % mesh.shape[axis] == 0 and splits[axis] else None
-            for axis, size in zip(_MATRIX_AXES[name], leaf.shape[-2:], strict=True)
+        lead: list[str | None] = [None] * (leaf.ndim - 2)
+        if name.startswith("expert_") and (fsdp or spread):
+            lead[-1] = experts_axis(leaf.shape[-3], mesh)
+        others = [axis for axis in ("expert", "context") if mesh.shape[axis] > 1]
+        splits = {
+            "fsdp": ["fsdp", *(axis for axis in others if axis not in lead)] if fsdp else [],
+            "tensor": ["tensor"] if has_whole_heads or name not in ("q", "k", "v", "o") else [],
+            None: [],
+        }
+        matrix = [
+            tuple(splits[kind]) if size % math.prod(map(mesh.shape.get, splits[kind])) == 0 else ()
+            for kind, size in zip(_MATRIX_AXES[name], leaf.shape[-2:], strict=True)
         ]
-        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 2), *axes))
+        return NamedSharding(mesh, PartitionSpec(*lead, *(axes or None for axes in matrix)))
 
     return jax.tree.map_with_path(sharding, params)
 
@@ -157,7 +220,7 @@ def param_shardings(params: Any, arch: Architecture, mesh: Mesh, fsdp: bool = Tr
 def gathered(arch: Architecture, mesh: Mesh, dtype: Any, name: str, weight: jax.Array) -> jax.Array:
     """Returns a matrix in the compute type, with its FSDP shards joined. It is cast first."""
     stored = param_shardings({name: weight}, arch, mesh)[name]
-    whole = param_shardings({name: weight}, arch, mesh, fsdp=False)[name]
+    whole = param_shardings({name: weight}, arch, mesh, fsdp=False, spread=True)[name]
     pin = jax.lax.with_sharding_constraint
 
     @jax.custom_vjp
@@ -186,7 +249,7 @@ def on_replica(array: jax.Array, replica: Mesh) -> jax.Array:
 
 def own_rows(mesh: Mesh) -> list[int]:
     """Returns the indices of the rows of a batch that this host's devices hold."""
-    firsts = mesh.devices[:, :, 0].ravel()
+    firsts = mesh.devices[..., 0, 0].ravel()
     return [row for row, device in enumerate(firsts) if device.process_index == jax.process_index()]
 
 
@@ -214,5 +277,5 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def by_row(mesh: Mesh) -> NamedSharding:
-    """Returns a batch's sharding, which splits its first dimension over `data` and `fsdp`."""
+    """Returns a batch's sharding, which gives each device along `ROWS` its own packs."""
     return NamedSharding(mesh, PartitionSpec(ROWS))

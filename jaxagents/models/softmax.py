@@ -41,6 +41,16 @@ class Softmax(NamedTuple):
         return (self.weighted / self.total).astype(dtype), self.peak + jnp.log(self.total)
 
 
+def with_sinks(out: jax.Array, log_total: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """Returns attention's output [..., heads, size], had each head's sink joined its softmax.
+
+    A sink is a score [heads] with no value. `log_total` is the keys' log-sum-exp [..., heads, 1].
+    """
+    if sinks is None:
+        return out
+    return (out * jax.nn.sigmoid(log_total - sinks[:, None])).astype(out.dtype)
+
+
 def dot(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Returns a float32 einsum whose operands are both in the type of `b`."""
     precision = precision_for(b.dtype)

@@ -14,8 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxagents.models.kernels import Partial
 from jaxagents.models.layer import KEPT, Attend
-from jaxagents.models.softmax import Softmax, dot, fold_heads, masked_scores, unfold_heads
+from jaxagents.models.softmax import (
+    Softmax,
+    dot,
+    fold_heads,
+    masked_scores,
+    unfold_heads,
+    with_sinks,
+)
 
 
 class TreeAttention(Protocol):
@@ -83,21 +91,24 @@ def tree_attention(ends: jax.Array, positions: jax.Array, block: int) -> Attend:
     depths = in_blocks(positions.ravel())
     blocks = _Blocks(in_blocks(ends), depths, jnp.argsort(~needed, axis=1), needed.sum(1))
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None) -> jax.Array:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None, sinks: Any = None
+    ) -> jax.Array:
         folded = (fold_heads(in_blocks(x), k.shape[1]) for x in (q, k, v))
-        out = unfold_heads(_attend(*folded, blocks._replace(window=window)), block)
+        out, log_total = _attend(*folded, blocks._replace(window=window))
+        out = with_sinks(unfold_heads(out, block), unfold_heads(log_total, block), sinks)
         return jnp.swapaxes(out, 0, 1).reshape(q.shape)
 
     return attend
 
 
 @jax.custom_vjp
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> jax.Array:
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> Partial:
     """Attends in blocks. Arrays are [blocks, batch, kv_heads, rows, size], with folded heads."""
     return _forward(q, k, v, blocks)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple[jax.Array, tuple]:
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple[Partial, tuple]:
     def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries = q[i]
 
@@ -110,12 +121,14 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: _Blocks) -> tuple
 
     kept = jax.lax.map(query_block, jnp.arange(len(q)))
     out, log_total = jax.tree.map(partial(checkpoint_name, name=KEPT), kept)
-    return out, (q, k, v, blocks, out, log_total)
+    return (out, log_total), (q, k, v, blocks, out, log_total)
 
 
-def _backward(saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(saved: tuple, d_results: Partial) -> tuple:
     q, k, v, blocks, out, log_total = saved
-    mean_d_weights = dot("...d,...d->...", d_out, out)[..., None]
+    d_out, d_log_total = d_results
+    # The log-sum-exp's gradient reaches each score in proportion to its weight, as the mean's does.
+    mean_d_weights = dot("...d,...d->...", d_out, out)[..., None] - d_log_total
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
         queries = q[i]

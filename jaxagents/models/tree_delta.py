@@ -17,7 +17,7 @@ from jaxagents.models.architecture import DeltaNet
 from jaxagents.models.buckets import ceil_div
 from jaxagents.models.delta import Chunks, DeltaInputs, Transition, state_precision
 from jaxagents.models.layer import Recur
-from jaxagents.models.sharding import ROWS, delta_axis, per_device
+from jaxagents.models.sharding import ROWS, delta_axis, per_device, with_context
 
 CHUNK = 64
 _ROOM = 1.5
@@ -70,7 +70,7 @@ def lay_out(runs: Sequence[tuple[int, int, int]], length: int, taps: int) -> Lay
 
 def tree_delta(delta: DeltaNet, mesh: Mesh, layout: Layout) -> Recur:
     """Returns the recurrence for a batch of tries, one for each device. `layout` stacks theirs."""
-    axis = delta_axis(delta, mesh)
+    axis = with_context(delta_axis(delta, mesh))
     heads = PartitionSpec(ROWS, axis)
     specs = (PartitionSpec(ROWS), DeltaInputs(heads, PartitionSpec(None, axis), heads, heads))  # type: ignore[arg-type]
     return partial(per_device(partial(_one_trie, delta), mesh, specs, heads), layout)

@@ -19,10 +19,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxagents.models.buckets import ceil_div, fitting, length_buckets, round_up
 from jaxagents.models.decoder import REMAT_POLICIES
-from jaxagents.models.kernels import Kernels
-from jaxagents.models.kernels.plain import PLAIN
+from jaxagents.models.kernels import Kernels, plain
 from jaxagents.models.layer import KEPT, Attend
-from jaxagents.models.sharding import ROWS, per_device
+from jaxagents.models.sharding import ROWS, per_device, with_context
+from jaxagents.models.softmax import with_sinks
 
 _LANES = 128
 BLOCK = 1024
@@ -60,6 +60,8 @@ class WindowedAttention:
     mask_size: int = _MASK_SIZE
     is_portable: bool = False
     """Whether the kernel is plain JAX, which scores a whole window whatever its length."""
+    for_large_heads: "WindowedAttention | None" = None
+    """The portable attention of the layers whose heads are too large for the kernel."""
 
     @classmethod
     def portable(
@@ -67,14 +69,17 @@ class WindowedAttention:
     ) -> "WindowedAttention":
         """Returns one that needs no fused kernel, for a device that holds so many query `heads`."""
         mask_size = _PORTABLE_SCORES // heads
-        return cls(PLAIN, mesh, heads_axis, depth, _PORTABLE_BLOCK, mask_size, is_portable=True)
+        return cls(
+            plain.PLAIN, mesh, heads_axis, depth, _PORTABLE_BLOCK, mask_size, is_portable=True
+        )
 
     def depth_bucket(self, depth: int) -> int | None:
         """Returns the bucket that holds `depth`, or None with a fused kernel.
 
         A fused kernel stops at each window's length, so only plain JAX gains from buckets.
         """
-        return fitting(depth, length_buckets(self.depth)) if self.is_portable else None
+        has_plain = self.is_portable or self.for_large_heads
+        return fitting(depth, length_buckets(self.depth)) if has_plain else None
 
     def shape(self, tokens: int) -> tuple[int, int, int]:
         """Returns, for a pack of `tokens`, the blocks in a group and the block and window sizes."""
@@ -86,14 +91,27 @@ class WindowedAttention:
 
     def __call__(self, ends: jax.Array, positions: jax.Array, depth: int | None = None) -> Attend:
         """Returns the layers' attention for `ends` and `positions`, each [tries, tokens]."""
-        if depth:
-            return replace(self, depth=depth)(ends, positions)
-        rows, heads = PartitionSpec(ROWS), PartitionSpec(ROWS, self.heads_axis)
+        attend = replace(self, depth=depth or self.depth)._for_pack(ends, positions)
+        if not self.for_large_heads:
+            return attend
+        portable = self.for_large_heads(ends, positions, depth)
+
+        def by_size(
+            q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None, sinks: Any = None
+        ) -> jax.Array:
+            fits = q.shape[-1] <= self.kernels.largest_head
+            return (attend if fits else portable)(q, k, v, window, sinks)
+
+        return by_size
+
+    def _for_pack(self, ends: jax.Array, positions: jax.Array) -> Attend:
+        axes = with_context(self.heads_axis)
+        rows, heads = PartitionSpec(ROWS), PartitionSpec(ROWS, axes)
         windows = per_device(self._windows, self.mesh, rows, rows)(ends, positions)
-        specs = (rows, heads, heads, heads, PartitionSpec())
+        specs = (rows, heads, heads, heads, PartitionSpec(), PartitionSpec(axes))
         # Outside a checkpoint, JAX would lift every group's mask out of the loop over layers.
         attend = _keeping_only_results(per_device(self._attend, self.mesh, specs, heads))
-        return lambda q, k, v, window=None: attend(windows, q, k, v, window)
+        return lambda q, k, v, window=None, sinks=None: attend(windows, q, k, v, window, sinks)
 
     def _windows(self, ends: jax.Array, positions: jax.Array) -> _Windows:
         """Returns the windows of one device's tries, which it treats as one row of tokens."""
@@ -114,7 +132,7 @@ class WindowedAttention:
         return _Windows(keys, ends, depths, lengths[:, 0])
 
     def _attend(
-        self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array, sliding: Any
+        self, windows: _Windows, q: jax.Array, k: jax.Array, v: jax.Array, sliding: Any, sinks: Any
     ) -> jax.Array:
         tokens = len(q)
         group_size, block, _ = self.shape(tokens)
@@ -131,6 +149,8 @@ class WindowedAttention:
                 # The gradient of keys past a length is undefined, and must reach no token.
                 keys = jnp.where(jnp.arange(keys.shape[1]) < lengths[:, None], keys, tokens)
             k, v = (x.at[keys].get(mode="fill", fill_value=0).astype(queries.dtype) for x in kv)
+            if sinks is not None:  # They need the log-sum-exp's gradient, which no kernel has.
+                return with_sinks(*plain.attend(queries, k, v, mask), sinks)
             return self.kernels.attend_masked(queries, k, v, mask, lengths)
 
         # A shared key's gradient is a sum over many windows, which bfloat16 would round.

@@ -75,7 +75,7 @@ class PagedAttention(PoolInPages):
 
     def attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> jax.Array:
+    ) -> Partial:
         """Attends to each token's recent keys and to its earlier ones, and merges the two."""
         reads = tokens.reads
         if 0 < window < self.max_length:
@@ -92,7 +92,7 @@ class PagedAttention(PoolInPages):
 
     def _in_window(
         self, window: int, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens
-    ) -> jax.Array:
+    ) -> Partial:
         """Attends within a sliding window: by kernel to whole pages, and plainly to the edges."""
         page = self.page
         decoding = isinstance(tokens.reads, DecodingReads)
@@ -135,10 +135,13 @@ def _in_rows(part: Partial) -> Partial:
     return jax.lax.collapse(part[0], 0, 2), jax.lax.collapse(part[1], 0, 2)
 
 
-def _merge(recent: Partial, earlier: Partial, has_earlier: jax.Array) -> jax.Array:
+def _merge(recent: Partial, earlier: Partial, has_earlier: jax.Array) -> Partial:
     """Returns attention over the keys of both parts. `has_earlier` is [tokens]."""
     share = jnp.where(has_earlier[:, None, None], jax.nn.sigmoid(earlier[1] - recent[1]), 0)
-    return (recent[0] * (1 - share) + earlier[0] * share).astype(recent[0].dtype)
+    out = (recent[0] * (1 - share) + earlier[0] * share).astype(recent[0].dtype)
+    return out, jnp.where(
+        has_earlier[:, None, None], jnp.logaddexp(recent[1], earlier[1]), recent[1]
+    )
 
 
 def _groups(table: np.ndarray) -> list[tuple[list[int], int]]:

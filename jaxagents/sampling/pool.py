@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxagents.models.buckets import ceil_div
+from jaxagents.models.kernels import Partial
 from jaxagents.models.sharding import per_device
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.prefix_cache import SCRATCH
@@ -74,11 +75,11 @@ class PoolAttention(ABC):
     @abstractmethod
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> tuple[jax.Array, LayerPool]:
+    ) -> tuple[Partial, LayerPool]:
         """Writes `k` and `v` [tokens, kv_heads, size] to the pool, and then attends.
 
         A token sees the last `window` tokens of its call, or with 0 all of them. It returns the
-        output, which is [tokens, heads, size] as `q` is, and the new pool.
+        output, which is [tokens, heads, size] as `q` is, with its log-sum-exp, and the new pool.
         """
 
 
@@ -108,7 +109,7 @@ class PoolInPages(PoolAttention):
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> tuple[jax.Array, LayerPool]:
+    ) -> tuple[Partial, LayerPool]:
         """Writes and attends on each device, with that device's heads."""
 
         def on_device(q: jax.Array, k: jax.Array, v: jax.Array, pool: Any, tokens: Any) -> tuple:
@@ -122,7 +123,7 @@ class PoolInPages(PoolAttention):
     @abstractmethod
     def attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> jax.Array:
+    ) -> Partial:
         """Attends with one device's heads, over a pool that already holds `k` and `v`."""
 
     def page_table(self, paths: Sequence[np.ndarray], rows: int, length: int = 0) -> np.ndarray:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents.models.buckets import ceil_div, fitting, length_buckets
-from jaxagents.models.kernels import plain
+from jaxagents.models.kernels import Partial, plain
 from jaxagents.models.softmax import HIDDEN
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import LayerPool, PoolInPages, Span, Tokens, in_sight, tokens_in
@@ -63,18 +63,19 @@ class PortableAttention(PoolInPages):
 
     def attend_on_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> jax.Array:
+    ) -> Partial:
         """Attends to copies of each tile's pages in a prefill, and page by page in decoding."""
         if isinstance(tokens.reads, PageList):
             return self._decode(q, pool, tokens.positions, tokens.reads, window)
         keys, values = (tokens_in(x, tokens.reads) for x in pool)
         behind = tokens.positions.reshape(-1, self.tile, 1) - jnp.arange(keys.shape[1])
         tiles = q.reshape(-1, self.tile, *q.shape[1:])
-        return plain.attend(tiles, keys, values, in_sight(behind, window))[0].reshape(q.shape)
+        out, log_total = plain.attend(tiles, keys, values, in_sight(behind, window))
+        return out.reshape(q.shape), jax.lax.collapse(log_total, 0, 2)
 
     def _decode(
         self, q: jax.Array, pool: LayerPool, positions: jax.Array, listed: PageList, window: int
-    ) -> jax.Array:
+    ) -> Partial:
         rows, _, size = q.shape
         depths = jnp.arange(len(listed.pages)) - listed.firsts[listed.rows]
         behind = (positions[listed.rows] - depths * self.page)[:, None] - jnp.arange(self.page)
@@ -98,8 +99,13 @@ class PortableAttention(PoolInPages):
             total = (rescale * weights.sum(-1, keepdims=True)[entries]).sum(1, keepdims=True)
             return rescale / total * out[entries]
 
+        def log_total(peak: jax.Array, weights: jax.Array) -> jax.Array:
+            by_page = (peak + jnp.log(weights.sum(-1, keepdims=True)))[entries]
+            return jax.nn.logsumexp(by_page, axis=1, where=is_filled[..., None, None])
+
         out = _sums(list(map(share_of_row, peaks, weights, of_page)), axis=1)
-        return jnp.stack(out, axis=2).astype(q.dtype).reshape(q.shape)
+        log_totals = jnp.stack(list(map(log_total, peaks, weights)), axis=2).reshape(rows, -1, 1)
+        return jnp.stack(out, axis=2).astype(q.dtype).reshape(q.shape), log_totals
 
 
 def _sums(terms: list[jax.Array], axis: int) -> list[jax.Array]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxagents.models.architecture import Architecture
+from jaxagents.models.architecture import Architecture, LayerKind
 from jaxagents.models.buckets import ceil_div
 from jaxagents.models.decoder import Params, head_name, stacks
 from jaxagents.models.delta import DeltaInputs
@@ -23,6 +23,7 @@ from jaxagents.models.layer import Context, Layer, PerLayer, rms_norm
 from jaxagents.models.lora import joined
 from jaxagents.models.rope import rotation_at
 from jaxagents.models.sharding import delta_axis, heads_axis, param_shardings
+from jaxagents.models.softmax import with_sinks
 from jaxagents.sampling.drawing import draw, truncated
 from jaxagents.sampling.picking import Picking
 from jaxagents.sampling.pool import LayerPool, PoolAttention, Tokens
@@ -126,15 +127,15 @@ class Drawn(NamedTuple):
 def pool_maker(settings: SamplerSettings, mesh: Mesh) -> Any:
     """Returns a program that makes an empty pool on `mesh`."""
     arch = settings.arch
-    shape = (settings.pages, *settings.attention.page_shape(arch.kv_heads, arch.head_size))
 
-    def empty(recurrent: bool) -> LayerPool | LayerStates:
-        if recurrent and arch.delta:
+    def empty(kind: LayerKind) -> LayerPool | LayerStates:
+        if kind.recurrent and arch.delta:
             return LayerStates.empty(arch.delta, settings.state_slots, settings.dtype)
+        shape = (settings.pages, *settings.attention.page_shape(kind.kv_heads, kind.head_size))
         return LayerPool(jnp.zeros(shape, settings.dtype), jnp.zeros(shape, settings.dtype))
 
     return jax.jit(
-        lambda: [empty(kind.recurrent) for kind in arch.kinds],
+        lambda: [empty(kind) for kind in arch.kinds],
         out_shardings=pool_shardings(arch, mesh),
     )
 
@@ -185,10 +186,12 @@ def _layer(
     arch = settings.arch
     rotation, tokens, adapters, states = batch
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None) -> jax.Array:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, window: Any = None, sinks: Any = None
+    ) -> jax.Array:
         nonlocal pool
-        out, pool = settings.attention.attend(q, k, v, pool, tokens, window)
-        return out
+        of_keys, pool = settings.attention.attend(q, k, v, pool, tokens, window)
+        return with_sinks(*of_keys, sinks)
 
     def recur_in_pool(inputs: DeltaInputs) -> jax.Array:
         nonlocal pool
@@ -261,7 +264,9 @@ def _decode(
         batch = (tokens, rows.adapters, jnp.where(live, rows.states, SCRATCH))
         hidden, pool, routes = _forward(settings, weights, pool, ids, batch)
         allowed = picking.allowed()
-        logits = policy_logits(hidden, head, temperatures, allowed, settings.vocab, rows.masks)
+        logits = policy_logits(
+            hidden, head, temperatures, allowed, settings.vocab, rows.masks, arch.logit_cap
+        )
         cut, kept = truncated(logits, rows.top_k, rows.top_p) if truncates else (logits, None)
         ids = draw(cut, rows.uniforms[step], greedy)
         new = Drawn(ids, *log_prob_and_entropy(logits, ids), kept, routes)

@@ -97,7 +97,9 @@ def _prefill(
         chunks = Chunks.of(delta, history, inputs._replace(rate=rate, log_decay=log_decay))
         ends = _end_states(chunks.transition(tiles.lengths), stored, tiles.parents)
         out = chunks.outputs(_where(tiles.parents < 0, stored, ends[tiles.parents]))
-    return out.astype(mixed.dtype), _written(pool, tiles.targets, ends, rows[tiles.after])
+    written = _written(pool, tiles.targets, ends, rows[tiles.after])
+    # Without the barrier, XLA writes every layer's states last, and holds their inputs until then.
+    return jax.lax.optimization_barrier((out.astype(mixed.dtype), written))
 
 
 def _end_states(steps: Transition, stored: jax.Array, parents: jax.Array) -> jax.Array:

@@ -48,7 +48,7 @@ def sampler_fault(
         """Returns the worst error. `paths` [reads, max_length] has each read's slots."""
         pool_shape = (pages, heads.keys, page, heads.size)
         q, k, v, *before = normal(dtype, *heads.qkv_shapes(len(is_real)), pool_shape, pool_shape)
-        out, _ = attention.attend(q, k, v, LayerPool(*before), tokens, window)
+        (out, _), _ = attention.attend(q, k, v, LayerPool(*before), tokens, window)
         keys, values = (
             jax.lax.collapse(pool.swapaxes(1, 2), 0, 2).at[tokens.slots].set(written)
             for pool, written in zip(before, (k, v), strict=True)

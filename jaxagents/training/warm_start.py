@@ -20,8 +20,10 @@ from jaxagents.distributed.exchange import dealt_out
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.losses import LossSettings
 from jaxagents.learning.optimizer import Optimizer, TrainState, rate_schedule
+from jaxagents.models.checkpoints.loading import load_weights
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.decoder import Params
-from jaxagents.models.weights import cast, load_weights, save_weights
+from jaxagents.models.weights import cast
 from jaxagents.runs.checkpoints import Checkpoints, Damaged, train_state_items
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.retention import is_due

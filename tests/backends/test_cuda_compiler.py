@@ -195,3 +195,28 @@ def test_newer_layers_have_no_loop_and_copy_no_pool(shape):
         pools = {array for array in given if len(array.shape) > 3 and array.bytes > 2**27}
         assert pools
         assert not [one for one in steps if one.operation == "copy" and one.results[0] in pools]
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+def test_the_gradient_moves_no_spread_expert_between_devices(rank):
+    arch = read_architecture(QWEN3_30B_A3B | {"num_hidden_layers": 2, "vocab_size": 256})
+    config = build_config("mhgpo", {"lora.rank": rank, "learner.pack_tokens": [5120]})
+    backend = Backend("gpu", 60 << 30, present=False, is_hopper=True)
+
+    def moved(**sizes):
+        mesh = make_mesh(devices=absent_devices("h100", 8), **sizes)
+        traced = dict(traced_programs(Placement(config, arch, mesh, backend, ())))["gradient"]
+        program, steps = steps_of(traced)
+        arrays = [array for one in steps if one.collective for array in program.exchanged(one)]
+        return [array for array in arrays if arch.experts.width in array.shape]
+
+    assert moved(fsdp=8)
+    assert not moved(expert=8)
+
+
+def test_a_prefill_holds_the_temporaries_of_one_recurrent_layer_at_a_time():
+    def temporary(layers):
+        traced = programs_of(QWEN3_5_9B | {"num_hidden_layers": layers, "vocab_size": 256})
+        return compile_offline(traced["prefill"]).memory_analysis().temp_size_in_bytes
+
+    assert temporary(8) < 1.2 * temporary(4)

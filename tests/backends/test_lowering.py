@@ -3,6 +3,7 @@
 CI runs these on the oldest JAX that can be installed, and `make test-newest` on the newest.
 """
 
+import json
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from jaxagents.backends.backend import Backend
 from jaxagents.backends.compiling import traced_programs
 from jaxagents.backends.placement import Placement
 from jaxagents.config.recipes import build_config
-from jaxagents.models.families import read_architecture
+from jaxagents.models.families import read_architecture, text_config
 from jaxagents.models.sharding import make_mesh
 from tests.paper_models import MODEL_OF, QWEN3_5_9B, QWEN3_30B_A3B
 
@@ -89,3 +90,33 @@ def test_a_hybrid_lowers_for_a_tpu():
     shape = QWEN3_5_9B | {"full_attention_interval": 2}
     programs = lowered("tpu", (1, 2, 2), {"lora.rank": 8}, shape, layers=4)
     assert all(KERNEL["tpu"] in text for text in programs.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "layers", "sizes"),
+    [
+        ("Qwen3.5-35B-A3B", 8, {"expert": 4, "tensor": 2}),
+        ("gpt-oss-20b", 2, {"expert": 4, "tensor": 2}),
+        ("gemma-4-26B-A4B", 6, {"expert": 4, "tensor": 2}),
+        ("Qwen3-8B", 2, {"context": 4, "tensor": 2}),
+    ],
+    ids=str,
+)
+def test_spread_experts_and_long_calls_lower_for_a_tpu(real_data, name, layers, sizes):
+    shape = text_config(json.loads((real_data / "configs" / name / "config.json").read_text()))
+    shape |= {"num_hidden_layers": layers, "layer_types": shape.get("layer_types", [])[:layers]}
+    changes = {"lora.rank": 8}
+    if "context" in sizes:
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+        shape["rope_scaling"] = yarn
+        changes["role"] = {"max_prompt_tokens": 126_976, "max_tokens": 4096}
+    backend, mesh = Backend("tpu", 90 << 30, present=False), make_mesh(fsdp=1, **sizes)
+    config = build_config("search_r1", changes)
+    placement = Placement(config, read_architecture(shape), mesh, backend, ())
+    programs = {
+        program: traced.lower(lowering_platforms=("tpu",)).as_text()
+        for program, traced in traced_programs(placement)
+    }
+    assert KERNEL["tpu"] in programs["prefill"] and KERNEL["tpu"] in programs["decode"]
+    assert ("all_to_all" if "context" in sizes else "ragged_dot") in programs["gradient"]

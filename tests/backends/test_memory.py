@@ -11,7 +11,7 @@ from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
 from jaxagents.models.families import read_architecture
 from jaxagents.models.sharding import make_mesh
-from tests.paper_models import MODEL_OF
+from tests.paper_models import MODEL_OF, QWEN3_30B_A3B
 from tests.quick import train
 
 
@@ -105,3 +105,27 @@ def test_a_plan_counts_each_version_in_flight_on_the_devices_that_hold_it(tmp_pa
     assert apart["rollout"]["kv_pool"] == 12
     assert "kv_pool" not in apart["update"] | apart["always"]
     assert apart["update"]["trained_state"] == pytest.approx(12 * 8.03e9 / 4 / GB, rel=0.01)
+
+
+def test_a_plan_proposes_a_mesh_that_fits_or_more_devices(tmp_path, capsys):
+    def plan(shape, *words):
+        (tmp_path / "config.json").write_text(json.dumps(shape))
+        assert main(["plan", "search_r1", f"--config.model.name={tmp_path}", *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    long_calls = ["--config.role.max_prompt_tokens=130000"]
+    for shape, words, axis in [
+        (MODEL_OF["mhgpo"], long_calls, "context"),
+        (QWEN3_30B_A3B, ["--config.lora.rank=16", "--device=a100"], "expert"),
+    ]:
+        asked = plan(shape, *words)
+        assert (asked["fits"], asked["proposal"]["devices"]) == (False, 8)
+        followed = plan(shape, *words, *asked["proposal"]["flags"].split())
+        assert followed["fits"]
+        assert followed["peak_gb"] == asked["proposal"]["peak_gb"]
+        assert followed["mesh"][axis] > 1
+
+    # The optimizer's state alone is 90 GB, and the gradient and the sampler come on top.
+    assert plan(MODEL_OF["mhgpo"], "--devices=1")["proposal"]["devices"] in (2, 4)
+    too_large = MODEL_OF["mhgpo"] | {"num_hidden_layers": 400}
+    assert plan(too_large, "--device=t4", "--devices=512")["proposal"]["devices"] is None

@@ -10,9 +10,9 @@ from jaxagents.cli import main
 from jaxagents.cli.bench import WORKLOADS, workloads
 from jaxagents.cli.bench.figures import forward_flops
 from jaxagents.cli.bench.shapes import SHAPED
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.decoder import init_params, param_shapes
 from jaxagents.models.families import read_architecture
-from jaxagents.models.weights import save_weights
 from jaxagents.support.hub import read_json
 from jaxagents.text.vocabulary import Vocabulary
 from tests.quick import command

@@ -13,9 +13,9 @@ from jaxagents.credit.table import Target
 from jaxagents.learning.learner import Learner
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.tree_attention import BlockwiseAttention
-from jaxagents.models.weights import save_weights
 from tests.checkpoints import END, VOCAB, load, reference_model, write_checkpoint
 from tests.scripted import call
 
@@ -46,7 +46,8 @@ def plain_gradient(folder, targets, scratch):
     import torch
 
     policy, anchor = reference_model(folder), reference_model(folder).requires_grad_(False)
-    for tensor in anchor.parameters():
+    scalars = [tensor for name, tensor in anchor.named_buffers() if name.endswith("layer_scalar")]
+    for tensor in [*anchor.parameters(), *scalars]:
         tensor *= 1.02
 
     def log_probs(model, one):
@@ -67,6 +68,9 @@ def plain_gradient(folder, targets, scratch):
     loss.backward()
     for tensor in policy.parameters():
         tensor.data = tensor.grad
+    for name, tensor in policy.named_buffers():
+        if name.endswith("layer_scalar"):  # It is stored, and not trained.
+            tensor.zero_()
     policy.save_pretrained(scratch / "plain")
     return loss.item(), load_file(scratch / "plain/model.safetensors")
 

@@ -17,9 +17,9 @@ from jaxagents.learning.objectives import Objective
 from jaxagents.learning.optimizer import Optimizer
 from jaxagents.learning.passes import PassSettings
 from jaxagents.learning.prepared import UpdateStats
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.sharding import make_mesh
 from jaxagents.models.tree_attention import BlockwiseAttention
-from jaxagents.models.weights import save_weights
 from tests.checkpoints import VOCAB, load, reference_model
 from tests.learning.test_gradient import random_targets
 from tests.training.test_training import doors_config

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxagents as ja
+from jaxagents.models.checkpoints.saving import save_adapter
 from jaxagents.models.lora import PROJECTIONS, Lora, init_adapter, merged
 from jaxagents.models.sharding import make_mesh
-from jaxagents.models.weights import save_adapter
 from jaxagents.support.hub import read_json
 from tests.checkpoints import (
     load,
@@ -29,6 +29,8 @@ WITH_VISION = {
     "gemma3": ("gemma3", ONE_LAYER),
     "mistral3": ("mistral", ONE_LAYER | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": ("qwen3_5", {"depth": 1, "num_heads": 1, "out_hidden_size": 32}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"depth": 1, "num_heads": 1, "out_hidden_size": 32}),
+    "gemma4": ("gemma4_moe", {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}),
 }
 
 
@@ -80,6 +82,7 @@ def write_with_vision(folder, model_type, **save_options):
 
     family, tower = WITH_VISION[model_type]
     text = read_json(write_checkpoint(folder / "text", family) / "config.json")
+    text["pad_token_id"] = 0  # Gemma 4 puts it in place of an image's tokens.
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=SMALL_TOWER | tower)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
@@ -144,6 +147,14 @@ def test_an_adapter_goes_onto_a_checkpoint_with_a_vision_tower(model_type, tmp_p
 def test_an_adapter_on_the_dense_layers_of_a_mixture_leaves_its_experts_alone(targets, tmp_path):
     checkpoint = write_checkpoint(tmp_path / "model", "qwen3_half_moe")
     ours = write_random_adapter(checkpoint, tmp_path, targets)
+    theirs = reference_logits(with_adapter(reference_model(checkpoint), tmp_path), IDS)
+    np.testing.assert_allclose(theirs, ours, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_half_moe", "qwen3_5_moe", "gpt_oss", "gemma4_moe"])
+def test_peft_loads_an_adapter_on_experts(family, tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "model", family)
+    ours = write_random_adapter(checkpoint, tmp_path, ("q", "up", "experts"))
     theirs = reference_logits(with_adapter(reference_model(checkpoint), tmp_path), IDS)
     np.testing.assert_allclose(theirs, ours, atol=2e-4)
 

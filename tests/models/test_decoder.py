@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.families import read_architecture
 from jaxagents.models.rope import read_rope
 from jaxagents.models.sharding import make_mesh
-from jaxagents.models.weights import save_weights
 from jaxagents.support.hub import model_folder, read_json
 from jaxagents.types.errors import UserError
 from tests.checkpoints import (

@@ -76,5 +76,5 @@ def test_the_trainer_goes_by_the_samplers_routes(folder, replay):
 
 
 def test_adapters_that_would_touch_only_experts_are_refused(folder):
-    with pytest.raises(ja.UserError, match="Experts get no adapters"):
+    with pytest.raises(ja.UserError, match="To adapt its experts, add experts"):
         ja.Trainer.from_recipe(run_config(folder), {"lora": {"rank": 2, "targets": ["up"]}})

@@ -8,8 +8,10 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.credit.table import Target
+from jaxagents.models.decoder import param_shapes
 from jaxagents.models.families import read_architecture
 from jaxagents.models.kernels.undefined import STAND_INS
+from jaxagents.models.lora import PROJECTIONS
 from jaxagents.models.rope import read_rope
 from jaxagents.models.sharding import heads_axis, make_mesh
 from jaxagents.models.windowed_attention import WindowedAttention
@@ -90,7 +92,8 @@ def run_config(folder, **overrides):
 def test_lora_trains_and_its_exports_load_in_transformers_and_peft(folder, mesh, tmp_path):
     from peft import PeftModel
 
-    trained = ja.train(run_config(folder), tmp_path / "run", {"lora.rank": 2, "mesh": mesh})
+    lora = {"rank": 2, "targets": [*PROJECTIONS, *["experts"] * bool(load(folder)[0].experts)]}
+    trained = ja.train(run_config(folder), tmp_path / "run", {"lora": lora, "mesh": mesh})
     assert all(line["log_prob_gap/max"] < 1e-3 for line in lines(tmp_path / "run/metrics.jsonl"))
     trained.export(tmp_path / "merged")
     trained.export(tmp_path / "adapter", adapter=True)
@@ -101,6 +104,45 @@ def test_lora_trains_and_its_exports_load_in_transformers_and_peft(folder, mesh,
     with_peft = PeftModel.from_pretrained(reference_model(folder), tmp_path / "adapter")
     for model in (reference_model(tmp_path / "merged"), with_peft):
         np.testing.assert_allclose(reference_logits(model, IDS), ours, atol=2e-4)
+
+
+@pytest.mark.long
+def test_heads_too_large_for_a_kernel_take_the_portable_path_beside_it(tmp_path, monkeypatch):
+    sizes = set()
+
+    def noting(kernel):
+        return lambda q, *others: sizes.add((kernel, q.shape[-1])) or kernel(q, *others)
+
+    masked, paged = STAND_INS.masked, STAND_INS.paged
+    small = STAND_INS._replace(masked=noting(masked), paged=noting(paged), largest_head=8)
+    monkeypatch.setattr("jaxagents.backends.cpu.backend.STAND_INS", small)
+    config = run_config(write_checkpoint(tmp_path / "model", "gemma4_moe"), steps=1)
+    trainer = ja.Trainer.from_recipe(config, {"backend": "accelerator"})
+    batch = trainer.annotate(trainer.roll_out())
+    assert trainer.update(batch, dict.fromkeys(batch.calls, 1.0))["log_prob_gap/max"] < 1e-3
+    assert sizes == {(masked, 8), (paged, 8)}
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B", "gpt-oss-20b", "gemma-4-26B-A4B"])
+def test_a_published_config_has_the_weights_that_transformers_gives_it(real_data, name):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = real_data / "configs" / name
+    arch = read_architecture(json.loads((folder / "config.json").read_text()))
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    assert arch == read_architecture(json.loads(config.to_json_string(use_diff=False)))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    scalars = sum(name.endswith("layer_scalar") for name, _ in model.named_buffers())
+    ours = sum(leaf.size for leaf in jax.tree.leaves(param_shapes(arch)))
+    assert ours == model.num_parameters() + scalars
+
+
+@pytest.mark.parametrize("key", ["hidden_size_per_layer_input", "num_kv_shared_layers"])
+def test_the_small_gemma_4s_are_refused_by_name(key):
+    with pytest.raises(ja.UserError, match=key):
+        read_architecture({"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, key: 4})
 
 
 def test_a_config_that_leaves_out_most_keys_reads_as_transformers_fills_it():

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import jax
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from jaxagents.models.checkpoints.saving import save_weights
 from jaxagents.models.decoder import init_params
 from jaxagents.models.families import read_architecture
-from jaxagents.models.weights import save_weights
 
 VOCABULARY = 1024
 # It joins a full stop to the line break after it, so some tokens straddle the parts of a turn.

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents.models.buckets import ceil_div, round_up
+from jaxagents.models.kernels import Partial
 from jaxagents.models.softmax import Softmax, fold_heads, unfold_heads
 from jaxagents.sampling.live_call import LiveCall
 from jaxagents.sampling.pool import LayerPool, PoolAttention, Span, Tokens, in_sight
@@ -103,14 +104,14 @@ class TiledAttention(PoolAttention):
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, pool: LayerPool, tokens: Tokens, window: int
-    ) -> tuple[jax.Array, LayerPool]:
+    ) -> tuple[Partial, LayerPool]:
         """Writes `k` and `v`, reads the prompts by tile, and then in decoding each row's reply."""
         pool = LayerPool(pool.keys.at[tokens.slots].set(k), pool.values.at[tokens.slots].set(v))
         reads, replies = tokens.reads
         softmax = _read_in_tiles(q, pool, tokens.positions, reads, window)
         if replies is not None:
             softmax = _read_replies(q, pool, tokens, softmax, window)
-        return softmax.result(q.dtype)[0], pool
+        return softmax.result(q.dtype), pool
 
 
 def _plan_reads(tiles: Sequence[_Tile], count: int, rows: int, capacity: int) -> Reads:

@@ -34,6 +34,8 @@ class Kernels(NamedTuple):
     paged: Callable[..., Partial]
     page: int = 64
     """The page size, in tokens, that suits `paged`."""
+    largest_head: int = 2**31
+    """The largest head size that they take. Layers with larger heads take the portable path."""
 
     def attend_masked(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, lengths: jax.Array

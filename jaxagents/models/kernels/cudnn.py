@@ -83,4 +83,4 @@ def _attend(
     )
 
 
-CUDNN = Kernels("cudnn", masked, causal, paged)
+CUDNN = Kernels("cudnn", masked, causal, paged, largest_head=256)
