@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from jaxagents.backends.devices import DEVICES
@@ -110,8 +111,13 @@ def _placed(args: argparse.Namespace) -> tuple["Place", "Placement"]:
     share = os.environ.get(_FRACTION, _USUAL_SHARE_OF_A_GPU) if device.platform == "gpu" else 1
     limit = int(float(share) * device.gigabytes * 2**30)
     local = min(args.devices, device.per_host)
-    index = index_bytes(config, local, args.passages, device_bytes=limit)
-    if index is None:
+
+    @cache
+    def index(devices: int) -> int | None:
+        on_host = min(devices, device.per_host)
+        return index_bytes(config, on_host, args.passages, device_bytes=limit)
+
+    if index(args.devices) is None:
         say("The dense index is not counted, as its size is unknown. Give --passages.")
     backend = Backend(
         device.platform, limit, device.has_bfloat16, present=False, is_hopper=device.is_hopper
@@ -120,16 +126,16 @@ def _placed(args: argparse.Namespace) -> tuple["Place", "Placement"]:
     teacher = teacher_architecture(config, needs)
     archs = {key: architecture_of(name) for key, name in model_names(config).items()}
 
-    def on_meshes(mesh: Any, sampler_mesh: Any) -> Placement:
+    def on_meshes(devices: int, mesh: Any, sampler_mesh: Any) -> Placement:
         peers: list[Placement] = []
         for key, arch in archs.items():
             beside = (sampler_mesh, key, None if key else teacher, peers)
-            Placement(config, arch, mesh, backend, needs, lambda: index, *beside)
+            Placement(config, arch, mesh, backend, needs, partial(index, devices), *beside)
         return peers[0]
 
     def place(devices: int, changes: Mapping[str, int]) -> Placement:
         shapes = mesh_shapes(devices, **{**config.mesh, **changes})
-        return on_meshes(*(jax.sharding.AbstractMesh(shape, AXES) for shape in shapes))
+        return on_meshes(devices, *(jax.sharding.AbstractMesh(shape, AXES) for shape in shapes))
 
     own = place(args.devices, {})
     if local % (own.mesh.shape["tensor"] * own.mesh.shape["context"]):
@@ -139,5 +145,5 @@ def _placed(args: argparse.Namespace) -> tuple["Place", "Placement"]:
         )
     if args.compile:
         devices = absent_devices(args.device, args.devices)
-        own = on_meshes(*make_meshes(**config.mesh, devices=devices))
+        own = on_meshes(args.devices, *make_meshes(**config.mesh, devices=devices))
     return place, own

@@ -69,13 +69,14 @@ def test_a_layout_that_uses_undefined_rows_fails_even_if_the_kernel_leaves_zeros
     class KeepsEveryKey(windowed_attention.WindowedAttention):
         """It hands the kernel a shorter length, and still adds all rows' gradients to tokens."""
 
-        def _attend(self, windows, q, k, v, sliding):
+        def _attend(self, windows, q, k, v, sliding, sinks):
             def masked(q, k, v, mask, lengths):
                 mask &= jnp.arange(k.shape[1]) < self.block
                 return self.kernels.masked(q, k, v, mask, jnp.full_like(lengths, self.block))
 
             careless = replace(self, kernels=PLAIN._replace(masked=masked))
-            return windowed_attention.WindowedAttention._attend(careless, windows, q, k, v, None)
+            attend = windowed_attention.WindowedAttention._attend
+            return attend(careless, windows, q, k, v, None, sinks)
 
     class ReadsNothing(PagedAttention):
         """It gives the kernel padding's lengths of 0."""
