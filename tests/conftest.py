@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,20 @@ def compilation_cache():
     from jaxagents.backends.choice import keep_compiled_programs
 
     keep_compiled_programs()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_compiled_programs():
+    """Frees the programs of earlier tests before they use up the process's memory maps.
+
+    XLA maps each kernel of a CPU program apart, and Linux allows a process 65,530 maps.
+    """
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)

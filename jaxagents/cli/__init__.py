@@ -6,9 +6,22 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from jaxagents.cli import bench, check, data, diagnose, indexes, plan, reports, serve, train, using
+from jaxagents.cli import (
+    bench,
+    check,
+    data,
+    diagnose,
+    indexes,
+    plan,
+    reports,
+    serve,
+    signal,
+    train,
+    using,
+)
 from jaxagents.types.errors import UserError
 
+_COMMANDS = (train, using, diagnose, signal, serve, reports, plan, data, indexes, check, bench)
 _OVERRIDE = "--config."
 
 
@@ -18,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="jaxagents", description="Train teams of LLM agents with reinforcement learning."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, using, diagnose, serve, reports, plan, data, indexes, check, bench):
+    for module in _COMMANDS:
         module.register(commands)
 
     words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,20 @@ def register(commands: argparse._SubParsersAction) -> None:
     compare.add_argument("recipes", nargs="+", metavar="RECIPE", help="or a study's name")
     compare.add_argument("--workdir", required=True, metavar="DIR")
     compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
+    add_vary(compare)
+    compare.add_argument("--jobs", type=int, default=1, metavar="N", help="seeds to run at once")
     compare.add_argument(
+        "--reach",
+        type=float,
+        metavar="SCORE",
+        help="count the tokens to this score; default: halfway to the best arm's",
+    )
+    compare.set_defaults(run=_compare, overrides={})
+
+
+def add_vary(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag `--vary`, which `varied_in` reads."""
+    parser.add_argument(
         "--vary",
         nargs="+",
         action="append",
@@ -30,8 +44,16 @@ def register(commands: argparse._SubParsersAction) -> None:
         metavar=("KEY", "VALUE"),
         help="an arm for each value",
     )
-    compare.add_argument("--jobs", type=int, default=1, metavar="N", help="seeds to run at once")
-    compare.set_defaults(run=_compare, overrides={})
+
+
+def varied_in(args: argparse.Namespace) -> dict[str, list[str]]:
+    """Returns the values of each key that `--vary` names."""
+    varied = {key: values for key, *values in args.vary}
+    if not all(varied.values()) or len(varied) < len(args.vary):
+        raise UserError("Write --vary KEY VALUE..., once for each key.")
+    if conflicts := varied.keys() & args.overrides.keys():
+        raise UserError(f"{min(conflicts)} is both varied and set with --config.")
+    return varied
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -69,22 +91,20 @@ def _compare(args: argparse.Namespace) -> None:
     from jaxagents.runs.report.page import report_file, write_comparison
     from jaxagents.support.progress import print_json, say, show_table
 
-    varied = {key: values for key, *values in args.vary}
-    if not all(varied.values()) or args.jobs < 1 or "seed" in {**varied, **args.overrides}:
-        raise UserError(
-            "Write --vary KEY VALUE..., give seeds with --seeds, and --jobs of 1 or more."
-        )
-    if conflicts := varied.keys() & args.overrides.keys():
-        raise UserError(f"{min(conflicts)} is both varied and set with --config.")
+    varied = varied_in(args)
+    if args.jobs < 1 or "seed" in {**varied, **args.overrides}:
+        raise UserError("Give seeds with --seeds, and --jobs of 1 or more.")
+    if args.reach is not None and not math.isfinite(args.reach):
+        raise UserError("--reach takes a finite score.")
     workdir = local_path(args.workdir, "A comparison")
     base_arms = [arm for name in args.recipes for arm in STUDIES.get(name, [Arm(name, name)])]
     seeds = list(dict.fromkeys(args.seeds))
     arms = run_all(grid(base_arms, varied), seeds, workdir, args.overrides, args.jobs)
-    rows = compare(arms)
+    rows = compare(arms, args.reach)
     for row in rows:
         print_json(row)
     page = report_file(workdir)
-    write_comparison(arms, page)
+    write_comparison(arms, page, args.reach)
     show_table(tables.runs_as_table(rows))
     show_table(tables.as_table(rows))
     say(tables.caption(rows))

@@ -48,6 +48,9 @@ class Plan:
         best_of: In place of `forks`, how many candidates each turn of a trained role gets. Each is
             played to the end, and the next turn follows the best.
         independent: In place of `forks`, how many episodes to run that share nothing at all.
+        least_sure: In place of `forks`, the widths of forks that are placed once one episode has
+            ended. The first is at its trained call with the highest mean entropy for a token, the
+            second at the next highest, and so on. A branch does not fork again.
 
     Example:
         Plan((Fork(4, "planner"), Fork(2, "writer")))  # 4 plans with 2 texts each: 8 episodes.
@@ -57,10 +60,13 @@ class Plan:
     train_forks_only: bool = False
     best_of: int = 0
     independent: int = 0
+    least_sure: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.forks, self.best_of, self.independent))) > 1:
-            raise UserError("A Plan takes only one of forks, best_of and independent.")
+        if sum(map(bool, (self.forks, self.best_of, self.independent, self.least_sure))) > 1:
+            raise UserError("A Plan takes only one of forks, best_of, independent and least_sure.")
+        if self.least_sure and self.train_forks_only:
+            raise UserError("A Plan with least_sure trains every call, so not train_forks_only.")
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,14 @@ def independent(branching: Branching) -> list[Plan]:
     return [Plan(independent=branching.group)]
 
 
+@reads()
+def entropy(branching: Branching, *, forks: int = 2) -> list[Plan]:
+    """Plays one episode, and then forks at the `forks` calls where the policy was least sure."""
+    if not isinstance(forks, int) or forks < 1:
+        raise UserError(f"branching.options.forks must be a whole number above 0, not {forks!r}.")
+    return [Plan(least_sure=(branching.group,) * forks)]
+
+
 def _roles(branching: Branching) -> Sequence[str]:
     if not branching.roles:
         raise UserError("This branching rule needs branching.roles: the roles in calling order.")
@@ -167,4 +181,5 @@ RULES: dict[str, BranchingRule] = {
     "rr": round_robin,
     "turnwise": turnwise,
     "independent": independent,
+    "entropy": entropy,
 }

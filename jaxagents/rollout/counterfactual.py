@@ -44,6 +44,8 @@ class _Rerun(Replay):
         old = first_run.replay
         super().__init__(old.scheduler, old.config, old.renderer, old.plan, old.key, old.tree_index)
         self.tag = tag
+        if old.plan.least_sure:  # Only the first run knows where the episode branched off.
+            self.origins = old.origins
         self._salt_of, self._is_silent = salt_of, is_silent
         self._kept_calls = {old.places[call]: call for call in calls}
         self._kept_uses = {

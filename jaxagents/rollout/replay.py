@@ -23,6 +23,7 @@ from jaxagents.rollout.config import RolloutConfig
 from jaxagents.rollout.outages import RateLimited
 from jaxagents.rollout.scheduler import Pending, Scheduler
 from jaxagents.rollout.state.missed_state import ToolState
+from jaxagents.rollout.uncertainty import LeastSure
 from jaxagents.text.rendering import Renderer
 from jaxagents.text.replies import read_reply
 from jaxagents.text.vocabulary import Vocabulary
@@ -33,8 +34,8 @@ from jaxagents.types.tree import Call, Place
 Branches = frozenset[tuple[int, int]]
 """Branches are (fork, branch) pairs, which say which way an episode or a call went at each fork.
 
-A fork is an index into `Plan.forks`, or with `Plan.best_of` the number of a turn. An episode with
-no pair for a fork takes its branch 0, so the first episode of `Plan.forks` has no pairs at all.
+A fork is an index into `Plan.forks` or `Plan.least_sure`, or with `Plan.best_of` the number of a
+turn. An episode with no pair for a fork takes its branch 0, so the first has no pairs at all.
 """
 
 
@@ -48,6 +49,8 @@ class Sibling(NamedTuple):
 
 
 ONLY_CHILD = Sibling()
+_NO_INDEX_YET = -1
+"""This stands for the forks of `Plan.least_sure` while their places are still open."""
 
 Finish = Callable[[Completion], Call]
 """A Finish turns the completion of one request into its call."""
@@ -112,6 +115,7 @@ class Replay:
             `Call.place`.
         turn_of: With `Plan.best_of`, the turn of each call of a trained role. That is how many
             such calls lie on the way to it.
+        least_sure: With `Plan.least_sure`, the calls at which the tree will fork.
         closers: What frees each snapshot and closes each environment once the tree has ended.
     """
 
@@ -126,6 +130,7 @@ class Replay:
     origins: dict[Branches, Origin] = field(default_factory=dict, init=False)
     places: dict[Call, Place] = field(default_factory=dict, init=False)
     turn_of: dict[Call, int] = field(default_factory=dict, init=False)
+    least_sure: LeastSure = field(init=False)
     closers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list, init=False)
     _started: dict[tuple[Place, Branches], tuple] = field(default_factory=dict, init=False)
     """This holds each call or use that has been started, after the inputs that it was given."""
@@ -133,6 +138,9 @@ class Replay:
     """This counts, by role, the calls on the way to each call, with that call itself."""
     _latest_turn: dict[Call, int] = field(default_factory=dict, init=False)
     """This is the highest `turn_of` on the way to each call, with that call itself."""
+
+    def __post_init__(self) -> None:
+        self.least_sure = LeastSure(len(self.plan.least_sure))
 
     async def call(
         self,
@@ -155,6 +163,9 @@ class Replay:
         if self.plan.best_of and self.config.role(request.role).trained:
             turn = self._trained_among(turns)
             branches |= {(fork, branch) for fork, branch in episode_branches if fork == turn}
+        if self.plan.least_sure and episode_branches:
+            is_its_fork = self.origins[episode_branches].place == place
+            branches |= episode_branches if is_its_fork else frozenset()
 
         def finish(completion: Completion) -> Call:
             plan_trains_it = branches != inherited or not self.plan.train_forks_only
@@ -185,6 +196,8 @@ class Replay:
             self.places[call] = place
             if turn is not None:
                 self.turn_of[call] = turn
+            if self.plan.least_sure:
+                self.least_sure.add(call, is_of_first_episode=not episode_branches)
             return call
 
         start = partial(self.start_call, place, branches, request, finish)
@@ -277,6 +290,8 @@ class Replay:
             turn = max(fork for fork, _ in episode_branches)
             if any(self._latest_turn[call] > turn for call in parents):
                 branches |= {(turn + 1, 0)}
+        if candidates := self.least_sure.candidates_before(parents):
+            branches |= {(_NO_INDEX_YET, len(candidates))}
         return branches
 
     def _turns_before(self, parents: Sequence[Call]) -> Counter[str]:

@@ -84,7 +84,8 @@ class _GrowingTree:
 
     With `Plan.forks` it starts one episode, and the replay asks for the others at each fork. With
     `Plan.best_of` it starts the candidates of one turn after another, as in AT-GRPO. With
-    `Plan.independent` it starts all at once.
+    `Plan.independent` it starts all at once. With `Plan.least_sure` it starts one episode, and the
+    others when that one has ended.
     """
 
     def __init__(
@@ -114,7 +115,10 @@ class _GrowingTree:
     def finished(self) -> Tree:
         """Returns the tree, with its episodes in the order of their branches."""
         in_order = sorted(self._episodes, key=sorted)
-        return Tree(self._rollout.task, [self._episodes[branches] for branches in in_order])
+        tree = Tree(self._rollout.task, [self._episodes[branches] for branches in in_order])
+        if self._rollout.plan.least_sure:
+            self._replay.least_sure.mark_first_branches(tree.calls)
+        return tree
 
     async def close(self) -> None:
         """Frees what the tree still holds outside Python's memory."""
@@ -134,6 +138,8 @@ class _GrowingTree:
             rollout.then(state, rollout.task)
         if self._candidates and all(candidate in self._episodes for candidate in self._candidates):
             self._follow_best_candidate()
+        if rollout.plan.least_sure and not branches:
+            self._fork_where_least_sure()
         if episode.status != "excluded":
             for role in dict.fromkeys(call.role for call in episode.calls if call.trained):
                 for annotator in rollout.annotators_of(role):
@@ -141,6 +147,15 @@ class _GrowingTree:
         self._running -= 1
         if not self._running:
             await self._replay.scheduler.outside(self.close())
+
+    def _fork_where_least_sure(self) -> None:
+        """Starts the other branches of each of the first episode's least sure calls."""
+        replay = self._replay
+        for fork, call in enumerate(replay.least_sure.calls):
+            for branch in range(1, self._rollout.plan.least_sure[fork]):
+                branches = frozenset({(fork, branch)})
+                replay.origins[branches] = Origin(call.role, replay.places[call], call.parents)
+                self._start(branches)
 
     def _start_turn(self, turn: int, after: Branches) -> None:
         """Starts an episode for each candidate of a turn. All take the branches `after` first."""

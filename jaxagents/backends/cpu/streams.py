@@ -51,7 +51,7 @@ class TwoStreams(Stream):
 
         results = self.map(add_in_stream, enumerate(items))
         total, self._emptied = _pour(*sums) if len(results) > 1 else sums
-        return total, results
+        return total or zeros(), results
 
 
 def _pour(total: Params, more: Params) -> tuple[Params, Params]:

@@ -3,12 +3,15 @@
 from jaxagents.cli.studies.runner import Arm
 
 
-def _budget(tokens: int) -> dict[str, str]:
+def _budget(tokens: int, eval_every: int = 0) -> dict[str, str]:
     """Returns the flags of a run that ends after sampling this many tokens, at whatever step."""
-    return {"token_budget": str(tokens), "steps": "100000", "eval.every": "0"}
+    return {"token_budget": str(tokens), "steps": "100000", "eval.every": str(eval_every)}
 
 
-_MHGPO = _budget(1_500_000)
+# Steps differ in their tokens, so each kind has the interval that gives its curve ten points.
+_MHGPO = _budget(1_500_000, eval_every=12)
+_MHGPO_LONG_STEPS = _budget(1_500_000, eval_every=5)
+_SINGLE_AGENT = _budget(1_500_000, eval_every=8) | {"reward_options.metric": "hotpotqa_f1"}
 _OPD = _budget(3_000_000)
 _TWO_STAGES = _budget(6_000_000)
 _TEACHER = "Stage 1"
@@ -22,12 +25,11 @@ STUDIES: dict[str, list[Arm]] = {
     "branching": [
         Arm("FoF", "mhgpo:demo", _MHGPO),
         Arm("RR", "mhgpo:demo", _MHGPO | {"branching.rule": "rr"}),
-        Arm("FoF (os)", "mhgpo:demo", _MHGPO | {"branching.rule": "fof_os"}),
-        Arm("IS", "mhgpo:demo", _MHGPO | {"branching.rule": "is"}),
+        Arm("FoF (os)", "mhgpo:demo", _MHGPO_LONG_STEPS | {"branching.rule": "fof_os"}),
+        Arm("IS", "mhgpo:demo", _MHGPO_LONG_STEPS | {"branching.rule": "is"}),
+        Arm("Entropy", "mhgpo:demo", _budget(1_500_000, 8) | {"branching.rule": "entropy"}),
         Arm("MAPPO", "mappo:demo", _MHGPO),
-        Arm(
-            "Single-agent GRPO", "search_r1:demo", _MHGPO | {"reward_options.metric": "hotpotqa_f1"}
-        ),
+        Arm("Single-agent GRPO", "search_r1:demo", _SINGLE_AGENT),
     ],
     # An arm with no stage 1 gets the tokens of both stages.
     "distillation": [

@@ -10,6 +10,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from jaxagents.runs.comparison.scoring import why_incomparable
+from jaxagents.runs.comparison.speed import common_budget, curve_of, halfway
 from jaxagents.runs.logs.reader import LoggedRun, score_beside
 
 Arms = Mapping[str, Sequence[LoggedRun]]
@@ -51,15 +52,16 @@ def pool_seeds(runs: Sequence[LoggedRun]) -> Arms:
     return arms
 
 
-def compare(arms: Arms) -> list[dict[str, Any]]:
+def compare(arms: Arms, reach: float | None = None) -> list[dict[str, Any]]:
     """Returns a row of scores and costs for each arm, with a `verdict` in words.
 
     `versus_first` pairs each seed with the same seed of the first arm. It is None where their
     scores were taken in different ways or either has not finished, and `not_compared` says why.
-    An arm has no `score` or `gain` until all of its seeds have finished.
+    An arm has no `score` or `gain` until all of its seeds have finished. `reach` is the score for
+    `tokens_to_reach`.
     """
     first_runs, *_ = arms.values()
-    verdicts, rows = _verdicts(arms), []
+    verdicts, speeds, rows = _verdicts(arms), _speeds(arms, reach), []
     for name, runs in arms.items():
         is_finished = not _unfinished_seeds(runs)
         reason = "" if runs is first_runs else _why_not_compared(runs, first_runs)
@@ -79,6 +81,7 @@ def compare(arms: Arms) -> list[dict[str, Any]]:
         for column, values in columns.items():
             row[column], row[f"{column}_ci"] = interval(values)
         row |= {
+            **speeds[name],
             "compile_is_estimate": not all(run.logged_compiling for run in runs),
             "excluded": sum(map(_lost_episodes, runs)),
             "not_compared": reason or None,
@@ -92,6 +95,46 @@ def compare(arms: Arms) -> list[dict[str, Any]]:
         }
         rows.append(row)
     return rows
+
+
+def _speeds(arms: Arms, reach: float | None) -> dict[str, dict[str, Any]]:
+    """Returns the fields of each arm's row that say how fast it learned.
+
+    They are None for an arm that lacks a curve for some seed, or was not scored like the first.
+    `tokens_to_reach` is None unless all seeds reached the score, as a mean of the rest flatters.
+    """
+    first, *_ = arms
+    curves = {}
+    for name, runs in arms.items():
+        of_seeds = {run.config["seed"]: curve for run in runs if (curve := curve_of(run))}
+        is_alike = name == first or _why_not_compared(runs, arms[first]) in ("", UNFINISHED)
+        if len(of_seeds) == len(runs) and is_alike:
+            curves[name] = of_seeds
+    listed_curves = [list(of_seeds.values()) for of_seeds in curves.values()]
+    budget = common_budget([curve for of_arm in listed_curves for curve in of_arm])
+    reach = halfway(listed_curves) if reach is None else reach
+    areas = {
+        name: {seed: curve.area(budget or 0) for seed, curve in curves.get(name, {}).items()}
+        for name in arms
+    }
+    speeds = {}
+    for name in arms:
+        needed = [curve.tokens_to_reach(reach or 0) for curve in curves.get(name, {}).values()]
+        shared_seeds = areas[name].keys() & areas[first].keys() if name != first else ()
+        columns: dict[str, list] = {
+            "area": list(areas[name].values()),
+            "area_versus_first": [areas[name][seed] - areas[first][seed] for seed in shared_seeds],
+            "tokens_to_reach": [] if None in needed else needed,
+        }
+        speeds[name] = {
+            "areas": columns["area"],
+            "area_tokens": budget,
+            "reach": reach,
+            "seeds_that_reach": sum(tokens is not None for tokens in needed) if needed else None,
+        }
+        for column, values in columns.items():
+            speeds[name][column], speeds[name][f"{column}_ci"] = interval(values)
+    return speeds
 
 
 def _verdicts(arms: Arms) -> dict[str, str]:

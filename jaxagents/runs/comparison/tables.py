@@ -38,6 +38,13 @@ def caption(rows: Sequence[Mapping[str, Any]]) -> str:
         "Figures are means over seeds, ± is Student's 95% interval, and differences are paired by "
         "seed. Training seconds leave out compiling."
     )
+    if _has_curves(rows):
+        sentences.append(
+            f"The area is the mean score over the first {rows[0]['area_tokens']:,.0f} tokens, with "
+            "straight lines between evaluations."
+        )
+    else:
+        sentences.append("To compare how fast the arms learn, set eval.every.")
     if any(row["compile_is_estimate"] for row in rows):
         sentences.append(
             "A run that did not log its compiling has an estimate, marked ~: the time of step 1 "
@@ -46,11 +53,21 @@ def caption(rows: Sequence[Mapping[str, Any]]) -> str:
     return " ".join(sentences)
 
 
+def _has_curves(rows: Sequence[Mapping[str, Any]]) -> bool:
+    return any(row["area"] is not None for row in rows)
+
+
+_SPEED_COLUMNS = {
+    "area": ("Area", "{:z.3f}"),
+    "area_versus_first": ("Area against the first", "{:+z.3f}"),
+    "tokens_to_reach": ("Tokens to reach {reach:.3f}", "{:,.0f}"),
+}
 _COLUMNS = {
     "start": ("Start", "{:z.3f}"),
     "score": ("Score", "{:z.3f}"),
     "gain": ("Gain", "{:+z.3f}"),
     "versus_first": ("Against the first", "{:+z.3f}"),
+    **_SPEED_COLUMNS,
     "excluded": ("Episodes lost", "{:,.0f}"),
     "tokens": ("Tokens", "{:,.0f}"),
     "training_seconds": ("Training seconds", "{:,.1f}"),
@@ -64,15 +81,21 @@ def as_table(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
     def cell(row: Mapping[str, Any], column: str) -> str:
         if row[column] is None:
+            if column == "tokens_to_reach" and row["seeds_that_reach"] is not None:
+                return f"reached by {row['seeds_that_reach']} of {row['seeds']}"
             return "unfinished" if column == "score" and not row["finished"] else ""
         form, half = _COLUMNS[column][1], row.get(f"{column}_ci")
         text = form.format(row[column])
         if column.endswith("seconds") and row["compile_is_estimate"]:
             return f"~{text}"
+        if half is not None and column == "tokens_to_reach":
+            return f"{text} ± {half:,.0f}"
         return f"{text} ± {half:.3f}" if half is not None and ".3f" in form else text
 
-    lines = [[row["arm"], str(row["seeds"]), *(cell(row, c) for c in _COLUMNS)] for row in rows]
-    return [["Arm", "Seeds", *(heading for heading, _ in _COLUMNS.values())], *lines]
+    columns = [name for name in _COLUMNS if name not in _SPEED_COLUMNS or _has_curves(rows)]
+    headings = [_COLUMNS[name][0].format(reach=rows[0]["reach"]) for name in columns]
+    lines = [[row["arm"], str(row["seeds"]), *(cell(row, c) for c in columns)] for row in rows]
+    return [["Arm", "Seeds", *headings], *lines]
 
 
 def runs_as_table(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:

@@ -64,9 +64,9 @@ def of_run(run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def of_arms(arms: Arms, links: Sequence[str]) -> dict[str, Any]:
+def of_arms(arms: Arms, links: Sequence[str], reach: float | None = None) -> dict[str, Any]:
     """Returns the data of a comparison's page. `links` lead to the runs' pages, arm by arm."""
-    rows = compare(arms)
+    rows = compare(arms, reach)
     measures = {measure_of(row["sets"]) for row in rows if row["sets"]}
     runs = [(arm, run) for arm in arms for run in arms[arm]]
     warnings = [

@@ -37,7 +37,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         write_comparison(pool_seeds(runs), out)
 
 
-def write_comparison(arms: Arms, out: Path) -> None:
+def write_comparison(arms: Arms, out: Path, reach: float | None = None) -> None:
     """Writes a comparison's page, and a page for each of its runs in the folder `STEM-runs`.
 
     A run's own `report.html` would not do. It may be stale, in a bucket or not ours to write, and
@@ -48,7 +48,7 @@ def write_comparison(arms: Arms, out: Path) -> None:
         file = report_file(out.with_name(f"{out.stem}-runs"), f"run-{number}")
         write_text(file, _page(of_run(run) | {"comparison": f"../{quote(os.fsencode(out.name))}"}))
         links.append(quote(os.fsencode(file.relative_to(out.parent))))
-    write_text(out, _page(of_arms(arms, links)))
+    write_text(out, _page(of_arms(arms, links, reach)))
 
 
 def may_replace(file: Path) -> bool:
