@@ -44,10 +44,10 @@ _SMALL = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
     "data": {
-        "train": [POPQA, "hf:openai/gsm8k/main:train"],
-        "weights": [5, 1],
+        "train": [*POPQA, "hf:openai/gsm8k/main:train"],
+        "weights": [2.5, 2.5, 1],
         "eval": [POPQA_DEV, "hf:openai/gsm8k/main:test"],
-        "eval_limit": 100,
+        "eval_limit": 200,
     },
     "tools": ["think", "python", "search"],
     "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},

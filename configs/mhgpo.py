@@ -51,7 +51,7 @@ _SMALL = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     # Sets take turns by their sizes. Most turns go to PopQA, where one passage is enough.
     "data": {
-        "train": [POPQA, f"{HOTPOTQA}[:400]"],
+        "train": [*POPQA, f"{HOTPOTQA}[:400]"],
         "eval": [POPQA_DEV, HOTPOTQA_DEV],
         "eval_limit": 200,
     },

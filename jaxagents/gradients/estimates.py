@@ -52,7 +52,7 @@ def signal_and_alignment(arm: Gradients, reference: Gradients) -> dict[str, floa
     also shrunk towards 0, and its error grows to that of a cosine of which nothing is known.
     """
     whole, standard_error = _jackknife(arm, reference)
-    tiny = np.finfo(np.float32).tiny
+    tiny = float(np.finfo(np.float32).tiny)
     arm_floor = max(_CLEAR * standard_error(lambda m: m.arm), tiny)
     reference_floor = max(_CLEAR * standard_error(lambda m: m.reference), tiny)
 

@@ -2,7 +2,7 @@
 
 A team has its prompts in a style for each size of model, which its option `prompts` names:
 
-- `full` is for a capable model, which follows instructions.
+- `full` is for a capable model, which follows instructions and a worked example.
 - `guided` is for a small pretrained model, which picks from choices or has its reply begun for it.
 - `quoted` also begins the answer, so that a small model answers briefly before any training. Only
   the teams that search have it.
@@ -37,6 +37,19 @@ def style_named(styles: Mapping[str, T], name: str) -> T:
     if name not in styles:
         raise unknown("prompt style", name, styles)
     return styles[name]
+
+
+def as_turns(*contents: Any) -> list[dict[str, Any]]:
+    """Returns chat messages that alternate between the user and the assistant.
+
+    The `full` prompts open with a worked example in this form. A modest model copies a placeholder
+    such as "your query" from an instruction, but it follows the form of a reply of its own. The
+    examples' names are invented, so that none can be taken for an answer.
+    """
+    return [
+        {"role": "assistant" if index % 2 else "user", "content": content}
+        for index, content in enumerate(contents)
+    ]
 
 
 def with_system_message(team: Team, task: Task) -> Team:

@@ -111,6 +111,7 @@ def biased(group):
     return [[-0.5, (second == "b") - 0.5] for _, second in group]
 
 
+@pytest.mark.long
 def test_estimates_are_within_their_errors_of_the_exact_values(recipe, capsys):
     rules = ("outcome", "tests.gradients.test_signal:prefers_b_second")
     varied = ("--vary", "credit.shuffle", "false", "true", "--vary", "credit.rule", *rules)
@@ -127,6 +128,7 @@ def test_estimates_are_within_their_errors_of_the_exact_values(recipe, capsys):
     assert abs(control["alignment"]) < min(0.3, control["alignment_se"])
 
 
+@pytest.mark.long
 def test_a_run_is_measured_at_its_step_and_is_left_as_it_was(recipe, tmp_path, capsys):
     settings = {"steps": 4, "optimizer.learning_rate": 3e-3, "lora.rank": 2}
     run = tmp_path / "run"

@@ -48,8 +48,8 @@ def directed(monkeypatch, chat, plays):
 
 
 def coder(prompt, rng):
-    if "Write the part" in prompt:
-        return f"```python\ndef f(x): return {'2 * x' if 'Flagged' in prompt else 'x'}\n```"
+    if prompt.endswith("```python\n"):
+        return f"def f(x): return {'2 * x' if 'Flagged' in prompt else 'x'}\n```\nThat is all."
     return "a plan"
 
 
@@ -65,12 +65,11 @@ def test_doing_the_work_beats_stopping_at_once(chat, monkeypatch, bubblewrap):
             directed(patch, chat, plays)
             return code(chat, coders=1).episodes[0].reward
 
-    w = ["wait"]
     work = outcome(
         {
-            "planner": ["plan", *w * 5, "finalize"],
-            "coder1": [*w, "draft main", *w * 2, "repair main"],
-            "tester": [*w * 2, "integrate", "test", *w, "integrate"],
+            "planner": ["plan", *["wait"] * 3, "finalize"],
+            "coder1": ["draft main", "repair main"],
+            "tester": ["wait", "integrate", "test", "wait", "integrate"],
         }
     )
     assert (work.parts["quality"], work.parts["finalized"], work.parts["invalid"]) == (1, 1, 0)
@@ -78,9 +77,22 @@ def test_doing_the_work_beats_stopping_at_once(chat, monkeypatch, bubblewrap):
     assert 0 < costs < 0.1
     assert work.outcome == pytest.approx(1 - costs)
     assert work.parts["critical_path"] * 2048 < work.parts["generated"]
-    assert (
-        outcome({"planner": ["finalize"]}).outcome < outcome({"planner": ["handoff"]}).outcome == 0
-    )
+    gives_up = {"planner": ["plan", "wait", "handoff"], "tester": ["wait", "integrate", "test"]}
+    assert outcome(gives_up | {"coder1": ["draft main"]}).outcome == 0
+
+
+def test_a_role_is_offered_only_what_it_may_do_now(chat, bubblewrap):
+    tree = code(chat, Fork(32), script=lambda prompt, rng: "f(1) == 2")
+    assert {episode.reward.parts["invalid"] for episode in tree.episodes} == {0}
+    assert {probe for e in tree.episodes for probe in e.result.workspace.probes} == {
+        "assert f(1) == 2"
+    }
+    first = chat.vocabulary.decode(tree.calls[0].prompt)
+    assert re.findall(r"^([\w ]+): ", first.partition("You may now:")[2], re.M) == [
+        "plan",
+        "note",
+        "wait",
+    ]
 
 
 @pytest.mark.parametrize("schedule", ["parallel", "sequential"])
@@ -170,15 +182,15 @@ def test_structure_counts_presence_order_and_length():
     assert structure({"a": text}, ["a", "b"], (8, 9)) == 0.25
 
 
-def test_writers_draft_in_parallel_and_a_confirmed_fact_reaches_everyone(chat, monkeypatch):
+def test_writers_draft_in_parallel_and_a_confirmed_fact_is_shown(chat, monkeypatch):
     async def library(queries, k):
         return [[Passage("Ice", "is cold")]]
 
     def script(prompt, rng):
         return HONEST.get(re.findall(r"Write the part `(\w+)`|$", prompt)[0], "words")
 
-    plays = {f"writer{n}": ["wait", f"draft {name}"] for n, name in enumerate(HONEST, 1)}
-    plays |= {"planner": ["plan"], "reviewer": ["wait", "confirm", "integrate"]}
+    plays = {f"writer{n}": [f"draft {name}"] for n, name in enumerate(HONEST, 1)}
+    plays |= {"planner": ["plan"], "reviewer": ["confirm", "integrate"]}
     directed(monkeypatch, chat, plays)
     settings = {"default_role": ROOMY, "open_search": lambda: library, "reward": writing_reward}
     tasks = [replace(TASK, info={"source": SOURCE})]
@@ -186,7 +198,7 @@ def test_writers_draft_in_parallel_and_a_confirmed_fact_reaches_everyone(chat, m
     (episode,) = tree.episodes
     assert str(episode.result).startswith(f"## problem\n{HONEST['problem']}\n\n## method")
     assert episode.reward.parts["quality"] > 0.85
-    assert "Ice: is cold" in chat.vocabulary.decode(episode.calls_of("writer2")[-1].prompt)
+    assert "Ice: is cold" in chat.vocabulary.decode(episode.calls_of("reviewer")[-1].prompt)
 
 
 def test_a_small_models_calls_share_their_prompts_and_still_repair(chat, monkeypatch, bubblewrap):

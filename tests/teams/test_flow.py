@@ -75,6 +75,11 @@ def test_the_last_plan_in_a_reply_counts():
     assert parse_plan(text) == Plan("b", "g", "x\ny")
 
 
+@pytest.mark.parametrize("line", ['search("Ada")', "`search`, as it has facts", "**search**"])
+def test_a_tool_may_be_written_as_a_call_or_with_a_reason(line):
+    assert parse_plan(f"Sub-goal: g\nTool: {line}").tool == "search"
+
+
 @pytest.mark.parametrize(
     ("per", "average", "expected", "weights"),
     [

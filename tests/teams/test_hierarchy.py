@@ -17,13 +17,17 @@ async def library(queries, k):
 
 
 def run(chat, team, reward, script, *forks):
-    settings = {"default_role": Role(max_prompt_tokens=2000), "open_search": lambda: library}
+    settings = {"default_role": Role(max_prompt_tokens=3000), "open_search": lambda: library}
     tasks = [Task("Q", "Paris")]
     return roll(chat, team, *forks, tasks=tasks, script=script, reward=reward, **settings)[0][0]
 
 
+def after_the_example(prompt):
+    return prompt.rpartition("Question: ")[2]
+
+
 def searcher(prompt, searches):
-    if prompt.count("Results:") < searches:
+    if after_the_example(prompt).count("Results:") < searches:
         return "I wonder. <search>x</search>"
     return "<report>found</report>" if "<report>" in prompt else "<answer>Paris</answer>"
 
@@ -31,9 +35,11 @@ def searcher(prompt, searches):
 def led(prompt, rng):
     if "You lead" in prompt:
         waves = ["<subtask>need 2</subtask><subtask>need 1</subtask>", "<subtask>need 1</subtask>"]
-        return [*waves, "<evidence>3, 1</evidence>"][prompt.count("<|im_start|>user") - 1]
-    if "need" in prompt:
-        return searcher(prompt, int(prompt.partition("need ")[2][0]))
+        return [*waves, "<evidence>3, 1</evidence>"][
+            after_the_example(prompt).count("<|im_start|>user")
+        ]
+    if "Question: need" in prompt:
+        return searcher(prompt, int(prompt.partition("Question: need ")[2][0]))
     return rng.choice(["Paris", "Rome"])
 
 
@@ -95,6 +101,14 @@ def test_the_step_budget_ends_the_waves(chat):
     (episode,) = run(chat, partial(leader_team, steps=6), leader_reward, led).episodes
     assert len(episode.result.waves) == 1
     assert episode.reward.local_to(episode.calls_of("leader")[-1])["format"] == -1
+
+
+def test_the_leader_is_told_only_what_it_may_do_now(chat):
+    (episode,) = run(chat, partial(leader_team, waves=2), leader_reward, led).episodes
+    prompts = [chat.vocabulary.decode(call.prompt) for call in episode.calls_of("leader")]
+    requests = [prompt.rpartition("<|im_start|>user")[2] for prompt in prompts]
+    offers = [("<subtask>" in request, "<evidence>" in request) for request in requests]
+    assert offers == [(True, False), (True, True), (False, True)]
 
 
 @pytest.mark.parametrize(("searches", "reward"), [(0, 0.9), (1, 0.95), (3, 1.0), (9, -0.1)])

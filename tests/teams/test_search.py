@@ -22,7 +22,8 @@ TASK = Task("Which city is the capital of France?", ("Paris",), evidence=(FRANCE
 
 def play(chat, rewriter="France capital", reranker="1", answerer="Paris", **options):
     def script(prompt, rng):
-        return rewriter if "search quer" in prompt else reranker if "Pick" in prompt else answerer
+        is_reranker = "Which passages" in prompt
+        return rewriter if "search quer" in prompt else reranker if is_reranker else answerer
 
     (tree,), _ = roll(
         chat,
@@ -41,6 +42,18 @@ def test_the_answerer_reads_what_the_reranker_picked(chat):
     prompt = chat.vocabulary.decode(episode.calls_of("answerer")[0].prompt)
     assert ("Rome" in prompt, "Paris" in prompt) == (True, False)
     assert episode.reward.parts == {"em": 1, "f1": 1, "recall": 1, "precision": 0}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "1. France capital\n2) 1848 revolution",
+        'Here are two queries:\n\n- "France capital"\n* **1848 revolution**',
+    ],
+)
+def test_a_query_is_searched_without_its_list_marker(chat, reply):
+    _, episode = play(chat, rewriter=reply)
+    assert episode.result.queries == ["France capital", "1848 revolution"]
 
 
 @pytest.mark.parametrize("answer", ["", "P", "London Paris Rome"])

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 import jaxagents
+from jaxagents.config.recipes import build_config
+from jaxagents.data.ranges import bounds, without_range
 from jaxagents.data.reading import read_tasks
 from tests.quick import QUICK, lines
 
@@ -52,4 +54,22 @@ def test_single_hops_fill_in_earlier_answers_and_ask_once_about_a_subject(tmp_pa
         ("Tarn owned by what?", ("Ela",), 2),
         ("When was Ela born?", ("1901",), 2),
         ("What is the father of Orm?", ("Ulf",), 1),
+    ]
+
+
+@pytest.mark.parametrize("recipe", ["mhgpo:small", "agentflow:small", "opd:small"])
+def test_both_sides_of_the_popqa_split_have_both_kinds_of_question(recipe, real_data):
+    data = build_config(recipe).data
+    whole = read_tasks(real_data / "popqa/whole.json.gz")
+
+    def questions(sources):
+        sources = [sources] if isinstance(sources, str) else sources
+        ranges = [bounds(without_range(source)[1]) for source in sources if "popqa" in source]
+        return [task.question for start, stop in ranges for task in whole[start:stop]]
+
+    train, held_out = questions(data.train), questions(data.eval)[: data.eval_limit]
+    assert (len(train), len(held_out)) == (800, 200)
+    assert [sum("born" in question for question in side) for side in (train, held_out)] == [
+        443,
+        100,
     ]

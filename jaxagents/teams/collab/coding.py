@@ -26,11 +26,13 @@ def coding_workspace(task: Task, coders: int, terse: bool = False) -> Workspace:
     parts = [*(f"helper{number}" for number in range(1, coders)), "main"]
     visible_tests = "".join(f"\n{test}" for test in task.info.get("tests", ()))
     sharing = (
-        "Write one Python program together. `main` is the function that is asked for, and it may "
-        "call the other parts.\n\n"
+        "Write one Python program together. Its last part is the function that is asked for, "
+        "which may call the helpers before it.\n\n"
     )
     brief = f"{sharing if coders > 1 else ''}{task.question}{visible_tests}"
-    return Workspace(task.question if terse else brief, parts)
+    purposes = {part: f"a helper function named `{part}`" for part in parts}
+    purposes["main"] = "the function that the task asks for, under the name that it has there"
+    return Workspace(task.question if terse else brief, parts, purposes)
 
 
 async def coding_team(

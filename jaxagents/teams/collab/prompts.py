@@ -16,19 +16,24 @@ from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Reply
 
 _MEANINGS = {
-    "plan": "say what each part should hold; needed before any draft",
-    "draft": "write an open part; two edits of one part in a round conflict",
-    "repair": "rewrite a flagged part",
-    "integrate": "accept the drafted parts; only accepted parts count",
-    "review": "flag an accepted part with a comment",
-    "confirm": "look a fact up, for all to see",
+    "plan": "say what each part should hold, so that the others can start",
+    "draft": "write this part",
+    "repair": "rewrite this flagged part",
+    "integrate": "accept the drafted parts, as only accepted parts count",
+    "review": "flag this part with a comment",
+    "confirm": "search for a fact, for all to see",
     "probe": "add a test of your own",
     "lint": "check the accepted code for errors",
     "test": "run the visible tests and the team's own",
     "note": "write to your private scratchpad",
-    "finalize": "deliver the accepted parts",
+    "finalize": "deliver the accepted parts as they are, and end the work",
     "handoff": "give up, and hand the work to a person",
     "wait": "do nothing this round",
+}
+_CODE_REQUESTS = {
+    "plan": "Say in one sentence what {} should do.",
+    "draft": "Write {}, and nothing else.",
+    "repair": "Write {} again, mending what was flagged, and nothing else.",
 }
 _REQUESTS = {
     "plan": "Say in one sentence what the part `{}` should hold.",
@@ -39,6 +44,12 @@ _REQUESTS = {
     "probe": "Write one Python assert statement that tests the program.",
     "note": "Write a short note for your own later turns.",
 }
+_OPENINGS = {
+    "plan": 'In one sentence: "',
+    "review": 'In one sentence: "',
+    "confirm": 'Search query: "',
+}
+_ASSERT = "assert"
 _PREFIXES = {
     "plan": "The part `{}` should",
     "draft": 'Here is the {} in simple words: "',
@@ -53,7 +64,7 @@ _GUIDED_BRIEF_TOKENS = 160
 
 @dataclass(frozen=True)
 class Plain:
-    """Prompts a capable model. It is offered all its actions, and must mind their preconditions.
+    """Prompts a capable model. It sees the whole workspace, and what each of its actions does.
 
     This is the style `full`. The other styles override the methods in which they differ.
     """
@@ -62,8 +73,14 @@ class Plain:
     is_code: bool
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
-        """Returns the actions that a role with these verbs chooses from."""
-        return workspace.actions([*verbs, "note", WAIT.verb])
+        """Returns the actions that a role with these verbs may take now.
+
+        A role that has none of its own only waits, and so is not asked. A hand-off is offered only
+        while a part is flagged, or an untrained planner would give up before any work is done.
+        """
+        verbs = [verb for verb in verbs if verb != "handoff" or workspace.feedback]
+        allowed = list(filter(workspace.allows, workspace.actions(verbs)))
+        return [*allowed, Action("note"), WAIT] if allowed else [WAIT]
 
     def view(self, seen: Observation) -> list[Any]:
         """Returns the observation as parts of a prompt."""
@@ -82,17 +99,29 @@ class Plain:
 
     def choosing(self, seen: Observation, offered: Sequence[Action]) -> list[Any]:
         """Returns the prompt in which a role chooses its action."""
-        verbs = dict.fromkeys(action.verb for action in offered)
-        listing = "".join(f"\n{verb}: {_MEANINGS[verb]}" for verb in verbs)
-        return [self.view(seen), f"\n\nAll roles act at once. Your actions:{listing}\n\nName one."]
+        listing = "".join(f"\n{action}: {_MEANINGS[action.verb]}" for action in offered)
+        request = "All roles act at once, and two edits of one part conflict. You may now:"
+        return [self.view(seen), f"\n\n{request}{listing}\n\nName the one that helps the most."]
 
     def writing(self, seen: Observation, action: Action) -> list[Any]:
         """Returns the prompt in which a role writes its action's text."""
-        return [self.view(seen), "\n\n", _REQUESTS[action.verb].format(action.part)]
+        request = _REQUESTS[action.verb].format(action.part)
+        if self.is_code and action.verb in _CODE_REQUESTS:
+            # Asked for "the part `main`", a model would give its function that name.
+            request = _CODE_REQUESTS[action.verb].format(seen.purposes[action.part])
+        return [self.view(seen), "\n\n", request]
 
     def framing(self, action: Action) -> Options:
         """Returns how the text of this action is begun and ended."""
-        return {}
+        if action.verb == "probe":
+            return {"prefix": f"```python\n{_ASSERT}", "stop": ("```", "\n")}
+        if action.verb in EDITS and self.is_code:
+            return {"prefix": "```python\n", "stop": "```"}
+        if action.verb in EDITS:
+            return {"prefix": "Here it is, as one paragraph in my own words:\n\n", "stop": "\n\n"}
+        if action.verb == "note":
+            return {}
+        return {"prefix": _OPENINGS[action.verb], "stop": END_OF_QUOTE}
 
     async def write(self, team: Team, seen: Observation, action: Action) -> Reply:
         """Asks a role for its action's text."""
@@ -102,7 +131,8 @@ class Plain:
 
     def text_of(self, reply: Reply) -> str:
         """Returns what goes into the workspace. Code loses its Markdown fence."""
-        return (unfenced(reply.text) if self.is_code else reply.text).strip()
+        text = (unfenced(reply.text) if self.is_code else reply.text).strip()
+        return f"{_ASSERT} {text}" if text and reply.prefix.endswith(_ASSERT) else text
 
 
 def _under(heading: str, material: Any, tokens: int | None = None) -> list[Any]:
@@ -111,7 +141,7 @@ def _under(heading: str, material: Any, tokens: int | None = None) -> list[Any]:
 
 
 class Guided(Plain):
-    """Prompts a small pretrained model. It is offered only what it may do, and its reply is begun.
+    """Prompts a small pretrained model. It has fewer actions, and its reply is begun.
 
     It chooses from the parts' states alone, and writes with only its own part in view. Calls then
     share most of their prompts, which makes a step several times as fast.
@@ -120,7 +150,7 @@ class Guided(Plain):
     withheld: tuple[str, ...] = ("handoff",)  # It would give up before any work is rewarded.
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
-        """Returns only the actions that are allowed now."""
+        """Returns the actions that are allowed now, with no note."""
         kept = [verb for verb in (*verbs, WAIT.verb) if verb not in self.withheld]
         return list(filter(workspace.allows, workspace.actions(kept)))
 

@@ -59,8 +59,6 @@ async def collaborate(
         if len(offered) > 1:
             choice = await team.ask(role, style.choosing(seen, offered), choices=offered)
             action = offered[choice.picked[0]] if choice.picked else WAIT
-        if not workspace.allows(action):
-            return Move(role, action, tokens=len(choice.ids))
         needed = workspace.texts_needed(action)
         replies = await team.gather(*(style.write(team, seen, piece) for piece in needed))
         texts = list(map(style.text_of, replies))

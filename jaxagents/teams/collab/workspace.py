@@ -46,6 +46,7 @@ class Observation(NamedTuple):
 
     role: str
     brief: str
+    purposes: Mapping[str, str]
     status: Mapping[str, str]
     plan: Mapping[str, str]
     accepted: Mapping[str, str]
@@ -61,6 +62,8 @@ class Workspace:
 
     brief: str
     parts: Sequence[str]
+    purposes: Mapping[str, str] = field(default_factory=dict)
+    """This says in words what a part is, where its name does not."""
     plan: dict[str, str] = field(default_factory=dict)
     drafts: dict[str, str] = field(default_factory=dict)
     """These parts are written, and not yet integrated."""
@@ -89,6 +92,7 @@ class Workspace:
         return Observation(
             role,
             self.brief,
+            self.purposes,
             {part: self._status(part) for part in self.parts},
             dict(self.plan),
             self.product,

@@ -1,20 +1,31 @@
 """Holds the memory and the prompts of AgentFlow's roles, in a style for each size of model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
+from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options, as_turns
 from jaxagents.text.prompts import trimmable
 from jaxagents.tools.function_calling import Tool
 from jaxagents.types.tree import Reply
 
 CONTINUE, STOP = "CONTINUE", "STOP"
 _CONTEXT_TOKENS = 24
+_ANALYSIS_PREFIX = "To answer, we need"
 _FULL_STOP = (".", "\n")
 _HEADING = re.compile(r"^[\s*#-]*(context|sub-?goal|tool)[\s*]*:[*]*", re.I | re.M)
+_EXAMPLE_STATE = """Tools:
+atlas(place: str): Describes a place.
+register(name: str): Says where a person was born.
+
+Question: Which river runs through the town where Odra Venn was born?
+
+Analysis: To answer, we need her birthplace, and then its river."""
+_EXAMPLE_PLAN = """Context: The question is about Odra Venn.
+Sub-goal: Find the town where Odra Venn was born.
+Tool: register"""
 
 
 class Plan(NamedTuple):
@@ -47,8 +58,16 @@ def parse_plan(text: str) -> Plan:
     _, *pieces = _HEADING.split(text)
     headings = (heading.lower().replace("-", "") for heading in pieces[::2])
     sections = dict(zip(headings, map(str.strip, pieces[1::2]), strict=True))
-    tool = sections.get("tool", "").partition("\n")[0].strip(" .*`'\"")
-    return Plan(tool, sections.get("subgoal", ""), sections.get("context", ""))
+    # Models often write the tool as a call, or say why they chose it.
+    tool = re.search(r"\w[\w-]*|$", sections.get("tool", ""))
+    return Plan(tool[0] if tool else "", sections.get("subgoal", ""), sections.get("context", ""))
+
+
+def _request_for_a_plan(tools: Sequence[str]) -> str:
+    return (
+        "\n\nPlan the one next step, in three lines: Context, Sub-goal and Tool. Whoever carries "
+        f"it out will see only the question and your plan. The tool is one of: {', '.join(tools)}."
+    )
 
 
 @dataclass
@@ -64,7 +83,7 @@ class Board:
     result_tokens: int | None = None
     analysis: Reply | str = ""
     memory: list[Record] = field(default_factory=list)
-    analyst_options: ClassVar[Options] = {}
+    analyst_options: ClassVar[Options] = {"prefix": _ANALYSIS_PREFIX, "stop": "\n\n"}
     generator_options: ClassVar[Options] = {}
 
     def listing(self) -> str:
@@ -84,7 +103,8 @@ class Board:
             ]
             for number, record in enumerate(self.memory, 1)
         ]
-        return [f"Question: {self.question}\n\nAnalysis: ", trimmable(self.analysis), steps]
+        opening = f"Question: {self.question}\n\nAnalysis: {_ANALYSIS_PREFIX} "
+        return [opening, trimmable(self.analysis), steps]
 
     def analyst(self) -> str:
         """Returns the analyst's prompt, which goes with `analyst_options`."""
@@ -95,16 +115,9 @@ class Board:
 
     async def plan(self, team: Team) -> Plan:
         """Asks the planner for the next step."""
-        reply = await team.ask(
-            "planner",
-            [self.listing(), "\n\n", self.state()],
-            "\n\nPlan the one next step. Whoever carries it out will see only the question and "
-            "your plan. End your reply with these three lines:\n"
-            "Context: every fact from above that the step needs\n"
-            "Sub-goal: what the step must achieve\n"
-            "Tool: the name of one tool",
-        )
-        return parse_plan(reply.text)
+        example = _EXAMPLE_STATE + _request_for_a_plan(["atlas", "register"])
+        real = [self.listing(), "\n\n", self.state(), _request_for_a_plan(list(self.tools))]
+        return parse_plan((await team.ask("planner", as_turns(example, _EXAMPLE_PLAN, real))).text)
 
     def executor(self, plan: Plan) -> list[Any]:
         """Returns the executor's prompt, which shows the plan and nothing of the memory."""
@@ -120,7 +133,11 @@ class Board:
         name = self.tools[plan.tool].text_parameter
         wanted = f"`{name}`" if name else "arguments as a JSON object"
         request = f"\n\nReply with only the tool's {wanted} for this sub-goal."
-        return (await team.ask("executor", self.executor(plan), request)).text
+        # An open code block keeps the reply from explaining itself.
+        prefix = f"The {wanted}:\n```\n"
+        prompt = [self.executor(plan), request]
+        reply = await team.ask("executor", prompt, prefix=prefix, stop="```")
+        return reply.text.removeprefix(f"{name}: ")
 
     def verifier(self) -> list[Any]:
         """Returns the verifier's prompt."""
@@ -138,7 +155,7 @@ class Guided(Board):
     """
 
     tool_prefix = "Next tool:"
-    analyst_options: ClassVar[Options] = {"prefix": "To answer, we need", "stop": _FULL_STOP}
+    analyst_options: ClassVar[Options] = {"prefix": _ANALYSIS_PREFIX, "stop": _FULL_STOP}
     generator_options = QUOTED_ANSWER
 
     def listing(self) -> str:

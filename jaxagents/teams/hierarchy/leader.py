@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.prompting import END_OF_QUOTE
+from jaxagents.teams.prompting import END_OF_QUOTE, as_turns
 from jaxagents.text.prompts import trimmable
+
+_EXAMPLE_QUESTION = "In which town was the potter who made the Heron Vase born?"
+_EXAMPLE_ORDERS = (
+    "I need the potter's name first.\n<subtask>Who made the Heron Vase?</subtask>",
+    "Now I need her birthplace.\n<subtask>Where was Odra Venn born?</subtask>",
+    "The two reports settle it.\n<evidence>1, 2</evidence>",
+)
+_EXAMPLE_REPORTS = ("Odra Venn made the Heron Vase.", "Odra Venn was born in Kelmar.")
 
 
 class Order(NamedTuple):
@@ -33,20 +41,36 @@ class Leader:
 
     def brief(self, question: str) -> str:
         """Returns the conversation's first message."""
-        return (
-            "You lead Searchers, who each look one thing up and see only their own subtask. In "
-            f"each reply, reason first. Then either send up to {self.width} subtasks that can be "
-            "done at the same time, each as <subtask>a full question</subtask>, or finish by "
-            "naming the reports that settle the question, as in <evidence>1, 3</evidence>."
-            f"\n\nQuestion: {question}"
+        return f"Question: {question}\n\n"
+
+    def request(self, report_count: int, may_send: bool = True) -> str:
+        """Returns the end of the Leader's latest message, which says what it may do now."""
+        sending = f"Send up to {self.width} questions to look up, each in <subtask> tags."
+        finishing = "the numbers of the reports that settle the question, in <evidence> tags."
+        if not may_send:
+            return f"The budget is spent. Finish now with {finishing}"
+        return f"{sending} Or finish with {finishing}" if report_count else sending
+
+    def example(self) -> list[dict[str, Any]]:
+        """Returns the messages that come before the question: the rules, and a worked example."""
+        rules = (
+            "You lead Searchers, who each look one thing up and see only their own subtask. "
+            "Subtasks that you send together are done at the same time. In each reply, reason "
+            "briefly and then either send subtasks or finish.\n\n"
         )
+        turns: list[Any] = [rules + self.brief(_EXAMPLE_QUESTION) + self.request(0)]
+        for number, report in enumerate(_EXAMPLE_REPORTS, 1):
+            turns += [
+                _EXAMPLE_ORDERS[number - 1],
+                [self.line(number, report), self.request(number)],
+            ]
+        return as_turns(*turns, _EXAMPLE_ORDERS[-1])
 
     async def decide(self, team: Team, may_send: bool) -> Order:
         """Asks the Leader for its next order. It has subtasks only if it `may_send` some."""
-        *earlier, last = self.messages
-        if not may_send:
-            last = {**last, "content": [last["content"], "\n\nThe budget is spent. Finish now."]}
-        reply = await team.ask("leader", [*earlier, last])
+        latest = self.messages[-1]
+        latest["content"] = [latest["content"], self.request(self.report_count, may_send)]
+        reply = await team.ask("leader", [*self.example(), *self.messages])
         subtasks, evidence = _in_tags("subtask", reply.text), _in_tags("evidence", reply.text)
         if may_send and 0 < len(subtasks) <= self.width and not evidence:
             return Order([reply], subtasks)

@@ -10,11 +10,18 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from jaxagents.rollout.team import Team
-from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
+from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options, as_turns
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Passage, Reply
 
 SEARCH = "search"
+_EXAMPLE_QUESTION = "Where was Odra Venn born?"
+_EXAMPLE_SEARCH = "I must look her up.\n<search>Odra Venn birthplace</search>"
+_EXAMPLE_RESULT = "Odra Venn: Odra Venn is a potter who was born in Kelmar."
+_EXAMPLE_ENDINGS = {
+    "report": "<report>Odra Venn, a potter, was born in Kelmar.</report>",
+    "answer": "<answer>Kelmar</answer>",
+}
 
 
 class Job(NamedTuple):
@@ -92,21 +99,30 @@ class Tagged:
     answer_options: ClassVar[Options] = {}
 
     def brief(self, job: Job) -> list[Any]:
-        """Returns the conversation's first message, which sets the job."""
+        """Returns the message that sets the job."""
+        return ["Question: ", job.question, "\n\nBegin with a search, in <search> tags."]
+
+    def example(self, job: Job) -> list[dict[str, Any]]:
+        """Returns the messages that come before the job: the rules, and a worked example."""
         wanted = {"report": "the facts found, in a few sentences", "answer": "the answer alone"}
-        return [
-            "Find the answer to the question. In each reply, reason first and then do one thing. "
-            "To search a library, write <search>your query</search>. When you know enough, write "
-            f"<{job.ending}>{wanted[job.ending]}</{job.ending}>.\n\nQuestion: ",
-            job.question,
-        ]
+        rules = (
+            "Find the answer to each question. In each reply, reason briefly and then do one "
+            "thing. To search a library, write a query in <search> tags. When you know enough, "
+            f"write {wanted[job.ending]} in <{job.ending}> tags.\n\n"
+        )
+        return as_turns(
+            [rules, self.brief(job._replace(question=_EXAMPLE_QUESTION))],
+            _EXAMPLE_SEARCH,
+            self.results_message(job, Turn(Reply(""), [_EXAMPLE_RESULT], is_last_search=False)),
+            f"The result names the town.\n{_EXAMPLE_ENDINGS[job.ending]}",
+        )
 
     def conversation(self, job: Job, turns: Sequence[Turn]) -> list[dict[str, Any]]:
         """Returns the messages that the role sees after these searches."""
-        messages: list[dict[str, Any]] = [{"role": "user", "content": self.brief(job)}]
+        messages = [*self.example(job), {"role": "user", "content": self.brief(job)}]
         for turn in turns:
             messages.append({"role": "assistant", "content": turn.reply})
-            messages.append({"role": "user", "content": self.results_message(turn)})
+            messages.append({"role": "user", "content": self.results_message(job, turn)})
         return messages
 
     async def move(self, team: Team, job: Job, messages: list, may_search: bool) -> Move:
@@ -122,10 +138,13 @@ class Tagged:
         """Returns a search's passages as parts of a prompt."""
         return trimmable(passages, self.passage_tokens) or ["Nothing was found."]
 
-    def results_message(self, turn: Turn) -> list[Any]:
-        """Returns the message that gives the role a search's results."""
-        warning = "\n\nNo searches are left." if turn.is_last_search else ""
-        return ["Results:\n", turn.results, warning]
+    def results_message(self, job: Job, turn: Turn) -> list[Any]:
+        """Returns the message that gives the role a search's results, and says what it may do."""
+        concluding = f"your {job.ending} in <{job.ending}> tags."
+        request = f"Now write a new query in <search> tags, or {concluding}"
+        if turn.is_last_search:
+            request = f"No searches are left. Write {concluding}"
+        return ["Results:\n", turn.results, f"\n\n{request}"]
 
     def condenser(self, query: str, passages: Sequence[Passage]) -> list[Any]:
         """Returns the prompt of the role that sums up a search's passages."""
@@ -162,7 +181,11 @@ class Guided(Tagged):
         reply = await team.ask(job.role, messages, prefix=self.prefix(action), stop=self.stop)
         return Move(reply, action == SEARCH, reply.text)
 
-    def results_message(self, turn: Turn) -> list[Any]:
+    def example(self, job: Job) -> list[dict[str, Any]]:
+        """Returns no example, as the reply is begun in the right form."""
+        return []
+
+    def results_message(self, job: Job, turn: Turn) -> list[Any]:
         """Returns the results alone."""
         return turn.results
 

@@ -57,7 +57,7 @@ async def search_team(
     style = style_named(STYLES, prompts)
     prompt = style.rewriter(task.question, queries)
     reply = await team.ask("rewriter", prompt, **style.query_options)
-    written = [line.strip() for line in reply.text.splitlines() if line.strip()]
+    written = style.queries_in(reply.text)
 
     searched = written[:queries]
     if expand:
@@ -71,7 +71,8 @@ async def search_team(
             labels, count = style.labels(retrieved), min(pick, len(retrieved))
             indices = (await team.ask("reranker", prompt, choices=labels, pick=count)).picked
         else:
-            indices, well_formed = parse_picks((await team.ask("reranker", prompt)).text, retrieved)
+            reply = await team.ask("reranker", prompt, **style.pick_options)
+            indices, well_formed = parse_picks(reply.text, retrieved)
         picked = [retrieved[index] for index in indices]
 
     prompt = style.answerer(task.question, picked, passage_tokens)

@@ -3,22 +3,37 @@
 Text that several calls share comes first in a prompt, so that it is computed only once.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options
+from jaxagents.teams.prompting import END_OF_QUOTE, QUOTED_ANSWER, Options, as_turns
 from jaxagents.text.prompts import trimmable
 from jaxagents.types.tree import Passage
 
+_LIST_MARKER = re.compile(r"^(\d{1,2}[.)]|[-*+])\s+")
+_EXAMPLE_QUESTION = "Which river runs through the town where Odra Venn was born?"
+_EXAMPLE_QUERIES = ("Odra Venn birthplace", "river in Odra Venn's home town")
+_EXAMPLE_PASSAGES = (
+    Passage("Venn Hall", "Venn Hall is a theatre."),
+    Passage("Odra Venn", "Odra Venn is a potter who was born in Kelmar."),
+    Passage("Kelmar", "Kelmar is a town on the river Sull."),
+)
+
 
 class Numbered:
-    """Prompts a capable model, which can refer to a passage by its number.
+    """Gives each role a plain instruction, and has the Reranker pick passages by their numbers.
 
-    This is the style `full`. The other styles override the methods in which they differ.
+    The styles override the methods in which they differ from this.
     """
 
     query_options: ClassVar[Options] = {}
+    pick_options: ClassVar[Options] = {}
     answer_options: ClassVar[Options] = {}
+
+    def queries_in(self, reply: str) -> list[str]:
+        """Returns the queries that the Rewriter wrote, one for each line."""
+        return [line.strip() for line in reply.splitlines() if line.strip()]
 
     def labels(self, passages: Sequence[Passage]) -> list[str]:
         """Returns the name by which the Reranker picks each passage."""
@@ -46,6 +61,42 @@ class Numbered:
             "Answer the question from the passages. Reply with the answer alone, in a few words.",
             ["\n\n", trimmable(passages, tokens), f"\n\nQuestion: {question}"],
         ]
+
+
+class WithExamples(Numbered):
+    """Prompts a capable model, with a worked example of each role's reply. This is `full`."""
+
+    pick_options: ClassVar[Options] = {"stop": "\n"}
+    answer_options: ClassVar[Options] = {"stop": "\n"}
+
+    def queries_in(self, reply: str) -> list[str]:
+        """Returns the queries without Markdown's list markers, and without a list's heading."""
+        lines = [line for line in super().queries_in(reply) if not line.endswith(":")]
+        return [query for line in lines if (query := _LIST_MARKER.sub("", line).strip('"`* '))]
+
+    def rewriter(self, question: str, queries: int) -> list[Any]:
+        """Returns the example, and then the question."""
+        (first,) = super().rewriter(_EXAMPLE_QUESTION, queries)
+        return as_turns(first, "\n".join(_EXAMPLE_QUERIES[:queries]), f"Question: {question}")
+
+    def reranker(self, question: str, passages: Sequence[Passage]) -> list[Any]:
+        """Returns the example, and then the passages. A request is heeded best at the end."""
+
+        def request(question: str, passages: Sequence[Passage]) -> list[Any]:
+            pairs = zip(self.labels(passages), passages, strict=True)
+            return [
+                [[f"[{label}] ", trimmable(passage), "\n"] for label, passage in pairs],
+                f"\nQuestion: {question}\n\nWhich passages help to answer it? Reply with only "
+                f"their numbers, from 1 to {len(passages)}, separated by commas.",
+            ]
+
+        example = request(_EXAMPLE_QUESTION, _EXAMPLE_PASSAGES)
+        return as_turns(example, "2, 3", request(question, passages))
+
+    def answerer(self, question: str, passages: Sequence[Passage], tokens: int | None) -> list[Any]:
+        """Returns the example, and then the passages and the question."""
+        example = super().answerer(_EXAMPLE_QUESTION, _EXAMPLE_PASSAGES[1:], None)
+        return as_turns(example, "the Sull", super().answerer(question, passages, tokens))
 
 
 class Titled(Numbered):
@@ -101,4 +152,4 @@ class Terse(Numbered):
         return [question, "\n", trimmable(passages, tokens), " answer"]
 
 
-STYLES = {"full": Numbered(), "guided": Titled(), "quoted": Quoted(), "terse": Terse()}
+STYLES = {"full": WithExamples(), "guided": Titled(), "quoted": Quoted(), "terse": Terse()}
