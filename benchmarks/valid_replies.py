@@ -73,7 +73,6 @@ def main() -> None:
     unscored = replace(team.setup.training_rollouts(team.models.chats), reward=None)
     rollouts = [Rollout(task, (team.config.seed, index)) for index, task in enumerate(tasks)]
     episodes = [tree.episodes[0] for tree in roll_out(unscored, team.engine, rollouts)]
-    print(team.engine.counts, file=sys.stderr)
     valid, total = Counter[str](), Counter[str]()
     for task, episode in zip(tasks, episodes, strict=True):
         found = list(verdicts(episode, task))

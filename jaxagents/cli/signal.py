@@ -60,7 +60,7 @@ def _signal(args: argparse.Namespace) -> None:
     recipe = team.folder.config() if team.folder else args.source
     for arm in grid([Arm("", args.source)], varied):  # Every arm is checked before any is drawn.
         config = team_with(arm.flags).config
-        check_unused(config, recipe, lambda other: Method(other).reads)
+        check_unused(config, recipe, lambda other: Method(other).reads, bool(team.folder))
         setups[arm.name.strip() or args.source] = checked_setup(team, config)
     plain = checked_setup(team, reference_config(team.config))
     reference = draw("the reference", team, plain, _REFERENCE_BATCHES * args.batches, True)

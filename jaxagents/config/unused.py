@@ -22,11 +22,15 @@ Reads = Collection[str]
 
 
 def check_unused(
-    config: ConfigDict, recipe: Recipe, reads_of: Callable[[ConfigDict], Reads]
+    config: ConfigDict,
+    recipe: Recipe,
+    reads_of: Callable[[ConfigDict], Reads],
+    is_run: bool = False,
 ) -> None:
     """Refuses an ignored setting that would change what is trained, and names a harmless one.
 
-    What a recipe holds for a feature that an override has turned off is no mistake.
+    What a recipe holds for a feature that an override has turned off is no mistake. With
+    `is_run`, the recipe is a run's stored config, which was checked when that run began.
     """
     now, reads = config.to_dict(), reads_of(config)
     alone, reads_alone = now, reads
@@ -35,7 +39,7 @@ def check_unused(
         alone, reads_alone = recipe_config.to_dict(), reads_of(recipe_config)
     values, recipe_values = dict(flatten(now)), dict(flatten(alone))
     mistaken = {name for name in values if values[name] != recipe_values.get(name)}
-    if not shipped_name(recipe):
+    if not (is_run or shipped_name(recipe)):
         ignored_alone = refusals(alone, reads_alone) | _notices(alone, reads_alone)
         # A shipped recipe's config may be given as a dict, with its warm start turned off.
         if str(alone["warm_start"]["source"]).startswith("jaxagents."):
