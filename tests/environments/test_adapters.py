@@ -33,7 +33,7 @@ def episodes_of(trees):
     ],
 )
 def test_a_gem_game_pays_as_it_does_alone_even_across_a_fork(play, name, move):
-    import gem
+    gem = pytest.importorskip("gem", reason="GEM installs only on Python 3.11 and earlier")
 
     rule = {"branching.rule": lambda branching: [Plan((Fork(3, "player", 2),))]}
     trees = play(environments.gem(name, turns=8), lambda _, rng: f"\\boxed{{{move(rng)}}}", **rule)
