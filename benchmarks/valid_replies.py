@@ -8,7 +8,6 @@ the corpus, which is the tasks' own paragraphs unless `data.corpus` is given. It
 
 import argparse
 import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -50,10 +49,8 @@ def verdicts(episode: jaxagents.Episode, task: jaxagents.Task) -> Iterator[Verdi
                 yield "answer", bool(call.reply.text) and not call.reply.cut
         case Work():
             # A role that can only wait is not asked, and its turn does not count.
-            asked, invalid = (
-                sum(bool(c.reply.picked) for c in episode.calls),
-                result.workspace.counts["invalid"],
-            )
+            asked = sum(bool(call.reply.picked) for call in episode.calls)
+            invalid = result.workspace.counts["invalid"]
             yield from [("action", True)] * (asked - invalid) + [("action", False)] * invalid
         case _:
             yield "episode", False
@@ -66,7 +63,7 @@ def main() -> None:
     parser.add_argument("tasks", help="a file, with any range")
     parser.add_argument("--show", action="store_true", help="prints every reply on stderr")
     args, rest = parser.parse_known_args()
-    flags = dict(re.sub(r"^--config\.", "", flag).split("=", 1) for flag in rest)
+    flags = dict(flag.removeprefix("--config.").split("=", 1) for flag in rest)
     overrides = SETTINGS | {"model.name": args.model, "data.train": args.tasks} | parse_flags(flags)
     team = run_or_recipe(args.recipe, overrides, None, trust=True)
     tasks = team.setup.training[0].tasks
@@ -85,18 +82,8 @@ def main() -> None:
             print("invalid:", [kind for kind, is_valid in found if not is_valid], file=sys.stderr)
     searched = sum(any(use.name == "search" for use in episode.tools) for episode in episodes)
     counts = {kind: [valid[kind], total[kind]] for kind in total}
-    share = valid.total() / total.total()
-    print(
-        json.dumps(
-            {
-                "recipe": args.recipe,
-                "tasks": len(tasks),
-                "valid": share,
-                **counts,
-                "tasks_with_a_search": searched,
-            }
-        )
-    )
+    line = {"recipe": args.recipe, "tasks": len(tasks), "valid": valid.total() / total.total()}
+    print(json.dumps(line | counts | {"tasks_with_a_search": searched}))
 
 
 if __name__ == "__main__":

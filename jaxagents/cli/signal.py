@@ -11,7 +11,7 @@ from jaxagents.config.overrides import parse_flags
 from jaxagents.types.errors import UserError
 
 _MAY_VARY = (
-    *("branching.*", "credit.*", "loss.*", "rollout.*", "critic.*"),
+    *("branching.*", "credit.*", "loss.*", "rollout.*", "critic.*", "learner.minibatches"),
     *("reward", "reward_options.*", "roles.*.credit*", "roles.*.kl"),
 )
 """Any other key would change the policy or its tasks, or else would not change a gradient."""
@@ -38,7 +38,7 @@ def _signal(args: argparse.Namespace) -> None:
     from jaxagents.cli.studies.runner import Arm, grid
     from jaxagents.config.unused import check_unused
     from jaxagents.gradients.drawing import checked_setup, draw, reference_config
-    from jaxagents.gradients.estimates import signal_and_alignment
+    from jaxagents.gradients.estimates import pace, signal_and_alignment
     from jaxagents.inference.trained import TrainedTeam
     from jaxagents.support.progress import print_json, say, show_table
 
@@ -72,21 +72,23 @@ def _signal(args: argparse.Namespace) -> None:
     rows = []
     for name, setup in setups.items():
         gradients = draw(name, team, setup, args.batches, False)
-        row = {"arm": name, **signal_and_alignment(gradients, reference)}
+        row: dict[str, Any] = {"arm": name, **signal_and_alignment(gradients, reference)}
+        tokens_an_update = float(gradients.tokens.mean()) / setup.config.learner.minibatches
+        row |= pace(row["signal"], row["signal_se"], tokens_an_update)
         rows.append(row | {"batches": args.batches, "tokens": int(gradients.tokens.sum())})
         print_json(rows[-1])
     show_table(_as_table(rows))
-    say("± is one standard error. Signal is for a thousand sampled tokens.")
+    say("± is one standard error. Signal and pace are for a thousand sampled tokens.")
     if not rows[0]["reference_is_clear"]:
         say("The reference's own gradient cannot be told from noise yet. Raise --batches.")
 
 
 def _as_table(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    lines = [["Arm", "Signal", "Alignment", "Tokens"]]
+    lines = [["Arm", "Signal", "Alignment", "Pace", "Tokens"]]
     for row in rows:
         alignment = f"{row['alignment']:z.2f} ± {row['alignment_se']:.2f}"
         if not row["arm_is_clear"]:
             alignment += ", no clear gradient"
-        signal = f"{row['signal']:z.3g} ± {row['signal_se']:.2g}"
-        lines.append([row["arm"], signal, alignment, f"{row['tokens']:,}"])
+        signal, pace = (f"{row[key]:z.3g} ± {row[f'{key}_se']:.2g}" for key in ("signal", "pace"))
+        lines.append([row["arm"], signal, alignment, pace, f"{row['tokens']:,}"])
     return lines

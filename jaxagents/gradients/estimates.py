@@ -5,6 +5,7 @@ noise, so the mean of a few has a length and a direction even if A is zero. Ever
 therefore multiplies only different batches, whose noise is independent and so averages to zero.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,6 +73,21 @@ def signal_and_alignment(arm: Gradients, reference: Gradients) -> dict[str, floa
         "alignment_se": max(standard_error(cosine), float(doubt * _SE_OF_ANY_COSINE)),
         "arm_is_clear": bool(clarity[0] == 1),
         "reference_is_clear": bool(clarity[1] == 1),
+    }
+
+
+def pace(signal: float, signal_se: float, tokens_an_update: float) -> dict[str, float]:
+    """Returns `pace` and its standard error: the progress for a thousand tokens at a fixed rate.
+
+    Adam's step has about one length however noisy the gradient is. An update therefore gains in
+    proportion to the root of its useful share, which is its signal times its thousands of tokens.
+    """
+    thousands = tokens_an_update / 1000
+    # The root is steep near zero, so there the slope is taken one error away.
+    slope = 0.5 / (max(abs(signal), signal_se) * thousands) ** 0.5 if signal_se else 0.0
+    return {
+        "pace": math.copysign(abs(signal / thousands) ** 0.5, signal),
+        "pace_se": slope * signal_se,
     }
 
 

@@ -20,6 +20,8 @@ from tests.scripted import roll
 
 EXAMPLES = Path(__file__).parents[2] / "examples/environments"
 
+GEM_IS_MISSING = "GEM installs only on Python 3.11 and earlier"
+
 
 def episodes_of(trees):
     return [(tree.task, episode) for tree in trees for episode in tree.episodes]
@@ -33,8 +35,7 @@ def episodes_of(trees):
     ],
 )
 def test_a_gem_game_pays_as_it_does_alone_even_across_a_fork(play, name, move):
-    gem = pytest.importorskip("gem", reason="GEM installs only on Python 3.11 and earlier")
-
+    gem = pytest.importorskip("gem", reason=GEM_IS_MISSING)
     rule = {"branching.rule": lambda branching: [Plan((Fork(3, "player", 2),))]}
     trees = play(environments.gem(name, turns=8), lambda _, rng: f"\\boxed{{{move(rng)}}}", **rule)
     for task, episode in episodes_of(trees):
@@ -139,6 +140,8 @@ def test_splits_share_no_task():
     ],
 )
 def test_a_bad_recipe_is_refused(play, recipe, message):
+    if "game:Nothing" in message:
+        pytest.importorskip("gem", reason=GEM_IS_MISSING)
     with pytest.raises(UserError, match=message):
         play(recipe, lambda *_: "x")
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxagents.gradients.estimates import Gradients, signal_and_alignment
+from jaxagents.gradients.estimates import Gradients, pace, signal_and_alignment
 from jaxagents.gradients.sketches import NUMBERS_FOR_A_TENSOR, sketch
 
 SIZE = 200
@@ -39,6 +39,12 @@ def test_noise_does_not_pass_for_signal():
     assert not found["arm_is_clear"].any()
     assert np.abs(found["alignment"]).max() < 0.3
     assert np.abs(found["signal"]).max() < 0.003
+
+
+def test_updates_of_four_times_the_tokens_halve_the_pace():
+    assert pace(0.09, 0.012, 1000) == pytest.approx({"pace": 0.3, "pace_se": 0.02})
+    assert pace(-0.09, 0.012, 4000) == pytest.approx({"pace": -0.15, "pace_se": 0.01})
+    assert pace(0, 0, 1000) == {"pace": 0, "pace_se": 0}
 
 
 def test_sketches_keep_products_and_are_the_same_on_a_mesh():

@@ -44,13 +44,13 @@ _REQUESTS = {
     "probe": "Write one Python assert statement that tests the program.",
     "note": "Write a short note for your own later turns.",
 }
-_OPENINGS = {
+_FULL_PREFIXES = {
     "plan": 'In one sentence: "',
     "review": 'In one sentence: "',
     "confirm": 'Search query: "',
 }
 _ASSERT = "assert"
-_PREFIXES = {
+_GUIDED_PREFIXES = {
     "plan": "The part `{}` should",
     "draft": 'Here is the {} in simple words: "',
     "repair": 'Here is the {} in better words: "',
@@ -121,7 +121,7 @@ class Plain:
             return {"prefix": "Here it is, as one paragraph in my own words:\n\n", "stop": "\n\n"}
         if action.verb == "note":
             return {}
-        return {"prefix": _OPENINGS[action.verb], "stop": END_OF_QUOTE}
+        return {"prefix": _FULL_PREFIXES[action.verb], "stop": END_OF_QUOTE}
 
     async def write(self, team: Team, seen: Observation, action: Action) -> Reply:
         """Asks a role for its action's text."""
@@ -178,7 +178,7 @@ class Guided(Plain):
         if self._writes_code(action):
             # Left alone, it goes on to examples of use, and is cut off in the middle of one.
             return {"prefix": "```python\n", "stop": ("```", "\n#", "\nassert", "\nprint")}
-        return {"prefix": _PREFIXES[action.verb].format(action.part), "stop": END_OF_QUOTE}
+        return {"prefix": _GUIDED_PREFIXES[action.verb].format(action.part), "stop": END_OF_QUOTE}
 
     def _writes_code(self, action: Action) -> bool:
         return self.is_code and action.verb in EDITS
