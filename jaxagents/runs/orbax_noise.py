@@ -16,7 +16,13 @@ def filter_noise() -> None:
     usual = sys.unraisablehook
     sys.unraisablehook = lambda what: _is_noise(what.exc_traceback) or usual(what)
     logging.getLogger("absl").addFilter(lambda record: "/orbax/" not in record.pathname)
-    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
+    logging.getLogger("asyncio").addFilter(lambda record: not _is_about_orbax(record))
+
+
+def _is_about_orbax(record: logging.LogRecord) -> bool:
+    """Says whether asyncio reports work of orbax's. For a gather, only the traceback shows that."""
+    trace = record.exc_info[2] if record.exc_info else None
+    return "/orbax/" in record.getMessage() or _is_noise(trace)
 
 
 def _is_noise(trace: TracebackType | None) -> bool:
