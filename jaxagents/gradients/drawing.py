@@ -86,7 +86,7 @@ class _ReferenceSketcher(_Sketcher):
 
 
 def checked_setup(team: TrainedTeam, config: ConfigDict) -> Setup:
-    """Returns the setup that draws batches of a team's with the rules of `config`."""
+    """Returns one arm's setup, or refuses the arm. `config` is the team's, with the arm's rules."""
     # The number of steps only decides how soon a team that cannot learn is refused.
     setup = _IndependentBatches(build_config(config, {"steps": 100}), team)
     folder, teacher = team.folder, setup.config.teacher

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxagents.models.buckets import ceil_div
 
 _ROUNDS_WHEN_EVEN = 2
-"""A round holds this share of a device's mean load. More rounds would waste less on padding."""
+"""A device with an average load takes this many rounds. More would waste less on padding."""
 
 _Mlp = Callable[[Any, jax.Array, jax.Array], jax.Array]
 """Takes a device's weights, rows sorted by expert and the groups' sizes, and gives the outputs."""
