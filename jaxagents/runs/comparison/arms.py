@@ -4,27 +4,18 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
-from scipy.special import stdtrit
-
+from jaxagents.runs.comparison.intervals import interval
 from jaxagents.runs.comparison.scoring import why_incomparable
-from jaxagents.runs.comparison.speed import common_budget, curve_of, halfway
+from jaxagents.runs.comparison.speed import Curve, curve_of, speeds_of
 from jaxagents.runs.logs.reader import LoggedRun, score_beside
 
 Arms = Mapping[str, Sequence[LoggedRun]]
 
 _ROUNDING = 1e-9
 UNFINISHED = "one of them has not finished"
-
-
-def interval(values: Sequence[float | None]) -> tuple[float | None, float | None]:
-    """Returns the mean, and with two values or more half the width of Student's 95% interval."""
-    known = [value for value in values if value is not None]
-    if len(known) < 2:
-        return (known[0] if known else None), None
-    return fmean(known), float(stdtrit(len(known) - 1, 0.975)) * stdev(known) / len(known) ** 0.5
 
 
 def pool_seeds(runs: Sequence[LoggedRun]) -> Arms:
@@ -61,7 +52,7 @@ def compare(arms: Arms, reach: float | None = None) -> list[dict[str, Any]]:
     `tokens_to_reach`.
     """
     first_runs, *_ = arms.values()
-    verdicts, speeds, rows = _verdicts(arms), _speeds(arms, reach), []
+    verdicts, speeds, rows = _verdicts(arms), speeds_of(_curves(arms), reach), []
     for name, runs in arms.items():
         is_finished = not _unfinished_seeds(runs)
         reason = "" if runs is first_runs else _why_not_compared(runs, first_runs)
@@ -97,44 +88,18 @@ def compare(arms: Arms, reach: float | None = None) -> list[dict[str, Any]]:
     return rows
 
 
-def _speeds(arms: Arms, reach: float | None) -> dict[str, dict[str, Any]]:
-    """Returns the fields of each arm's row that say how fast it learned.
+def _curves(arms: Arms) -> dict[str, dict[int, Curve]]:
+    """Returns each arm's curves by seed.
 
-    They are None for an arm that lacks a curve for some seed, or was not scored like the first.
-    `tokens_to_reach` is None unless all seeds reached the score, as a mean of the rest flatters.
+    An arm has none if a seed lacks one, or if it was not scored like the first arm.
     """
     first, *_ = arms
     curves = {}
     for name, runs in arms.items():
         of_seeds = {run.config["seed"]: curve for run in runs if (curve := curve_of(run))}
         is_alike = name == first or _why_not_compared(runs, arms[first]) in ("", UNFINISHED)
-        if len(of_seeds) == len(runs) and is_alike:
-            curves[name] = of_seeds
-    listed_curves = [list(of_seeds.values()) for of_seeds in curves.values()]
-    budget = common_budget([curve for of_arm in listed_curves for curve in of_arm])
-    reach = halfway(listed_curves) if reach is None else reach
-    areas = {
-        name: {seed: curve.area(budget or 0) for seed, curve in curves.get(name, {}).items()}
-        for name in arms
-    }
-    speeds = {}
-    for name in arms:
-        needed = [curve.tokens_to_reach(reach or 0) for curve in curves.get(name, {}).values()]
-        shared_seeds = areas[name].keys() & areas[first].keys() if name != first else ()
-        columns: dict[str, list] = {
-            "area": list(areas[name].values()),
-            "area_versus_first": [areas[name][seed] - areas[first][seed] for seed in shared_seeds],
-            "tokens_to_reach": [] if None in needed else needed,
-        }
-        speeds[name] = {
-            "areas": columns["area"],
-            "area_tokens": budget,
-            "reach": reach,
-            "seeds_that_reach": sum(tokens is not None for tokens in needed) if needed else None,
-        }
-        for column, values in columns.items():
-            speeds[name][column], speeds[name][f"{column}_ci"] = interval(values)
-    return speeds
+        curves[name] = of_seeds if len(of_seeds) == len(runs) and is_alike else {}
+    return curves
 
 
 def _verdicts(arms: Arms) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Measures how fast runs learn for their tokens. This can rank arms that all end at one score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxagents.runs.comparison.intervals import interval
 from jaxagents.runs.logs.reader import LoggedRun, known, score_beside
 
 
@@ -51,12 +52,47 @@ def curve_of(run: LoggedRun) -> Curve | None:
     return Curve(np.array(tokens, float), np.array(scores))
 
 
-def common_budget(curves: Sequence[Curve]) -> float | None:
+def speeds_of(
+    curves: Mapping[str, Mapping[int, Curve]], reach: float | None
+) -> dict[str, dict[str, Any]]:
+    """Returns the fields of each arm's row that say how fast it learned, from its curves by seed.
+
+    `tokens_to_reach` is None unless all seeds reached the score, as a mean of the rest flatters.
+    """
+    first, *_ = curves
+    listed_curves = [list(of_seeds.values()) for of_seeds in curves.values() if of_seeds]
+    budget = _common_budget([curve for of_arm in listed_curves for curve in of_arm])
+    reach = _halfway(listed_curves) if reach is None else reach
+    areas = {
+        name: {seed: curve.area(budget or 0) for seed, curve in curves[name].items()}
+        for name in curves
+    }
+    speeds = {}
+    for name in curves:
+        needed = [curve.tokens_to_reach(reach or 0) for curve in curves[name].values()]
+        shared_seeds = areas[name].keys() & areas[first].keys() if name != first else ()
+        columns: dict[str, list] = {
+            "area": list(areas[name].values()),
+            "area_versus_first": [areas[name][seed] - areas[first][seed] for seed in shared_seeds],
+            "tokens_to_reach": [] if None in needed else needed,
+        }
+        speeds[name] = {
+            "areas": columns["area"],
+            "area_tokens": budget,
+            "reach": reach,
+            "seeds_that_reach": sum(tokens is not None for tokens in needed) if needed else None,
+        }
+        for column, values in columns.items():
+            speeds[name][column], speeds[name][f"{column}_ci"] = interval(values)
+    return speeds
+
+
+def _common_budget(curves: Sequence[Curve]) -> float | None:
     """Returns the most tokens that all of these curves cover."""
     return min((float(curve.tokens[-1]) for curve in curves), default=None)
 
 
-def halfway(curves_by_arm: Sequence[Sequence[Curve]]) -> float | None:
+def _halfway(curves_by_arm: Sequence[Sequence[Curve]]) -> float | None:
     """Returns the score that is halfway from the first arm's start to the best arm's end."""
     if not curves_by_arm:
         return None

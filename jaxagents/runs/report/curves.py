@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxagents.runs.comparison.arms import interval
+from jaxagents.runs.comparison.intervals import interval
 from jaxagents.runs.logs.reader import LoggedRun, known
 from jaxagents.runs.logs.signs import Lines
 
