@@ -13,9 +13,9 @@ HOTPOTQA = "hf:hotpotqa/hotpot_qa/distractor:train"
 HOTPOTQA_DEV = "hf:hotpotqa/hotpot_qa/distractor:validation"
 # HippoRAG 2's sample of PopQA has 1,000 questions, with their paragraphs. The first 457 ask for an
 # occupation and the rest for a birthplace, so 100 from each side of that line are held out.
-_POPQA = "hf:osunlp/HippoRAG_2/popqa.json"
-POPQA = [f"{_POPQA}[:357]", f"{_POPQA}[557:]"]
-POPQA_DEV = f"{_POPQA}[357:557]"
+POPQA_WHOLE = "hf:osunlp/HippoRAG_2/popqa.json"
+POPQA = [f"{POPQA_WHOLE}[:357]", f"{POPQA_WHOLE}[557:]"]
+POPQA_DEV = f"{POPQA_WHOLE}[357:557]"
 
 ACCELERATOR = {"eval.every": 25}
 """This is the first layer of every `paper` size."""

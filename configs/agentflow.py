@@ -3,7 +3,7 @@
 docs/methods.md says which values are the paper's and which are ours.
 """
 
-from jaxagents.configs._shared import ACCELERATOR, NQ, POPQA, POPQA_DEV, TINY, WIKIPEDIA
+from jaxagents.configs._shared import ACCELERATOR, NQ, POPQA_DEV, POPQA_WHOLE, TINY, WIKIPEDIA
 from ml_collections import ConfigDict
 
 from jaxagents.config.recipes import Preset, sized
@@ -40,14 +40,23 @@ _PAPER = {
 }
 
 _SMALL = {
-    "steps": 16,
+    "steps": 12,
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "lora": {"rank": 16, "alpha": 32},
+    "model.remat": "none",
+    # PopQA's questions need a search, and the sums need a calculation.
     "data": {
-        "train": [*POPQA, "hf:openai/gsm8k/main:train"],
-        "weights": [2.5, 2.5, 1],
-        "eval": [POPQA_DEV, "hf:openai/gsm8k/main:test"],
+        "train": [f"{POPQA_WHOLE}[24:357]", f"{POPQA_WHOLE}[557:976]", "world:sums/train[48:]"],
+        "eval": [POPQA_DEV, "world:sums/test"],
         "eval_limit": 200,
+    },
+    # Untaught, the frozen roles fail even with the right tool, and the choice would earn nothing.
+    "warm_start": {
+        "source": "jaxagents.teams.warm_starts:using_tools",
+        "tasks": [f"{POPQA_WHOLE}[:24]", f"{POPQA_WHOLE}[976:]", "world:sums/train[:48]"],
+        "steps": 16,
+        "batch": 6,
+        "learning_rate": 4e-5,
     },
     "tools": ["think", "python", "search"],
     "tool_options": {"search": {"hits": 1}, "python": {"seconds": 3}},
@@ -60,7 +69,6 @@ _SMALL = {
     "rollout.tasks": 6,
     "loss": {"kl": 0.0, "drop_flat": True},
     "optimizer": {"learning_rate": 2e-4, "warmup_steps": 2},
-    "eval.sample": True,
     "checkpoint.every": 5,
 }
 

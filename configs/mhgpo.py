@@ -69,6 +69,29 @@ _SMALL = {
     "checkpoint.every": 6,
 }
 
+# These are layered on `small`. The Answerer is taught to read two passages, and is then frozen.
+_MULTIHOP = {
+    "steps": 40,
+    "model.remat": "none",
+    "data": {"train": f"{HOTPOTQA}[512:1512]", "eval": HOTPOTQA_DEV},
+    "warm_start": {
+        "source": "jaxagents.teams.warm_starts:reading",
+        # An Answerer that had learned the answers of `data.train` would need no evidence for them.
+        "tasks": f"{HOTPOTQA}[:512]",
+        "steps": 64,
+        "batch": 8,
+        "learning_rate": 1.5e-4,
+    },
+    "team_options": {"prompts": "guided", "hits": 6, "pick": 2},
+    "role": {"max_prompt_tokens": 384, "max_tokens": 32},
+    "roles": {
+        "rewriter.max_tokens": 32,
+        "reranker.max_prompt_tokens": 384,
+        "answerer": {"weights": "frozen", "temperature": 0.0, "max_tokens": 48},
+    },
+    "checkpoint.every": 10,
+}
+
 _DEMO = {
     "steps": 150,
     "model.name": "tiny-matching",
@@ -86,5 +109,6 @@ _DEMO = {
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    """Returns the config of one size: `paper`, `small` or `demo`."""
-    return sized(size, _COMMON, paper=[ACCELERATOR, _PAPER], small=[_SMALL], demo=[TINY, _DEMO])
+    """Returns the config of one size: `paper`, `small`, `multihop` or `demo`."""
+    sizes = {"paper": [ACCELERATOR, _PAPER], "small": [_SMALL], "demo": [TINY, _DEMO]}
+    return sized(size, _COMMON, **sizes, multihop=[_SMALL, _MULTIHOP])

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxagents.config.functions import IN_MEMORY, resolve, with_options
 from jaxagents.config.overrides import with_defaults
 from jaxagents.data.formats.tfds import require_split
-from jaxagents.data.ranges import without_range
+from jaxagents.data.ranges import bounds, require_in_range, without_range
 from jaxagents.data.reading import read_source
 from jaxagents.data.tasks.whole_file import Reading
 from jaxagents.demo import worlds
@@ -62,7 +62,7 @@ def read_named_sets(key: str, sources: Any, config: ConfigDict) -> list[Dataset]
 
 def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset:
     if source.startswith(worlds.PREFIX):
-        return Dataset(name, worlds.world_tasks(source.removeprefix(worlds.PREFIX)))
+        return Dataset(name, _tasks_of_world(source))
     if source.startswith(OF_THE_TEAM):
         return Dataset(name, _tasks_of_team(source, config))
     if held_out:
@@ -70,6 +70,15 @@ def _read(name: str, source: str, config: ConfigDict, held_out: bool) -> Dataset
     limit = config.data.eval_limit if held_out else 0
     reading = read_source(source, dict(config.data.fields), limit, pooled=not config.data.corpus)
     return Dataset(name, reading.tasks, reading)
+
+
+def _tasks_of_world(source: str) -> list[Task]:
+    """Returns a split of a generated world, or the part of it that a range names."""
+    name, written = without_range(source)
+    tasks = worlds.world_tasks(name.removeprefix(worlds.PREFIX))
+    require_in_range(source, len(tasks))
+    start, stop = bounds(written or "[:]")
+    return tasks[start:stop]
 
 
 def _tasks_of_team(source: str, config: ConfigDict) -> list[Task]:

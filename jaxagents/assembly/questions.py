@@ -13,13 +13,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxagents.assembly.datasets import OF_THE_TEAM, read_datasets
+from jaxagents.assembly.demonstrator import Demonstrator
 from jaxagents.config.functions import IN_MEMORY, reference_to
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.roles import model_names
 from jaxagents.data.conversations import read_conversations
 from jaxagents.data.seen import SeenQuestions
 from jaxagents.data.tasks.chats import Chat
-from jaxagents.rollout.demonstrations import demonstrations_of_step
 from jaxagents.runs.backups import intact
 from jaxagents.runs.folder import RunFolder
 from jaxagents.runs.formats import read_trees
@@ -121,7 +121,7 @@ def _runs_a_users_function(config: ConfigDict) -> bool:
 def _seen_in_warm_start(config: ConfigDict) -> SeenQuestions:
     section = config.warm_start
     if _runs_a_users_function(config):
-        return SeenQuestions.of_prompts(_demonstrated_prompts(section))
+        return SeenQuestions.of_prompts(_demonstrated_prompts(config))
     if not section.steps or holds_function("warm_start.source", section.source):
         return SeenQuestions()
     if Reference(section.source, None, "").is_run():
@@ -132,9 +132,10 @@ def _seen_in_warm_start(config: ConfigDict) -> SeenQuestions:
     return SeenQuestions.of_prompts(text for chat in chats for text in _prompts_in(chat))
 
 
-def _demonstrated_prompts(section: Any) -> Iterator[str]:
-    for step in range(1, section.steps + 1):
-        for demonstration in demonstrations_of_step(section, step):
+def _demonstrated_prompts(config: ConfigDict) -> Iterator[str]:
+    demonstrator = Demonstrator(config)
+    for step in range(1, config.warm_start.steps + 1):
+        for demonstration in demonstrator.of_step(step):
             messages = []
             for speaker, parts in as_messages([demonstration.prompt]):
                 texts = [part.text if isinstance(part, Trimmable) else str(part) for part in parts]

@@ -37,7 +37,7 @@ def _signal(args: argparse.Namespace) -> None:
     from jaxagents.assembly.method import Method
     from jaxagents.cli.studies.runner import Arm, grid
     from jaxagents.config.unused import check_unused
-    from jaxagents.gradients.drawing import checked_setup, draw, reference_config
+    from jaxagents.gradients.drawing import checked_setup, draw, reference_config, warm_starts_of
     from jaxagents.gradients.estimates import pace, signal_and_alignment
     from jaxagents.inference.trained import TrainedTeam
     from jaxagents.support.progress import print_json, say, show_table
@@ -63,7 +63,8 @@ def _signal(args: argparse.Namespace) -> None:
         check_unused(config, recipe, lambda other: Method(other).reads, bool(team.folder))
         setups[arm.name.strip() or args.source] = checked_setup(team, config)
     plain = checked_setup(team, reference_config(team.config))
-    reference = draw("the reference", team, plain, _REFERENCE_BATCHES * args.batches, True)
+    starts = warm_starts_of(team)
+    reference = draw("the reference", team, starts, plain, _REFERENCE_BATCHES * args.batches, True)
     if not reference.squared_norms.any():
         raise UserError(
             "Every task's episodes had the same outcome, so there is no gradient to compare with. "
@@ -71,7 +72,7 @@ def _signal(args: argparse.Namespace) -> None:
         )
     rows = []
     for name, setup in setups.items():
-        gradients = draw(name, team, setup, args.batches, False)
+        gradients = draw(name, team, starts, setup, args.batches, False)
         row: dict[str, Any] = {"arm": name, **signal_and_alignment(gradients, reference)}
         tokens_an_update = float(gradients.tokens.mean()) / setup.config.learner.minibatches
         row |= pace(row["signal"], row["signal_se"], tokens_an_update)

@@ -192,6 +192,9 @@ _LEARNING = {
 
 _WARM_START = {
     "warm_start.source": Key("", "The demonstrations", traits=FUNCTION | DATA | PATH),
+    "warm_start.tasks": Key(
+        "", "The tasks that a function demonstrates", traits=DATA | PATH, needs="warm_start.steps"
+    ),
     "warm_start.steps": Key(0, "The supervised updates before step 0"),
     "warm_start.eval": Key("", "Chats whose loss is logged", traits=PATH, needs="warm_start.steps"),
     "warm_start.batch": Key(16, "The examples in an update", ABOVE_ZERO, needs="warm_start.steps"),

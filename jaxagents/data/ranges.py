@@ -28,3 +28,11 @@ def bounds(written: str) -> tuple[int, int | None]:
         f"The range {written} must be [START:STOP], counted from 0, with START below STOP. "
         "Either may be left out."
     )
+
+
+def require_in_range(source: str, count: int) -> None:
+    """Refuses a source whose range goes past the `count` tasks of the whole source."""
+    name, written = without_range(source)
+    start, stop = bounds(written or "[:]")
+    if count < (stop or start + 1):
+        raise UserError(f"{source} is out of range: {name} holds {count:,} tasks.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxagents.data.formats.files import open_data, text_chunks
 from jaxagents.data.formats.sources import read_records
-from jaxagents.data.ranges import bounds, without_range
+from jaxagents.data.ranges import bounds, require_in_range, without_range
 from jaxagents.data.tasks.layouts import OTHER_MARKS, USUAL_NAMES, questions_in, read_row
 from jaxagents.data.tasks.row import Row
 from jaxagents.data.tasks.whole_file import MAX_SKIPPED, SAMPLE, Conventions, Reading, settle
@@ -56,8 +56,8 @@ def read_source(
     start, stop = bounds(written_range)
     needed = stop or (start + limit if limit else 0)
     reading = _read(name, dict(fields or {}), needed, pooled and not stop)
-    if (count := len(reading.tasks)) < (stop or start + 1):
-        raise UserError(f"{source} is out of range: {name} holds {count:,} tasks.")
+    count = len(reading.tasks)
+    require_in_range(source, count)
     if limit and not (pooled and any(task.passages for task in reading.tasks)):
         count = min(count, start + limit)
     return dataclasses.replace(

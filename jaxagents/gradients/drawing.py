@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxagents.assembly.builder import build, check_for_training
-from jaxagents.assembly.models import Models
+from jaxagents.assembly.models import Model, Models
 from jaxagents.assembly.setup import Setup
 from jaxagents.assembly.stored_weights import StoredWeights
 from jaxagents.config.recipes import build_config, plain
@@ -25,6 +24,7 @@ from jaxagents.inference.trained import TrainedTeam
 from jaxagents.learning.learner import Reference
 from jaxagents.learning.prepared import UpdateStats
 from jaxagents.models.decoder import Params
+from jaxagents.models.weights import cast
 from jaxagents.support.garbage import rare_collections
 from jaxagents.support.progress import counting
 from jaxagents.training.state import TrainerState, initial_state
@@ -117,14 +117,30 @@ def reference_config(config: ConfigDict) -> ConfigDict:
     return build_config(values)
 
 
+def warm_starts_of(team: TrainedTeam) -> dict[str, Params]:
+    """Trains an untrained recipe's warm start, and returns the weights by each model's key.
+
+    It is trained once, under the recipe's own loss, so that all arms are drawn at the same weights.
+    """
+    if team.folder or not team.config.warm_start.steps:
+        return {}
+    models = build(team.setup, None, trains=True).models
+    return {key: starting_weights(team.setup, models, model) for key, model in models.items()}
+
+
 def draw(
-    title: str, team: TrainedTeam, setup: Setup, batches: int, is_reference: bool
+    title: str,
+    team: TrainedTeam,
+    warm_starts: Mapping[str, Params],
+    setup: Setup,
+    batches: int,
+    is_reference: bool,
 ) -> Gradients:
-    """Returns the gradients of so many batches, at the weights of `team`.
+    """Returns the gradients of so many batches, at the weights of `team` or its `warm_starts`.
 
     A rule that needs a critic first gets as many batches again, on which a new critic is fitted.
     """
-    trainer = _sketcher(team, setup, is_reference)
+    trainer = _sketcher(team, warm_starts, setup, is_reference)
     fitting = batches if CRITIC in trainer.learners else 0
     rows = []
     with ExitStack() as stack:
@@ -144,10 +160,17 @@ def draw(
     return gradients
 
 
-def _sketcher(team: TrainedTeam, setup: Setup, is_reference: bool) -> _Sketcher:
+def _sketcher(
+    team: TrainedTeam, warm_starts: Mapping[str, Params], setup: Setup, is_reference: bool
+) -> _Sketcher:
     models, teacher = build(setup, team.folder, trains=True)
-    source = team.folder or partial(starting_weights, setup, models)
-    stored = StoredWeights(models, source, team.step)
+
+    def start_of(model: Model) -> Params:
+        if warm_starts:  # It must be a copy, as a trainer's state consumes what it is made from.
+            return cast(warm_starts[model.key], model.start_dtype)
+        return starting_weights(setup, models, model)
+
+    stored = StoredWeights(models, team.folder or start_of, team.step)
     starts = {key: stored.start(model) for key, model in models.items()}
     state = _state_with(stored, models, CRITIC in setup.method.needs, starts)
     if is_reference:

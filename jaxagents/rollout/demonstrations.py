@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxagents.config.functions import resolve
 from jaxagents.rollout.config import RolloutConfig
 from jaxagents.text.prompts import as_messages
 from jaxagents.text.rendering import Renderer
@@ -22,6 +21,7 @@ class Demonstration:
     """A Demonstration is one supervised example for a warm start: what a role should reply.
 
     Set `warm_start.source` to a function that takes a NumPy generator and returns a list of them.
+    If the function also has a parameter `task`, it gets each task of `warm_start.tasks` in turn.
 
     Attributes:
         role: The role that learns it.
@@ -81,13 +81,6 @@ def as_call(shown: Demonstration, config: RolloutConfig) -> Call:
     return Call(
         shown.role, Reply("", ids=ids), prompt=prompt.ids, allowed=allowed, weights=role.weights
     )
-
-
-def demonstrations_of_step(section: Any, step: int) -> list[Demonstration]:
-    """Returns what a warm start's function gives in one step. `section` is `config.warm_start`."""
-    source = resolve("warm_start.source", section.source)
-    rng = np.random.default_rng([section.seed, step])
-    return [demonstration for _ in range(section.batch) for demonstration in source(rng)]
 
 
 def one_of(options: Sequence[T], rng: np.random.Generator) -> T:

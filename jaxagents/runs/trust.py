@@ -20,6 +20,7 @@ from jaxagents.types.errors import UserError
 
 _SHIPPED = re.compile(
     r"jaxagents\.teams[\w.]+:(\w+_team|\w+_reward|retrieve_then_answer|searching_agent)"
+    r"|jaxagents\.teams\.warm_starts:(reading|using_tools|writing_choices)"
     r"|jaxagents\.demo\.warm_starts\.\w+:\w*demonstrations"
     r"|jaxagents\.demo\.worlds\.errands:(master|rival|town|craft|pet)"
     r"|jaxagents\.demo\.worlds\.(diary:reader|survey:survey)_(team|reward)"

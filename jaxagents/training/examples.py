@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from jaxagents.assembly.demonstrator import Demonstrator
 from jaxagents.config.functions import resolve
 from jaxagents.config.overrides import holds_function
 from jaxagents.config.source import function_digest
 from jaxagents.data.conversations import Conversation, read_conversations
 from jaxagents.data.mixing import TaskStream
 from jaxagents.rollout.config import RolloutConfig
-from jaxagents.rollout.demonstrations import Demonstration, as_call, demonstrations_of_step
+from jaxagents.rollout.demonstrations import Demonstration, as_call
 from jaxagents.runs.formats import read_trees
 from jaxagents.runs.logs.reader import LoggedRun
 from jaxagents.runs.references import Reference
@@ -36,10 +38,13 @@ class Examples(NamedTuple):
     digest: str
 
 
-def training_examples(section: Any, config: RolloutConfig) -> Examples:
-    """Returns the examples of `warm_start.source`. `section` is `config.warm_start`."""
+def training_examples(run_config: ConfigDict, config: RolloutConfig) -> Examples:
+    """Returns the examples of a run's `warm_start.source`."""
+    section = run_config.warm_start
     if holds_function("warm_start.source", section.source):
-        return _from_function(section, config)
+        return _from_function(run_config, config)
+    if section.tasks:
+        raise UserError("warm_start.tasks is set, but warm_start.source is not a function.")
     rows, digest = checked_rows(section.source, config)
     order: Any = TaskStream([rows], None, section.seed)  # type: ignore[list-item]
     return Examples(
@@ -47,14 +52,17 @@ def training_examples(section: Any, config: RolloutConfig) -> Examples:
     )
 
 
-def _from_function(section: Any, config: RolloutConfig) -> Examples:
+def _from_function(run_config: ConfigDict, config: RolloutConfig) -> Examples:
+    demonstrator = Demonstrator(run_config)
+
     def of_step(step: int) -> list[Call]:
         try:
-            return [as_call(shown, config) for shown in demonstrations_of_step(section, step)]
+            return [as_call(shown, config) for shown in demonstrator.of_step(step)]
         except ActionError as error:
             raise UserError(f"A demonstration does not fit: {error}") from error
 
-    return Examples(of_step, function_digest(resolve("warm_start.source", section.source)))
+    function = resolve("warm_start.source", run_config.warm_start.source)
+    return Examples(of_step, function_digest(function))
 
 
 def checked_rows(source: str, config: RolloutConfig) -> tuple[list[_Row], str]:

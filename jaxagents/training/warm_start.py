@@ -93,7 +93,7 @@ def starting_weights(
     if not section.steps or (model.key and not model.trained):
         return first_weights(model, model.start_dtype)
     rollout_config = setup.team.rollout_config(models.chats, scored=True, training=True)
-    examples = training_examples(section, rollout_config)
+    examples = training_examples(setup.config, rollout_config)
 
     def of_model(calls: Sequence[Call]) -> list[Call]:
         return [call for call in calls if WeightsName(call.weights).model == model.key]

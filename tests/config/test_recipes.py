@@ -16,7 +16,7 @@ RECIPES = [
     name + size
     for name in NAMES
     for size in ([":demo"] if name in ONLY_DEMOS else ["", ":small", ":demo"])
-]
+] + ["mhgpo:multihop"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

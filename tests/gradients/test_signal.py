@@ -145,6 +145,38 @@ def test_a_run_is_measured_at_its_step_and_is_left_as_it_was(recipe, tmp_path, c
     assert {file: file.stat().st_mtime_ns for file in run.rglob("*")} == before
 
 
+@pytest.mark.long
+def test_a_better_teacher_and_counterfactuals_at_unsure_calls_aim_at_the_outcome(
+    recipe, tmp_path, capsys
+):
+    ja.train(recipe, tmp_path, {"steps": 12, "optimizer.learning_rate": 3e-3})
+    taught = (f"--config.teacher.source={tmp_path}", "--config.credit.rule=teacher")
+    replayed = ("--config.branching.rule=entropy", "--config.credit.rule=counterfactual")
+    for flags in (taught, replayed):
+        (row,) = signal(capsys, recipe, "--batches", 16, *flags)
+        assert row["alignment"] > 0.5, flags
+
+
+def prefers_b_first(rng):
+    """Its replies differ in length, so its result depends on `loss.average`."""
+    return [ja.Demonstration("first", "1", [1], CHOICES), ja.Demonstration("second", "2", "a")]
+
+
+@pytest.mark.long
+def test_the_arms_and_the_reference_share_the_warm_start_that_a_run_gets(recipe, tmp_path, capsys):
+    (tmp_path / "tasks.jsonl").write_text('{"question": "q", "answer": "a"}\n')
+    flags = [
+        f"--config.warm_start.source={__name__}:prefers_b_first",
+        *("--config.warm_start.steps=3", "--config.warm_start.learning_rate=1e-2"),
+        *(f"--config.data.train={tmp_path / 'tasks.jsonl'}", "--config.steps=1"),
+    ]
+    assert main(["train", str(recipe), "--workdir", str(tmp_path / "run"), *flags]) == 0
+    varied = ("--batches", 4, "--vary", "loss.average", "call", "token")
+    of_run = signal(capsys, tmp_path / "run", "--step", 0, *varied)
+    for ours, theirs in zip(signal(capsys, recipe, *varied, *flags), of_run, strict=True):
+        assert ours["signal"] == pytest.approx(theirs["signal"], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -1,7 +1,9 @@
 import re
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 
 from jaxagents import Fork, Passage, Task
@@ -9,8 +11,9 @@ from jaxagents.config.roles import Role
 from jaxagents.data.reading import read_tasks
 from jaxagents.teams.collab.coding import coding_reward, coding_team, failures, lint
 from jaxagents.teams.collab.workspace import Action, Move, Workspace
-from jaxagents.teams.collab.writing import writing_reward, writing_team
+from jaxagents.teams.collab.writing import writing_reward, writing_team, writing_workspace
 from jaxagents.teams.collab.writing_quality import structure, writing_quality
+from jaxagents.teams.warm_starts import writing_choices
 from tests.scripted import Scripted, roll
 
 TASK = Task(
@@ -223,3 +226,45 @@ def test_a_small_models_calls_share_their_prompts_and_still_repair(chat, monkeyp
 
 def test_code_that_overflows_the_linter_is_a_finding_and_no_crash():
     assert "nested" in lint("x = " + "-" * 50_000 + "1")
+
+
+def test_a_scribe_writes_each_section_from_its_own_share_of_the_source(chat, monkeypatch):
+    plays = {"planner": ["plan"], "writer1": ["draft b"], "writer2": ["draft a"]}
+    directed(monkeypatch, chat, plays | {"reviewer": ["wait", "integrate"]})
+    team = partial(
+        writing_team, prompts="guided", writers=2, sections=["a", "b"], rounds=3, scribe="pen"
+    )
+    tasks = [replace(TASK, info={"source": "Ice is cold. Fire\nis hot! Is air light?"})]
+    settings = {"tasks": tasks, "default_role": ROOMY, "reward": writing_reward}
+
+    def script(prompt, rng):
+        return re.findall(r"Source: (.*)|$", prompt)[0]
+
+    (tree,), _ = roll(chat, team, script=script, **settings)
+    (episode,) = tree.episodes
+    assert episode.result.workspace.product == {
+        "a": "Ice is cold.",
+        "b": "Fire is hot! Is air light?",
+    }
+    assert all((call.role == "pen") == (not call.allowed) for call in episode.calls)
+
+
+def test_every_section_gets_a_share_of_a_source_with_too_few_sentences():
+    shares = writing_workspace(Task("T", info={"source": "One. Two."}), "abc").shares
+    assert [share.split()[-1] for share in shares.values()] == ["One.", "One.", "Two."]
+
+
+@pytest.mark.parametrize("schedule", ["parallel", "solo"])
+def test_the_warm_start_shows_each_allowed_action_equally_often(schedule):
+    task = Task("T", info={"source": SOURCE})
+    options = {"prompts": "guided", "writers": 2, "sections": ["a", "b"], "rounds": 12}
+    verbs = set()
+    for seed in range(20):
+        shown = writing_choices(np.random.default_rng(seed), task, schedule=schedule, **options)
+        counts = Counter((str(d.prompt), d.choices[d.reply[0]]) for d in shown)
+        for d in shown:
+            assert len({counts[str(d.prompt), name] for name in d.choices}) == 1
+        verbs |= {name.split()[0] for _, name in counts}
+    assert verbs == {
+        *("plan", "draft", "integrate", "review", "confirm", "repair", "finalize", "wait")
+    }

@@ -1,9 +1,11 @@
 import json
+import re
+from functools import partial
 
 import numpy as np
 import pytest
 
-from jaxagents import Batch, Fork, Task
+from jaxagents import Batch, Fork, Task, UserError
 from jaxagents.config.roles import Role
 from jaxagents.credit.groups import outcome
 from jaxagents.credit.table import loss_table
@@ -12,7 +14,10 @@ from jaxagents.demo.worlds import errands, world_tasks
 from jaxagents.teams.answers import answer_reward
 from jaxagents.teams.flow import flow_reward, flow_team
 from jaxagents.teams.flow.prompts import Plan, parse_plan
+from jaxagents.teams.warm_starts import using_tools
+from jaxagents.text.prompts import as_messages
 from jaxagents.tools.function_calling import Tool
+from jaxagents.tools.shipped import python
 from jaxagents.types.tree import Episode, Reward, Tree
 from tests.scripted import call, roll
 
@@ -152,3 +157,46 @@ def test_a_real_benchmark_of_agentflows_scores_its_own_answers(name, real_data):
     tasks = read_tasks(real_data / name)
     assert {score(task.answers[0], task) for task in tasks} == {1}
     assert {score("I do not know", task) for task in tasks} == {0}
+
+
+def test_sums_have_the_answers_that_their_words_ask_for_and_no_split_shares_one():
+    splits = [world_tasks(f"sums/{split}") for split in ("train", "tune", "test")]
+    assert len({task.question for tasks in splits for task in tasks}) == 800
+    signs = {"plus": "+", "move in": "+", "minus": "-", "sold": "-", "times": "*", "each": "*"}
+    for task in splits[2]:
+        (sign,) = (sign for word, sign in signs.items() if word in task.question)
+        assert task.answers == (str(eval(sign.join(re.findall(r"\d+", task.question)))),)
+
+
+def prompt_text(shown):
+    ((_, parts),) = as_messages(shown.prompt)
+    return "".join(getattr(part, "text", part) for part in parts)
+
+
+def test_the_warm_start_teaches_the_teams_own_prompts_and_replies_that_solve_a_sum(
+    chat, bubblewrap
+):
+    task = world_tasks("sums/train")[2]
+    executor, generator = using_tools(np.random.default_rng(0), task, result_tokens=None)
+    goal = executor.prompt[-2]
+
+    def taught(prompt, rng):
+        for shown in (executor, generator):
+            if prompt_text(shown) in prompt and prompt.endswith(shown.prefix):
+                return shown.reply
+        return goal if prompt.endswith("find out") else f"to find {goal}"
+
+    team = partial(flow_team, prompts="guided", turns=1)
+    settings = {"tools": {"python": Tool(python, {})}, "default_role": Role(max_prompt_tokens=2000)}
+    (tree,), _ = roll(chat, team, script=taught, tasks=[task], **settings)
+    solution = tree.episodes[0].result
+    assert (solution.memory[0].result.strip(), str(solution)) == task.answers * 2
+
+
+def test_the_warm_start_shows_the_generator_a_supporting_paragraph_and_needs_one():
+    task, rng = world_tasks("train")[0], np.random.default_rng(0)
+    (shown,) = using_tools(rng, task, result_tokens=None)
+    assert (shown.role, shown.reply) == ("generator", f'{task.answers[0]}"')
+    assert str(task.evidence[0]) in prompt_text(shown)
+    with pytest.raises(UserError, match="task 7 has neither"):
+        using_tools(rng, Task("Who?", "Ada", "7"), result_tokens=None)

@@ -6,6 +6,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.assembly import builder, data_checks
+from jaxagents.assembly.datasets import read_datasets
 from jaxagents.assembly.setup import Setup
 from jaxagents.cli import main
 from jaxagents.config.recipes import build_config
@@ -116,12 +117,19 @@ def test_a_metric_that_applies_to_one_of_the_sets_is_taken(file, train):
 @pytest.mark.parametrize("records", [SUMS, QUIZ])
 def test_a_shipped_recipe_takes_maths_and_choices(file, train, recipe, records):
     with pytest.raises(ReachedTheModelError):
-        train(file(records), recipe, **{"tools": ["think"], "data.weights": []})
+        train(file(records), recipe, tools=["think"])
+
+
+def test_a_range_keeps_part_of_a_generated_world(train):
+    config = build_config("agentflow:small", {"data.train": "world:sums/train[48:50]"})
+    assert [task.id for task in read_datasets(config.data.train, config)[0].tasks] == ["48", "49"]
+    with pytest.raises(ja.UserError, match="out of range: world:sums/tune holds 100 tasks"):
+        train("world:sums/tune[:101]")
 
 
 def test_agentflow_small_scores_gsm8k_as_maths(real_data, capsys):
     sets = {"data.train": str(real_data / "gsm8k/test.jsonl.gz"), "data.eval": ""}
-    only = {"data.weights": [], "tools": ["think"]}
+    only = {"tools": ["think"]}
     builder.check_for_training(
         Setup(build_config("agentflow:small", sets | only)), "agentflow:small", is_new=True
     )

@@ -227,7 +227,12 @@ def test_overrides_may_complete_a_recipe_or_turn_its_teacher_off(capsys):
 
 def test_shipped_recipes_and_their_switches_raise_and_say_nothing(capsys):
     for recipe in RECIPES:
-        for switch in ({}, {"warm_start.steps": 0}, {"lora.rank": 0}):
+        # A role can have weights of its own only as an adapter, so these join the policy.
+        roles = build_config(recipe).roles
+        joined = {
+            f"roles.{r}.weights": "policy" for r in roles if roles[r].get("weights") == "adapter"
+        }
+        for switch in ({}, {"warm_start.steps": 0}, {"lora.rank": 0} | joined):
             check_unused(build_config(recipe, switch), recipe, reads_of)
     own = config(**{"warm_start": {"source": "shown.py:some", "steps": 5}})
     check_unused(build_config(own, {"warm_start.steps": 0}), own, reads_of)

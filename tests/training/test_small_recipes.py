@@ -8,6 +8,7 @@ import jaxagents
 from jaxagents.config.recipes import build_config
 from jaxagents.data.ranges import bounds, without_range
 from jaxagents.data.reading import read_tasks
+from tests.checkpoints import write_checkpoint
 from tests.quick import QUICK, lines
 
 TINY = QUICK | {"model.name": "tiny", "data.train": "world:train", "data.eval": ""}
@@ -37,6 +38,33 @@ def test_the_roles_that_a_small_recipe_trains(recipe, changes, roles, tmp_path):
     assert {key.split("/")[1] for key, count in counts.items() if count} == roles
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("recipe", "changes", "roles"),
+    [
+        ("agentflow:small", {"warm_start.tasks": "world:sums/train"}, {"planner"}),
+        (
+            "collab_writing:small",
+            {"team_options.writers": 2},
+            {"planner", "writer1", "writer2", "reviewer"},
+        ),
+        ("collab_writing:small", {"team_options.schedule": "solo"}, {"agent"}),
+    ],
+)
+def test_after_its_warm_start_a_small_recipe_trains_only_the_roles_that_decide(
+    recipe, changes, roles, tmp_path, bubblewrap
+):
+    model = write_checkpoint(tmp_path / "model", "llama", {"max_position_embeddings": 1024})
+    passages = [jaxagents.Passage("Ice", "Ice is cold.")]
+    task = jaxagents.Task("Ice", "cold", passages=passages, info={"source": "Ice is cold."})
+    settings = {"model.name": str(model), "data.train": [task]}
+    settings |= {"warm_start": {"steps": 1, "batch": 1}, "role.max_tokens": 16}
+    jaxagents.train(recipe, tmp_path / "run", TINY | settings | changes)
+    (line,) = lines(tmp_path / "run/metrics.jsonl")
+    counts = {key: value for key, value in line.items() if key.endswith("/trained_tokens")}
+    assert {key.split("/")[1] for key, count in counts.items() if count} == roles
+
+
 def test_single_hops_fill_in_earlier_answers_and_ask_once_about_a_subject(tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/single_hops.py"))
     paragraphs = [{"title": t, "paragraph_text": f"On {t}."} for t in ("Tarn", "Ela")]
@@ -59,7 +87,8 @@ def test_single_hops_fill_in_earlier_answers_and_ask_once_about_a_subject(tmp_pa
 
 @pytest.mark.parametrize("recipe", ["mhgpo:small", "agentflow:small", "opd:small"])
 def test_both_sides_of_the_popqa_split_have_both_kinds_of_question(recipe, real_data):
-    data = build_config(recipe).data
+    config = build_config(recipe)
+    data = config.data
     whole = read_tasks(real_data / "popqa/whole.json.gz")
 
     def questions(sources):
@@ -68,6 +97,7 @@ def test_both_sides_of_the_popqa_split_have_both_kinds_of_question(recipe, real_
         return [task.question for start, stop in ranges for task in whole[start:stop]]
 
     train, held_out = questions(data.train), questions(data.eval)[: data.eval_limit]
+    train += questions(config.warm_start.tasks or [])
     assert (len(train), len(held_out)) == (800, 200)
     assert [sum("born" in question for question in side) for side in (train, held_out)] == [
         443,

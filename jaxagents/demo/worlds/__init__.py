@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxagents.demo.worlds import diary, errands, houses, nim, survey, workshop
+from jaxagents.demo.worlds import diary, errands, houses, nim, sums, survey, workshop
 from jaxagents.types.errors import unknown
 from jaxagents.types.tree import Task
 
@@ -24,6 +24,7 @@ _WORLDS = {
     "nim": _World(nim.tasks, nim.WORDS),
     "diary": _World(diary.tasks, diary.WORDS),
     "survey": _World(survey.tasks, survey.WORDS),
+    "sums": _World(sums.tasks, []),  # It is for a real model.
 }
 _SPLITS = ("train", "test", "tune")
 

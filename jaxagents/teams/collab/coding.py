@@ -45,6 +45,7 @@ async def coding_team(
     rounds: int = 8,
     tokens: int = 2048,
     message_tokens: int = 64,
+    scribe: str = "",
     seconds: float = 10.0,
 ) -> Work:
     """Writes one program with the roles `planner`, `coder1`, `coder2` and so on, and `tester`.
@@ -59,6 +60,7 @@ async def coding_team(
         rounds: How many turns each role gets at most.
         tokens: The work ends after the round in which the team has generated this many.
         message_tokens: The limit for any text but a draft or a repair, such as a plan or a review.
+        scribe: A role that writes every text for the others. Freeze it to train only their choices.
         seconds: How long one run of the tests may take.
 
     Example:
@@ -81,7 +83,7 @@ async def coding_team(
         return ""
 
     order = turn_order(cast_of("coder", coders, "tester", CHECKS), schedule, rounds)
-    style = style_named(STYLES, prompts)(message_tokens, is_code=True)
+    style = style_named(STYLES, prompts)(message_tokens, is_code=True, scribe=scribe)
     await collaborate(with_system_message(team, task), workspace, order, style, tools, tokens)
     return Work(program(), workspace, tokens)
 

@@ -6,7 +6,7 @@ What roles share comes first in a prompt, so that it is computed only once.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.workspace import EDITS, WAIT, Action, Observation, Workspace
@@ -52,13 +52,14 @@ _FULL_PREFIXES = {
 _ASSERT = "assert"
 _GUIDED_PREFIXES = {
     "plan": "The part `{}` should",
-    "draft": 'Here is the {} in simple words: "',
-    "repair": 'Here is the {} in better words: "',
+    "draft": "The main point of the {} is that",
+    "repair": "In better words, the main point of the {} is that",
     "review": "The part `{}` needs",
     "confirm": 'Search query: "',
     "probe": "```python\n# One assert statement\n",
 }
 _CODE_REQUEST = "Keep the code short."
+_PROSE_REQUEST = "Explain the {} in plain words."
 _GUIDED_BRIEF_TOKENS = 160
 
 
@@ -71,6 +72,9 @@ class Plain:
 
     message_tokens: int
     is_code: bool
+    scribe: str = ""
+    # At the start of a reply, an action that seldom opens a sentence would hardly ever be chosen.
+    choice_prefix: ClassVar[str] = "The most helpful action is `"
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
         """Returns the actions that a role with these verbs may take now.
@@ -124,10 +128,11 @@ class Plain:
         return {"prefix": _FULL_PREFIXES[action.verb], "stop": END_OF_QUOTE}
 
     async def write(self, team: Team, seen: Observation, action: Action) -> Reply:
-        """Asks a role for its action's text."""
+        """Asks a role for its action's text, or asks the scribe if the team has one."""
         limit = None if action.verb in EDITS else self.message_tokens
         prompt = self.writing(seen, action)
-        return await team.ask(seen.role, prompt, max_tokens=limit, **self.framing(action))
+        role = self.scribe or seen.role
+        return await team.ask(role, prompt, max_tokens=limit, **self.framing(action))
 
     def text_of(self, reply: Reply) -> str:
         """Returns what goes into the workspace. Code loses its Markdown fence."""
@@ -147,6 +152,7 @@ class Guided(Plain):
     share most of their prompts, which makes a step several times as fast.
     """
 
+    choice_prefix = ""
     withheld: tuple[str, ...] = ("handoff",)  # It would give up before any work is rewarded.
 
     def offered(self, workspace: Workspace, verbs: Sequence[str]) -> list[Any]:
@@ -161,11 +167,13 @@ class Guided(Plain):
         return [f"{status}\nYou are {seen.role}. Reply with one of: {names}."]
 
     def writing(self, seen: Observation, action: Action) -> list[Any]:
-        """Returns the brief's start and the one part. A draft also sees the plan and last fact."""
+        """Returns one part and its share of the brief. A draft also sees the plan and last fact."""
         verb, part = action
-        request = _CODE_REQUEST if self._writes_code(action) else _REQUESTS[verb]
+        request = _REQUESTS[verb]
+        if verb in EDITS:
+            request = _CODE_REQUEST if self.is_code else _PROSE_REQUEST
         return [
-            trimmable(seen.brief, _GUIDED_BRIEF_TOKENS),
+            trimmable(seen.shares.get(part, seen.brief), _GUIDED_BRIEF_TOKENS),
             _under("Confirmed", seen.facts[-1:] if verb == "draft" else (), self.message_tokens),
             _under("Plan", seen.plan.get(part) if verb == "draft" else ""),
             _under("Content", seen.accepted.get(part)),
@@ -175,13 +183,11 @@ class Guided(Plain):
 
     def framing(self, action: Action) -> Options:
         """Returns a prefix that opens a code block or a sentence, and the stop strings for it."""
-        if self._writes_code(action):
+        if self.is_code and action.verb in EDITS:
             # Left alone, it goes on to examples of use, and is cut off in the middle of one.
             return {"prefix": "```python\n", "stop": ("```", "\n#", "\nassert", "\nprint")}
-        return {"prefix": _GUIDED_PREFIXES[action.verb].format(action.part), "stop": END_OF_QUOTE}
-
-    def _writes_code(self, action: Action) -> bool:
-        return self.is_code and action.verb in EDITS
+        prefix = _GUIDED_PREFIXES[action.verb].format(action.part)
+        return {"prefix": prefix, "stop": "\n" if action.verb in EDITS else END_OF_QUOTE}
 
 
 class Terse(Guided):

@@ -57,7 +57,8 @@ async def collaborate(
         offered = style.offered(workspace, verbs)
         action, choice = WAIT, Reply("")
         if len(offered) > 1:
-            choice = await team.ask(role, style.choosing(seen, offered), choices=offered)
+            prompt = style.choosing(seen, offered)
+            choice = await team.ask(role, prompt, prefix=style.choice_prefix, choices=offered)
             action = offered[choice.picked[0]] if choice.picked else WAIT
         needed = workspace.texts_needed(action)
         replies = await team.gather(*(style.write(team, seen, piece) for piece in needed))

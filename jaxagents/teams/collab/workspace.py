@@ -47,6 +47,7 @@ class Observation(NamedTuple):
     role: str
     brief: str
     purposes: Mapping[str, str]
+    shares: Mapping[str, str]
     status: Mapping[str, str]
     plan: Mapping[str, str]
     accepted: Mapping[str, str]
@@ -64,6 +65,8 @@ class Workspace:
     parts: Sequence[str]
     purposes: Mapping[str, str] = field(default_factory=dict)
     """This says in words what a part is, where its name does not."""
+    shares: Mapping[str, str] = field(default_factory=dict)
+    """This gives a part its own share of the brief, for a model that cannot find it there."""
     plan: dict[str, str] = field(default_factory=dict)
     drafts: dict[str, str] = field(default_factory=dict)
     """These parts are written, and not yet integrated."""
@@ -93,6 +96,7 @@ class Workspace:
             role,
             self.brief,
             self.purposes,
+            self.shares,
             {part: self._status(part) for part in self.parts},
             dict(self.plan),
             self.product,

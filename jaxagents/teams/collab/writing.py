@@ -1,6 +1,8 @@
 """Roles plan a text, draft its sections from a source, confirm facts, review and integrate."""
 
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from jaxagents.rollout.team import Team
 from jaxagents.teams.collab.prompts import STYLES
@@ -20,7 +22,18 @@ def writing_workspace(task: Task, sections: Sequence[str], terse: bool = False) 
         raise UserError("A writing task needs a source: an `abstract`, or `source` in its info.")
     request = "Write a short article together, in your own words."
     brief = f"{request}\n\nTitle: {task.question}\nSource: {source}"
-    return Workspace(source if terse else brief, list(sections))
+    shares = {
+        section: f"Title: {task.question}\nSource: {share}"
+        for section, share in zip(sections, _shares(source, len(sections)), strict=True)
+    }
+    return Workspace(source if terse else brief, list(sections), shares=shares)
+
+
+def _shares(source: str, count: int) -> list[str]:
+    """Cuts a text into `count` runs of sentences. If it has too few, neighbours get the same."""
+    sentences = re.split(r"(?<=[.!?]) ", " ".join(source.split()))
+    cuts = [len(sentences) * number // count for number in range(count)] + [len(sentences)]
+    return [" ".join(sentences[start : max(end, start + 1)]) for start, end in pairwise(cuts)]
 
 
 async def writing_team(
@@ -34,6 +47,7 @@ async def writing_team(
     rounds: int = 8,
     tokens: int = 2048,
     message_tokens: int = 64,
+    scribe: str = "",
 ) -> Work:
     """Writes an article with the roles `planner`, `writer1`, `writer2` and so on, and `reviewer`.
 
@@ -49,6 +63,7 @@ async def writing_team(
         rounds: How many turns each role gets at most.
         tokens: The work ends after the round in which the team has generated this many.
         message_tokens: The limit for any text but a draft or a repair, such as a plan or a review.
+        scribe: A role that writes every text for the others. Freeze it to train only their choices.
 
     Example:
         jaxagents train collab_writing:demo --workdir runs/text --config.team_options.schedule=solo
@@ -60,7 +75,7 @@ async def writing_team(
         return " ".join(word for hit in hits for word in str(hit).split()[:60])
 
     order = turn_order(cast_of("writer", writers, "reviewer", CHECKS), schedule, rounds)
-    style = style_named(STYLES, prompts)(message_tokens, is_code=False)
+    style = style_named(STYLES, prompts)(message_tokens, is_code=False, scribe=scribe)
     await collaborate(with_system_message(team, task), workspace, order, style, tools, tokens)
     text = "\n\n".join(f"## {name}\n{content}" for name, content in workspace.product.items())
     return Work(text, workspace, tokens)

@@ -66,7 +66,8 @@ def parse_plan(text: str) -> Plan:
 def _request_for_a_plan(tools: Sequence[str]) -> str:
     return (
         "\n\nPlan the one next step, in three lines: Context, Sub-goal and Tool. Whoever carries "
-        f"it out will see only the question and your plan. The tool is one of: {', '.join(tools)}."
+        "it out will see only the question and your plan. Look a fact up if a tool can find it, "
+        f"and do not trust memory. The tool is one of: {', '.join(tools)}."
     )
 
 
@@ -155,6 +156,7 @@ class Guided(Board):
     """
 
     tool_prefix = "Next tool:"
+    code_prefix = "```python\nprint("
     analyst_options: ClassVar[Options] = {"prefix": _ANALYSIS_PREFIX, "stop": _FULL_STOP}
     generator_options = QUOTED_ANSWER
 
@@ -190,15 +192,19 @@ class Guided(Board):
         """Returns the words that begin the planner's sub-goal."""
         return f"I will use {tool} to find out"
 
+    def text_executor(self, plan: Plan) -> list[Any]:
+        """Returns the executor's prompt for a tool that takes one text."""
+        opening = f"{self.tools[plan.tool].purpose}\n\n{self.question}\n"
+        return [opening, trimmable(plan.context, _CONTEXT_TOKENS), "\nFind out ", plan.goal, "."]
+
     async def execute(self, team: Team, plan: Plan) -> str:
         """Has the executor finish a JSON object, a line of Python, or a quoted text."""
         tool = self.tools[plan.tool]
         if not tool.text_parameter:
             return "{" + (await team.ask("executor", self.executor(plan), prefix="JSON: {")).text
-        context = trimmable(plan.context, _CONTEXT_TOKENS)
-        prompt = [f"{tool.purpose}\n\n{self.question}\n", context, "\nFind out ", plan.goal, "."]
+        prompt = self.text_executor(plan)
         if tool.text_parameter == "code":
-            line = await team.ask("executor", prompt, prefix="```python\nprint(", stop="\n")
+            line = await team.ask("executor", prompt, prefix=self.code_prefix, stop="\n")
             return f"print({line.text}"
         prefix = f'{tool.name.capitalize()} {tool.text_parameter}: "'
         return (await team.ask("executor", prompt, prefix=prefix, stop=END_OF_QUOTE)).text
