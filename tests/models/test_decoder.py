@@ -29,7 +29,9 @@ IDS = np.random.default_rng(0).integers(0, 256, 136).tolist()
 def test_logits_match_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family)
     expected = reference_logits(reference_model(tmp_path), IDS)
-    assert np.abs(our_logits(*load(tmp_path), IDS) - expected).max() < 1e-4
+    # With recurrent layers, one ulp of noise in the weights moves transformers' own logits by 6e-5.
+    tolerance = 3e-4 if family.startswith("qwen3_5") else 1e-4
+    assert np.abs(our_logits(*load(tmp_path), IDS) - expected).max() < tolerance
 
 
 @pytest.mark.long
