@@ -14,6 +14,7 @@ from jaxagents.teams.collab.workspace import Action, Move, Workspace
 from jaxagents.teams.collab.writing import writing_reward, writing_team, writing_workspace
 from jaxagents.teams.collab.writing_quality import structure, writing_quality
 from jaxagents.teams.warm_starts import writing_choices
+from jaxagents.types.engine import Completion
 from tests.scripted import Scripted, roll
 
 TASK = Task(
@@ -82,6 +83,24 @@ def test_doing_the_work_beats_stopping_at_once(chat, monkeypatch, bubblewrap):
     assert work.parts["critical_path"] * 2048 < work.parts["generated"]
     gives_up = {"planner": ["plan", "wait", "handoff"], "tester": ["wait", "integrate", "test"]}
     assert outcome(gives_up | {"coder1": ["draft main"]}).outcome == 0
+
+
+def test_a_probe_that_is_cut_off_does_not_fail_a_right_program(chat, monkeypatch, bubblewrap):
+    plays = {"planner": ["plan"], "coder1": ["draft main"]}
+    directed(monkeypatch, chat, plays | {"tester": ["probe", "integrate", "test"]})
+    whole = Scripted.complete
+
+    def complete(self, request):
+        if chat.vocabulary.decode(request.prompt).endswith("assert"):
+            ids = chat.vocabulary.encode(" f(1" + "0" * 99)[: request.max_tokens]
+            return Completion(ids, [-1.0] * len(ids), [1.0] * len(ids), cut=True)
+        return whole(self, request)
+
+    monkeypatch.setattr(Scripted, "complete", complete)
+    tree = code(chat, script=lambda prompt, rng: "def f(x): return 2 * x", coders=1)
+    workspace = tree.episodes[0].result.workspace
+    assert "tester test passed" in workspace.changelog
+    assert (workspace.probes, workspace.counts["invalid"]) == ([], 1)
 
 
 def test_a_role_is_offered_only_what_it_may_do_now(chat, bubblewrap):

@@ -63,6 +63,8 @@ async def collaborate(
         needed = workspace.texts_needed(action)
         replies = await team.gather(*(style.write(team, seen, piece) for piece in needed))
         texts = list(map(style.text_of, replies))
+        if action.verb == "probe" and replies[0].cut:
+            texts = [""]  # Half an assertion would fail even a right program, in every later test.
         result = await tools(action, "".join(texts)) if all(texts) else ""
         return Move(role, action, texts, result, sum(len(r.ids) for r in (choice, *replies)))
 
