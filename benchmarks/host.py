@@ -162,20 +162,16 @@ def search_step(model: Path, writer: Writer, count: int) -> dict[str, Any]:
         return [[*vocabulary.encode(write()), vocabulary.stop_ids[0]] for _ in range(episodes)]
 
     replies = {
-        "Write up": script(lambda: "\n".join(writer.words(8) for _ in range(4))),
-        "Pick the": script(lambda: ", ".join(map(str, rng.sample(range(1, 21), 5)))),
-        "Answer the": script(lambda: writer.words(4)),
+        "rewriter": script(lambda: "\n".join(writer.words(8) for _ in range(4))),
+        "reranker": script(lambda: ", ".join(map(str, rng.sample(range(1, 21), 5)))),
+        "answerer": script(lambda: writer.words(4)),
     }
-
-    def reply_to(request: Request) -> list[int]:
-        opening = vocabulary.decode(request.prompt[:48])
-        return next(unused for words, unused in replies.items() if words in opening).pop()
-
+    sampler = Scripted(lambda request: replies[request.role].pop())
     tasks = [
         Task(writer.words(18), (writer.words(2),), evidence=tuple(writer.passages(2)))
         for _ in range(count)
     ]
-    return take_step({}, chat, Scripted(reply_to), tasks, writer.passages(20 * episodes))
+    return take_step({}, chat, sampler, tasks, writer.passages(20 * episodes))
 
 
 async def chat_team(team: Team, task: Task, *, turns: int) -> Any:

@@ -17,6 +17,9 @@ import psutil
 
 import jaxagents as ja
 
+# No kill comes in the last steps, as the run might end before it.
+SPARED_STEPS = 50
+
 
 def logged(folder: Path) -> list[dict]:
     """Returns a run's metrics without its times, which never repeat."""
@@ -32,6 +35,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--lag", type=int, default=0)
     args = parser.parse_args()
+    if args.steps < SPARED_STEPS + args.kills:
+        parser.error(f"{args.kills} kills need at least {SPARED_STEPS + args.kills} steps")
     rng = random.Random(0)
     settings = {"steps": args.steps, "rollout.tasks": 4, "checkpoint.every": 5, "eval.every": 0}
     settings["rollout.lag"] = args.lag
@@ -59,7 +64,8 @@ def main() -> None:
                 sys.exit("The run ended by itself.")
             time.sleep(seconds)
 
-        for kill, step in enumerate(sorted(rng.sample(range(args.steps - 50), args.kills))):
+        kill_steps = sorted(rng.sample(range(args.steps - SPARED_STEPS), args.kills))
+        for kill, step in enumerate(kill_steps):
             with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
                 written = log.stat().st_mtime_ns if log.exists() else 0
                 while not log.exists() or log.stat().st_mtime_ns == written:
