@@ -65,6 +65,8 @@ def check_values(config: Mapping[str, Any]) -> None:
             _key(name).check(name, value)
     if not config["lora"]["targets"]:
         raise UserError("lora.targets must name at least one matrix.")
+    if config["warm_start"]["steps"] and not config["warm_start"]["source"]:
+        raise UserError("warm_start.steps is set, so warm_start.source must name demonstrations.")
     if config["role"]["weights"] == "adapter":
         raise UserError("Give roles their own adapters by name, with roles.NAME.weights=adapter.")
     for name, role in config["roles"].items():

@@ -85,6 +85,7 @@ def test_transformers_loads_an_export(checkpoint, run, tmp_path):
         (["mhgpo:demo", "--config.stpes=3"], "Did you mean 'steps'"),
         (["mhgpo:demo", "--config.steps=many"], "steps must be a whole number"),
         (["mhgpo:demo", "--config.rollout.tasks", "0"], "rollout.tasks must be above zero"),
+        (["selfplay:demo", "--config.warm_start.steps=4"], "warm_start.source must name"),
         (
             ["mhgpo:demo", "--config.roles.answerer.top_p=9"],
             "top_p must be above zero, and at most 1",
