@@ -145,7 +145,8 @@ def test_a_host_that_only_samples_decodes_during_the_gradient_and_its_death_is_s
         next(h for h in both if h.environ()["JAXAGENTS_PROCESS_ID"] == "1").kill()
         assert launcher.wait(timeout=180) == 1
     assert re.search("All hosts stop|detected fatal errors", log.read_text()), log.read_text()
-    steps = jaxagents.load(run).step + 2
+    # The first steps compile, and a decoding step is brief, so an overlap takes several to show.
+    steps = jaxagents.load(run).step + 10
     with launch("mhgpo:demo", run, steps, 2, 4, **apart) as launcher:
         assert launcher.wait(timeout=300) == 0, log.read_text()
 
