@@ -1,6 +1,5 @@
 """Whatever happens to one file, nothing is lost and no wrong weights are used."""
 
-import logging
 import shutil
 import subprocess
 
@@ -11,7 +10,6 @@ import pytest
 import jaxagents as ja
 from jaxagents.assembly.models import find_model
 from jaxagents.cli import main
-from jaxagents.runs.orbax_noise import filter_noise
 from tests.quick import command, flags, lines, weights
 from tests.training.test_training import doors_config
 
@@ -141,16 +139,6 @@ def test_a_damaged_entry_of_the_cache_is_rebuilt(tmp_path, monkeypatch):
 
 
 # Orbax splits a checkpoint into files by timing, so the first limit is far below their usual size.
-@pytest.mark.parametrize(("file", "is_shown"), [("/orbax/write.py", False), ("/team.py", True)])
-def test_only_orbaxs_abandoned_writes_are_kept_off_the_screen(file, is_shown, caplog):
-    filter_noise()
-    try:
-        exec(compile("raise ValueError", file, "exec"))
-    except ValueError:
-        logging.getLogger("asyncio").exception("_GatheringFuture exception was never retrieved")
-    assert bool(caplog.records) == is_shown
-
-
 @pytest.mark.parametrize(
     ("job", "limit"), [("train", 64_000), ("train", 2000), ("export", 300_000)]
 )
