@@ -188,7 +188,7 @@ class Run:
     def _take_step(self, trainer: Trainer, log: Log | None, blanks: dict) -> dict[str, Any]:
         start, step = time.perf_counter(), trainer.step + 1
         is_profiled = step in self._config.log.profile_steps
-        with jax.profiler.trace(self._folder.path / "profile") if is_profiled else nullcontext():
+        with _profiling(self._folder) if is_profiled else nullcontext():
             result = trainer.take_step()
         is_edited = any(first == step for first, _ in self._identity.inputs.code[1:])
         seconds = time.perf_counter() - start
@@ -223,6 +223,17 @@ class Run:
         if log:  # Pruning waits until it is known whether this step is the best.
             log.prune()
         return self._monitor.has_stalled(trainer.step)
+
+
+@contextmanager
+def _profiling(folder: RunFolder) -> Iterator[None]:
+    """Writes a JAX profiler trace of the block into the run folder, without Python's calls."""
+    options = jax.profiler.ProfileOptions()
+    # That tracer walks the interpreter's threads with no lock. It crashes the process if one of
+    # XLA's or TensorStore's threads enters Python just then.
+    options.python_tracer_level = 0
+    with jax.profiler.trace(folder.path / "profile", profiler_options=options):
+        yield
 
 
 def _status(metrics: Mapping[str, Any]) -> str:

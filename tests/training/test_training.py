@@ -176,9 +176,13 @@ def test_training_survives_a_restart_of_the_index_server(tmp_path):
     assert lines(tmp_path / "served/metrics.jsonl") == lines(tmp_path / "local/metrics.jsonl")
 
 
-def test_a_chosen_step_is_profiled(tmp_path):
+def test_a_chosen_step_is_profiled_without_the_tracer_of_python_calls(tmp_path):
     ja.train(doors_config(steps=2, **{"log.profile_steps": [2]}), tmp_path)
-    assert len(list(tmp_path.glob("profile/**/*.xplane.pb"))) == 1
+    [file] = tmp_path.glob("profile/**/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(file)).planes
+    names = {event.name for plane in planes for line in plane.lines for event in line.events}
+    assert any(name.startswith("PjitFunction") for name in names)
+    assert not any(name.startswith("$") for name in names)  # That tracer's names start so.
     assert json.loads((tmp_path / "config.json").read_text())["format"] == 3
 
 
