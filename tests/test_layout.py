@@ -7,6 +7,7 @@ from pathlib import Path
 import grimp
 
 import jaxagents
+from jaxagents.support.garbage import safe_parsing
 
 ROOT = Path(jaxagents.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
@@ -15,7 +16,8 @@ FILES = sorted(ROOT.rglob("*.py"))
 def test_every_module_class_and_public_function_has_a_docstring():
     lacking = []
     for file in FILES:
-        module = ast.parse(file.read_text())
+        with safe_parsing():
+            module = ast.parse(file.read_text())
         classes = [node for node in ast.walk(module) if isinstance(node, ast.ClassDef)]
         owners = [module, *(node for node in classes if not node.name.startswith("_"))]
         functions = [

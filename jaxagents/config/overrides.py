@@ -18,6 +18,7 @@ from jaxagents.config.schema import (
     has_trait,
     is_option,
 )
+from jaxagents.support.garbage import safe_parsing
 from jaxagents.types.errors import UserError, unknown
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -105,7 +106,8 @@ def _parse(name: str, text: str) -> Any:
 
 def _literal(text: str) -> Any:
     try:
-        return ast.literal_eval(text)
+        with safe_parsing():
+            return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         bracketed = text.startswith("[") and text.endswith("]")
         return _items(text) if bracketed else _WORDS.get(text.lower(), text)

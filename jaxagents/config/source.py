@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxagents.support.garbage import safe_parsing
+
 _NO_SOURCE = (OSError, TypeError)
 """`inspect` raises these for a built-in function, or for one that was typed at a prompt."""
 
@@ -22,7 +24,7 @@ def files_digest(functions: Iterable[Callable[..., Any]]) -> str:
     """
     texts = []
     for definition in map(_definition_of, functions):
-        with suppress(*_NO_SOURCE):
+        with suppress(*_NO_SOURCE), safe_parsing():
             texts.append("".join(inspect.findsource(definition)[0]))
     return _digest(map(_without_comments, dict.fromkeys(texts)))
 
@@ -93,7 +95,7 @@ def _definition_of(function: Any) -> Any:
 
 
 def _source_of(definition: Any) -> str:
-    with suppress(*_NO_SOURCE):
+    with suppress(*_NO_SOURCE), safe_parsing():
         return inspect.getsource(definition)
     return ""
 
@@ -122,7 +124,8 @@ class _WithoutDocstrings(ast.NodeTransformer):
 
 
 def _without_comments(source: str, keeps_docstrings: bool = True) -> str:
-    with suppress(SyntaxError):  # The line of a lambda need not be a whole statement.
+    # The line of a lambda need not be a whole statement.
+    with suppress(SyntaxError), safe_parsing():
         tree = ast.parse(source)
         return ast.unparse(tree if keeps_docstrings else _WithoutDocstrings().visit(tree))
     return source.strip()

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxagents.scorers.final_answer import FUNCTION_NAMES, last_boxes, statements
+from jaxagents.support.garbage import safe_parsing
 
 _MAX_PARSED_CHARS = 20_000
 _MIN_SQL_WORDS = 4  # "Select Committee" and "Analyze This" are valid SQL too.
@@ -104,6 +105,7 @@ def _is_python_program(text: str) -> bool:
 
 def _parse_python(text: str) -> ast.Module | None:
     try:
-        return ast.parse(text, "<answer>") if len(text) <= _MAX_PARSED_CHARS else None
+        with safe_parsing():
+            return ast.parse(text, "<answer>") if len(text) <= _MAX_PARSED_CHARS else None
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from jaxagents.scorers.final_answer import last_boxes
+from jaxagents.support.garbage import safe_parsing
 
 _MAX_CHARS = 200
 _OPERATORS = {
@@ -34,7 +35,9 @@ def makes_24(reply: str, numbers: Sequence[int]) -> bool:
         return False
     used: list[int] = []
     try:
-        value = _value(ast.parse(expression.lstrip(". "), mode="eval").body, used)
+        with safe_parsing():
+            tree = ast.parse(expression.lstrip(". "), mode="eval")
+        value = _value(tree.body, used)
     except (SyntaxError, ValueError, ZeroDivisionError):
         return False
     return value == 24 and sorted(used) == sorted(numbers)

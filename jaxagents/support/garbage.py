@@ -1,11 +1,13 @@
-"""Keeps Python's garbage collector from slowing the host loop."""
+"""Keeps Python's garbage collector from slowing the host loop, and from breaking a parse."""
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 # By default it walks a step's live episodes again and again, which is a quarter of a demo's time.
 _THRESHOLDS = (100_000, 2, 5)
+_parsing = threading.RLock()
 
 
 @contextmanager
@@ -19,3 +21,21 @@ def rare_collections() -> Iterator[None]:
     finally:
         gc.set_threshold(*thresholds_before)
         gc.unfreeze()
+
+
+@contextmanager
+def safe_parsing() -> Iterator[None]:
+    """Holds off garbage collections inside a block that parses Python source.
+
+    A collection can start a second parse: asyncio logs the traceback of a task that it frees, and
+    printing a traceback parses its lines. In Python 3.11.7, the first parse then raises a
+    `SystemError` about its recursion depth.
+    """
+    with _parsing:  # The collector has one switch for all threads.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()

@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any
 
+from jaxagents.support.garbage import safe_parsing
+
 # Python's parser needs hundreds of bytes for each character of a literal.
 _MAX_CHARS = 1_000_000
 _TOKEN = re.compile(
@@ -22,7 +24,7 @@ def parse_printed(text: str) -> Any:
     except ValueError:
         if len(text) > _MAX_CHARS:
             raise
-    with warnings.catch_warnings():
+    with safe_parsing(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python warns of the backslashes of LaTeX.
         return json.loads(json.dumps(ast.literal_eval(_as_python(text))))
 
