@@ -229,8 +229,8 @@ class Run:
 def _profiling(folder: RunFolder) -> Iterator[None]:
     """Writes a JAX profiler trace of the block into the run folder, without Python's calls."""
     options = jax.profiler.ProfileOptions()
-    # That tracer walks the interpreter's threads with no lock. It crashes the process if one of
-    # XLA's or TensorStore's threads enters Python just then.
+    # JAX's tracer of Python calls walks the interpreter's threads with no lock. It crashes the
+    # process if one of XLA's or TensorStore's threads enters Python just then.
     options.python_tracer_level = 0
     with jax.profiler.trace(folder.path / "profile", profiler_options=options):
         yield
